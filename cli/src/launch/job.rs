@@ -1,0 +1,127 @@
+//! What to start, and the launcher's side of running it.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, getpid, set_child_subreaper};
+
+use super::signals::Relay;
+use super::{SUPERVISE, descendants};
+
+/// The most ranks that a job may have.
+pub const MAX_RANKS: u32 = 4096;
+
+/// A command and how many ranks of it to start.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Job {
+    /// How many ranks to start (1 to 4096)
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
+    pub ranks: u32,
+    /// Let the other ranks run on when one fails
+    #[arg(long)]
+    pub keep_going: bool,
+    /// Do not bind each rank to a core of its own
+    #[arg(long)]
+    pub no_bind: bool,
+    /// The program and its arguments, passed as they are, with no shell
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+/// Where the ranks' standard output goes. Their standard error is always passed on.
+#[derive(Clone, Copy, Debug)]
+pub enum Stdout {
+    /// To our own standard output.
+    PassOn,
+    /// Into [`Outcome::stdout`].
+    #[allow(dead_code, reason = "for subcommands that read what their ranks print")]
+    Capture,
+}
+
+/// How a job ended.
+#[derive(Debug)]
+pub struct Outcome {
+    /// Zero, or the first failure as a shell would give it. The reason is already on standard error.
+    pub status: u8,
+    /// The ranks' lines, merged in the order of arrival; empty unless captured.
+    #[allow(dead_code, reason = "for subcommands that read what their ranks print")]
+    pub stdout: Vec<u8>,
+}
+
+impl Job {
+    /// Runs the job, and returns when none of its processes is left.
+    ///
+    /// Meanwhile this process's signals go to the ranks, so run one job at a time.
+    pub fn run(&self, stdout: Stdout) -> Result<Outcome> {
+        descendants::check_visible()?;
+        set_child_subreaper(Some(getpid())).context("cannot adopt orphaned processes")?;
+        let mut relay = Relay::new().context("cannot catch signals")?;
+        let mut supervisor = self
+            .supervisor(stdout)
+            .spawn()
+            .context("cannot start the supervisor")?;
+
+        let pid = Pid::from_child(&supervisor);
+        let handle = relay.handle();
+        let (status, stdout) = thread::scope(|scope| {
+            scope.spawn(|| relay.pass_on(pid));
+            let ended = collect(&mut supervisor);
+            handle.close();
+            ended
+        })
+        .context("cannot wait for the supervisor")?;
+
+        if let Some(signal) = status.signal() {
+            descendants::kill_all();
+            bail!("the supervisor was killed by signal {signal}, so all ranks were ended");
+        }
+        Ok(Outcome {
+            status: shell_status(status),
+            stdout,
+        })
+    }
+
+    fn supervisor(&self, stdout: Stdout) -> Command {
+        // This name still works after the file has been replaced by a new build.
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("nearwire")
+            .arg(SUPERVISE)
+            .arg(format!("--launcher={}", std::process::id()))
+            .arg(format!("--ranks={}", self.ranks))
+            .args(self.keep_going.then_some("--keep-going"))
+            .args(self.no_bind.then_some("--no-bind"))
+            .arg("--")
+            .args(&self.command)
+            .stdout(match stdout {
+                Stdout::PassOn => Stdio::inherit(),
+                Stdout::Capture => Stdio::piped(),
+            });
+        command
+    }
+}
+
+fn collect(supervisor: &mut Child) -> std::io::Result<(ExitStatus, Vec<u8>)> {
+    let mut stdout = Vec::new();
+    if let Some(mut pipe) = supervisor.stdout.take() {
+        pipe.read_to_end(&mut stdout)?;
+    }
+    Ok((supervisor.wait()?, stdout))
+}
+
+/// The exit code, or 128 plus the signal.
+pub(super) fn shell_status(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
+}
+
+fn parse_ranks(text: &str) -> Result<u32, String> {
+    text.parse()
+        .ok()
+        .filter(|ranks| (1..=MAX_RANKS).contains(ranks))
+        .ok_or_else(|| format!("a job has 1 to {MAX_RANKS} ranks"))
+}
