@@ -1,0 +1,91 @@
+"""Sets up the chosen contestants, races them, and writes the results."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from . import chart, contestants, install, machine, options, pack, report
+from .contestants import Contestant
+from .measure import OutOfTime, Race
+from .process import SetupError
+from .results import FLOOR, US, Result
+
+
+def main() -> int:
+    chosen = options.parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if chosen.suite == "pack":
+            archive = pack.pack(chosen.out)
+            print(f"{archive}: {archive.stat().st_size / 1e6:.1f} MB")
+            return 0
+        with tempfile.TemporaryDirectory(prefix="nearwire-peers-") as scratch:
+            return _compare(chosen, Path(scratch))
+    except (SetupError, OSError) as error:
+        print(f"compare: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
+    ends_at = time.monotonic() + chosen.budget
+    chosen.out.mkdir(parents=True, exist_ok=True)
+    runners, floor = _set_up(chosen, scratch)
+    if not chosen.gpu:
+        # Every contestant gets the same two cores, also with eight ranks.
+        os.sched_setaffinity(0, machine.cores()[:2])
+    hardware = machine.describe(chosen.gpu)
+    results = [Result(row) for row in chosen.rows]
+    notes: list[str] = []
+
+    def save() -> None:
+        files = chart.charts(results, chosen.names, hardware)
+        files["results.md"] = report.markdown(results, chosen.names, hardware, notes)
+        files["results.json"] = report.as_json(results, hardware, notes)
+        for name, text in files.items():
+            partial = chosen.out / f".{name}"
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(chosen.out / name)
+
+    status = 0
+    try:
+        Race(results, runners, floor, chosen.deadline, ends_at, save, notes).run(chosen.repetitions)
+    except OutOfTime:
+        notes.append(f"The budget of {chosen.budget:g} s ran out, so rows have fewer samples.")
+    except KeyboardInterrupt:
+        notes.append("The run was interrupted, so rows have fewer samples.")
+        status = 130
+    save()
+    print(report.markdown(results, chosen.names, hardware, notes), end="", flush=True)
+    print(f"results are in {chosen.out}", file=sys.stderr)
+    return status
+
+
+def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant], Path | None]:
+    """The contestants, and the floor program if it is wanted."""
+    names, runners = set(chosen.names), []
+    if US in names:
+        program = (chosen.nearwire or install.nearwire()).resolve()
+        if not (program.is_file() and os.access(program, os.X_OK)):
+            raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")
+        runners.append(contestants.nearwire(program))
+
+    packed = pack.unpack(chosen.peers, scratch) if chosen.peers and names != {US} else None
+    if names & {"openmpi", "ucx"}:
+        prefix = packed or (install.open_mpi_for_gpu() if chosen.gpu else install.open_mpi())
+        both = contestants.open_mpi(prefix, chosen.gpu), contestants.ucx(prefix, chosen.gpu)
+        runners += [runner for runner in both if runner.name in names]
+    if "mpich" in names:
+        runners.append(contestants.mpich(install.mpich()))
+    if FLOOR not in names:
+        return runners, None
+    return runners, packed / "bin/floor" if packed else install.floor()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Runs the contestants interleaved, and files their samples and failures."""
+
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import parse, process
+from .contestants import Contestant
+from .results import FLOOR, Cell, Result
+from .rows import Case
+
+
+class OutOfTime(Exception):
+    """The time budget is spent."""
+
+
+@dataclass
+class Race:
+    """Fills in `results`, and calls `save` after each launch."""
+
+    results: list[Result]
+    contestants: list[Contestant]
+    floor: Path | None
+    deadline: float
+    ends_at: float = math.inf
+    save: Callable[[], None] = lambda: None
+    notes: list[str] = field(default_factory=list)
+
+    def run(self, repetitions: int) -> None:
+        # Heap rows go with the host rows of their mode, since the peers run both as one.
+        heats: dict[Case, list[Result]] = defaultdict(list)
+        for result in self.results:
+            case = result.row.case
+            heats[Case(case.kind.replace("heap", "host"), case.mode, case.ranks)].append(result)
+
+        for repetition in range(repetitions):
+            progress = f"[{repetition + 1}/{repetitions}]"
+            self._run_floor(progress)
+            for heat in heats.values():
+                # A different one goes first each time.
+                for turn in range(len(self.contestants)):
+                    contestant = self.contestants[(turn + repetition) % len(self.contestants)]
+                    self._run_heat(progress, contestant, heat)
+
+    def _run_floor(self, progress: str) -> None:
+        if not self.floor or not any(r.row.case.mode in ("lat", "work") for r in self.results):
+            return
+        ended = self._launch(f"{progress} {FLOOR}", [str(self.floor)], {})
+        for result in self.results:
+            if value := parse.floors(ended.output, result.row.case).get(result.row.size):
+                result.cells.setdefault(FLOOR, Cell()).samples.append(value)
+        self._finish(FLOOR, ended, complete=True)
+
+    def _run_heat(self, progress: str, contestant: Contestant, heat: list[Result]) -> None:
+        cases: dict[Case, dict[int, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+        for result in heat:
+            cell = result.cells.setdefault(contestant.name, Cell())
+            if not cell.failure:
+                cases[contestant.stand_in(result.row.case)][result.row.size].append(cell)
+
+        for case, cells in cases.items():
+            label = f"{contestant.name} {case}"
+            # Only a failure calls for a second launch, with the sizes that it kept from running.
+            while sizes := sorted(cells):
+                command = contestant.command(case, sizes)
+                ended = self._launch(f"{progress} {label}", command, contestant.environment)
+                settled = settle(ended, case, sizes)
+                for size, outcome in settled.items():
+                    for cell in cells.pop(size):
+                        if isinstance(outcome, str):
+                            cell.failure = outcome
+                        else:
+                            cell.samples.append(outcome)
+                self._finish(label, ended, not any(isinstance(o, str) for o in settled.values()))
+
+    def _launch(self, label: str, command: list[str], environment: dict[str, str]) -> process.Ended:
+        start = time.monotonic()
+        left = self.ends_at - start
+        if left <= 0:
+            raise OutOfTime
+        print(f"{label} ... ", end="", file=sys.stderr, flush=True)
+        ended = process.run(command, environment, min(self.deadline, left))
+        print(f"{time.monotonic() - start:.1f} s", file=sys.stderr)
+        if ended.status is None and left < self.deadline:
+            raise OutOfTime
+        return ended
+
+    def _finish(self, label: str, ended: process.Ended, complete: bool) -> None:
+        if ended.status != 0 or not complete:
+            how = "passed its deadline" if ended.status is None else f"status {ended.status}"
+            said = " ".join(
+                word for word in (ended.errors or ended.output).split() if word.strip("-")
+            )
+            self.notes.append(f"{label}: {how}: {said[:400]}")
+            print(f"  {self.notes[-1]}", file=sys.stderr)
+        self.save()
+
+
+def settle(ended: process.Ended, case: Case, sizes: Sequence[int]) -> dict[int, float | str]:
+    """A value or a failure for each size that a launch decided, which is at least one."""
+    printed = parse.values(ended.output, case)
+    settled: dict[int, float | str] = {size: printed[size] for size in sizes if size in printed}
+    missing = [size for size in sizes if size not in settled]
+    wrong = parse.wrong_size(ended.errors)
+    if wrong is not None and wrong in sizes:
+        return settled | {wrong: "wrong data"}
+    failure = "hung" if ended.status is None else "failed"
+    # Sizes run in order, so the first one missing is to blame, unless nothing ran at all.
+    return settled | dict.fromkeys(missing[:1] if settled else missing, failure)

@@ -1,0 +1,66 @@
+"""The samples of a row, and the verdict on them."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from .rows import Row
+
+US = "nearwire"
+FLOOR = "floor"
+
+# A row also counts as reached this close to the floor of the same run.
+FLOOR_FACTOR = 1.1
+FLOOR_MARGIN_US = 0.040
+
+
+@dataclass
+class Cell:
+    """One contestant on one row."""
+
+    samples: list[float] = field(default_factory=list)
+    failure: str | None = None
+
+    @property
+    def median(self) -> float | None:
+        """None after any failure: a contestant that is sometimes wrong does not compete."""
+        return statistics.median(self.samples) if self.samples and not self.failure else None
+
+
+@dataclass
+class Result:
+    """All contestants on one row."""
+
+    row: Row
+    cells: dict[str, Cell] = field(default_factory=dict)
+
+    def median(self, name: str) -> float | None:
+        return self.cells.get(name, Cell()).median
+
+    def time(self, name: str) -> float | None:
+        """Microseconds per message, whatever the unit of the row."""
+        median = self.median(name)
+        if median is None or self.row.case.mode != "bw":
+            return median
+        return self.row.size / median if median else None
+
+    @property
+    def best_peer(self) -> str | None:
+        peers = [name for name in self.cells if name not in (US, FLOOR) and self.time(name)]
+        return min(peers, key=lambda name: self.time(name) or math.inf, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        ours, theirs = self.time(US), self.time(self.best_peer or "")
+        return theirs / ours if ours and theirs else None
+
+    @property
+    def verdict(self) -> str:
+        if self.cells.get(US, Cell()).failure:
+            return "missed"
+        ours, floor, ratio = self.time(US), self.time(FLOOR), self.ratio
+        if ratio and ratio >= self.row.target:
+            return "reached"
+        if ours and floor and ours <= max(floor * FLOOR_FACTOR, floor + FLOOR_MARGIN_US):
+            return "reached (floor)"
+        return "missed" if ratio else "not judged"
