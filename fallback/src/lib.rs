@@ -1,1 +1,18 @@
-//! nearwire.
+//! The decisions of nearwire's transfers: facts and events in, actions out.
+//!
+//! [`choose`] is the ladder. Every rung is then run by one of two state machines: [`direct`], in
+//! which one copy goes from buffer to buffer, and [`piped`], in which the bytes pass through a
+//! buffer of the library. A rung only supplies the copy. Nothing here does I/O.
+//!
+//! Most programs want the crate `nearwire`.
+#![forbid(unsafe_code)]
+
+pub mod direct;
+mod ladder;
+pub mod piped;
+mod rung;
+mod verdict;
+
+pub use ladder::{Choice, Class, Copiers, End, Facts, Limits, Route, Routes, choose};
+pub use rung::{Rung, Rungs};
+pub use verdict::{Verdict, Why};

@@ -1,1 +1,34 @@
-//! nearwire.
+//! The shared-memory half of nearwire: the mailbox, and the system that it rests on.
+//!
+//! - [`Mailbox`] moves records between inboxes. It and [`claim`] are generic over [`Memory`],
+//!   so the code that runs on mapped pages is the code that loom checks.
+//! - [`System`] is everything asked of the operating system: joining, descriptors, kernel copy,
+//!   death, the clock and sleep. [`linux`] implements it, and so does `sim`.
+//!
+//! This crate knows no tags and no GPU. Most programs want the crate `nearwire`.
+
+mod address;
+pub mod claim;
+mod error;
+mod join;
+mod launch;
+mod layout;
+pub mod linux;
+mod mailbox;
+mod memory;
+mod pool;
+#[cfg(feature = "sim")]
+pub mod sim;
+mod system;
+
+pub use address::Address;
+pub use error::Error;
+pub use join::{Job, Joining};
+pub use launch::Launch;
+pub use layout::{Layout, MAX_LANES};
+pub use mailbox::{Armed, Full, MAX_HEAD, Mailbox, Polled, Record, Sleep, Space, Wake};
+pub use memory::{Mapped, Memory};
+pub use pool::{Pool, Run};
+pub use system::{
+    Agent, Arrival, Chores, Connection, CopyError, Health, Line, Port, PortOptions, System, Target,
+};

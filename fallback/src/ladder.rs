@@ -1,0 +1,236 @@
+//! The ladder: one pure function from two buffers and the facts of a pair to a rung.
+
+use crate::{Rung, Rungs, Verdict, Why};
+
+/// What the ladder needs to know of a buffer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Host memory that no driver knows. Its process may have no GPU at all.
+    Host,
+    /// Host memory that a driver has pinned.
+    Pinned,
+    /// Memory that moves between host and GPU. It cannot be exported, and a touch by the CPU or
+    /// the kernel would move it.
+    Managed,
+    /// GPU memory, from any allocator.
+    Device,
+}
+
+impl Class {
+    /// Whether the CPU may touch it.
+    #[inline]
+    pub fn is_host(self) -> bool {
+        matches!(self, Self::Host | Self::Pinned)
+    }
+}
+
+/// One of the two buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct End {
+    /// Its memory.
+    pub class: Class,
+    /// Whether the other process can be given a handle to it.
+    pub exportable: bool,
+}
+
+/// A rung, and which end does the copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// [`Rung::Local`].
+    Local,
+    /// The target reads through the kernel.
+    KernelPull,
+    /// The source writes through the kernel.
+    KernelPush,
+    /// The target opens the source's buffer.
+    GpuPull,
+    /// The source opens the target's buffer.
+    GpuPush,
+    /// [`Rung::GpuBounce`].
+    Bounce,
+}
+
+impl Route {
+    /// The route of `rung` on which the source, or else the target, copies.
+    pub fn of(rung: Rung, source_copies: bool) -> Option<Self> {
+        match (rung, source_copies) {
+            (Rung::Local, _) => Some(Self::Local),
+            (Rung::KernelCopy, false) => Some(Self::KernelPull),
+            (Rung::KernelCopy, true) => Some(Self::KernelPush),
+            (Rung::GpuIpc, false) => Some(Self::GpuPull),
+            (Rung::GpuIpc, true) => Some(Self::GpuPush),
+            (Rung::GpuBounce, _) => Some(Self::Bounce),
+            (Rung::Inline | Rung::Staged, _) => None,
+        }
+    }
+}
+
+/// A set of routes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Routes(pub u8);
+
+impl Routes {
+    /// Every route, which leaves only [`Rung::Staged`].
+    pub const ALL: Self = Self(u8::MAX);
+
+    /// Whether it has `route`.
+    pub fn has(self, route: Route) -> bool {
+        self.0 & 1 << route as u8 != 0
+    }
+
+    /// Adds a route, if there is one.
+    pub fn add(&mut self, route: Option<Route>) {
+        self.0 |= route.map_or(0, |route| 1 << route as u8);
+    }
+}
+
+impl std::ops::BitOr for Routes {
+    type Output = Self;
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// What the settings of the two ranks allow. Every limit counts payload bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The rungs that are on. [`Rung::Staged`] always is.
+    pub rungs: Rungs,
+    /// Whether a kernel copy may write into the other process.
+    pub kernel_push: bool,
+    /// The shortest message for [`Rung::KernelCopy`].
+    pub kernel_copy_min: u64,
+    /// The longest message for [`Rung::GpuIpc`] and [`Rung::GpuBounce`].
+    pub gpu_ipc_max: u64,
+    /// The shortest message for [`Rung::GpuBounce`].
+    pub gpu_bounce_min: u64,
+}
+
+/// Everything that the ladder's choice depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Facts {
+    /// The bytes to move.
+    pub len: u64,
+    /// Where they are.
+    pub source: End,
+    /// Where they go.
+    pub target: End,
+    /// Whether both buffers are in one process.
+    pub same_process: bool,
+    /// Whether both are on one GPU, on which processes take turns.
+    pub shared_gpu: bool,
+    /// What has been refused for this pair, these allocations or this message.
+    pub refused: Routes,
+    /// The settings.
+    pub limits: Limits,
+}
+
+/// Who copies on a direct rung.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copiers {
+    /// The rank that chose. Also given for the piped rungs, where each copies its own buffer.
+    Initiator,
+    /// The target pulls.
+    Target,
+    /// The source pushes.
+    Source,
+    /// Both at once.
+    Both,
+    /// Whichever has the pair's turn, so that a shared GPU need not change process.
+    Either,
+}
+
+/// The ladder's answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// The rung, and why no higher one.
+    pub verdict: Verdict,
+    /// Who copies.
+    pub copiers: Copiers,
+}
+
+/// Picks the highest rung that is valid for both buffers.
+///
+/// It always ends on [`Rung::Staged`] at the latest, and never picks a refused route, so a
+/// caller that adds each failed route to [`Facts::refused`] and asks again must get there.
+pub fn choose(facts: &Facts) -> Choice {
+    type Test = fn(&Facts) -> Result<Copiers, Why>;
+    const LADDER: [(Rung, Test); 5] = [
+        (Rung::Inline, inline),
+        (Rung::Local, local),
+        (Rung::KernelCopy, kernel_copy),
+        (Rung::GpuIpc, gpu_ipc),
+        (Rung::GpuBounce, gpu_bounce),
+    ];
+    let mut verdict = Verdict::of(Rung::Staged);
+    for (rung, test) in LADDER {
+        // A rung that could not serve anyway says so, whether or not it is on.
+        match test(facts) {
+            Ok(copiers) if facts.limits.rungs.has(rung) => {
+                return Choice { verdict: verdict.ending_on(rung), copiers };
+            }
+            Ok(_) => verdict = verdict.passing(rung, Why::SwitchedOff),
+            Err(why) => verdict = verdict.passing(rung, why),
+        }
+    }
+    Choice { verdict, copiers: Copiers::Initiator }
+}
+
+fn need(condition: bool, otherwise: Why) -> Result<(), Why> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+/// Only a sender can choose it, before the ladder is asked.
+fn inline(facts: &Facts) -> Result<Copiers, Why> {
+    need(facts.source.class.is_host(), Why::GpuMemory)?;
+    Err(if facts.len > 1024 { Why::TooLarge } else { Why::Announced })
+}
+
+fn local(facts: &Facts) -> Result<Copiers, Why> {
+    need(facts.same_process, Why::TwoProcesses)?;
+    need(!facts.refused.has(Route::Local), Why::Refused)?;
+    Ok(Copiers::Initiator)
+}
+
+fn kernel_copy(facts: &Facts) -> Result<Copiers, Why> {
+    need(facts.source.class.is_host() && facts.target.class.is_host(), Why::GpuMemory)?;
+    need(facts.len >= facts.limits.kernel_copy_min, Why::TooSmall)?;
+    let pull = !facts.refused.has(Route::KernelPull);
+    let push = !facts.refused.has(Route::KernelPush) && facts.limits.kernel_push;
+    either(pull, push, Copiers::Both)
+}
+
+fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {
+    let Facts { source, target, refused, .. } = *facts;
+    // A process whose own buffer is plain host memory is never asked to copy on a GPU.
+    let opens = |copier: End, other: End| copier.class != Class::Host && other.exportable;
+    need(source.class != Class::Host && target.class != Class::Host, Why::HostMemory)?;
+    need(!source.class.is_host() || !target.class.is_host(), Why::HostMemory)?;
+    need(facts.len <= facts.limits.gpu_ipc_max, Why::TooLarge)?;
+    let (pull, push) = (opens(target, source), opens(source, target));
+    let was_refused = refused.has(Route::GpuPull) || refused.has(Route::GpuPush);
+    need(pull || push, if was_refused { Why::Refused } else { Why::NotExportable })?;
+    // A process cannot open its own handle.
+    need(!facts.same_process, Why::Refused)?;
+    let (pull, push) = (pull && !refused.has(Route::GpuPull), push && !refused.has(Route::GpuPush));
+    either(pull, push, if facts.shared_gpu { Copiers::Either } else { Copiers::Target })
+}
+
+fn gpu_bounce(facts: &Facts) -> Result<Copiers, Why> {
+    need(!facts.source.class.is_host() && !facts.target.class.is_host(), Why::HostMemory)?;
+    need(facts.len >= facts.limits.gpu_bounce_min, Why::TooSmall)?;
+    need(facts.len <= facts.limits.gpu_ipc_max, Why::TooLarge)?;
+    // It opens a handle too, so it is off wherever that rung is.
+    need(facts.limits.rungs.has(Rung::GpuIpc), Why::SwitchedOff)?;
+    need(!facts.same_process && !facts.refused.has(Route::Bounce), Why::Refused)?;
+    Ok(Copiers::Initiator)
+}
+
+fn either(pull: bool, push: bool, if_both: Copiers) -> Result<Copiers, Why> {
+    match (pull, push) {
+        (true, true) => Ok(if_both),
+        (true, false) => Ok(Copiers::Target),
+        (false, true) => Ok(Copiers::Source),
+        (false, false) => Err(Why::Refused),
+    }
+}

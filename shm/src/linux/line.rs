@@ -1,0 +1,200 @@
+//! A connected peer, and an endpoint's connection to itself.
+#![allow(unsafe_code, reason = "passes on the kernel copy")]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use rustix::net::{Shutdown, shutdown};
+
+use super::fork::Fd;
+use super::kernel_copy::Remote;
+use super::life::Pulse;
+use super::segment::Mapping;
+use super::state::{Home, Key};
+use super::wire::{Greeting, Message};
+use super::{Switchboard, futex, lock, socket};
+use crate::{Connection, CopyError, Health, Layout, Line, Sleep, Wake};
+
+/// Answers kept for an endpoint that has not come for them. Older ones are fetched again.
+const MAX_ANSWERS: usize = 16;
+
+/// One descriptor that we have asked for.
+#[derive(Debug)]
+pub(super) struct Fetch {
+    pub token: u64,
+    pub answer: Option<io::Result<Fd>>,
+    /// The times that it came while this process had no room for it.
+    pub dropped: u32,
+}
+
+/// What the service thread and the endpoint share about a peer.
+#[derive(Debug)]
+pub(super) struct Peer {
+    socket: Arc<Fd>,
+    pub greeting: Greeting,
+    inbox: Mapping,
+    pub pulse: Pulse,
+    memory: Remote,
+    pub gone: AtomicBool,
+    /// Whether a sleeping event loop has been told that the pulse has stopped.
+    pub mourned: AtomicBool,
+    pub fetches: Mutex<Vec<Fetch>>,
+}
+
+impl Peer {
+    pub fn new(
+        socket: Arc<Fd>,
+        greeting: Greeting,
+        pid: i32,
+        inbox: &Fd,
+        life: &Fd,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            socket,
+            inbox: Mapping::of(inbox, Layout::STANDARD.bytes(), true)?,
+            pulse: Pulse::new(life)?,
+            memory: Remote { pid, token_address: greeting.token_address, token: greeting.token },
+            greeting,
+            gone: AtomicBool::new(false),
+            mourned: AtomicBool::new(false),
+            fetches: Mutex::default(),
+        })
+    }
+
+    pub fn connection(
+        self: Arc<Self>,
+        board: &Arc<Switchboard>,
+        key: Key,
+        lane: usize,
+    ) -> Connection {
+        let greeting = self.greeting;
+        Connection {
+            lane,
+            remote_lane: greeting.lane as usize,
+            endpoint: greeting.endpoint,
+            process: greeting.process,
+            abilities: greeting.abilities,
+            light_fences: board.light_fences && greeting.light_fences != 0,
+            inbox: self.inbox.view(),
+            line: Arc::new(PeerLine { peer: self, board: Arc::clone(board), key }),
+        }
+    }
+}
+
+/// Dropping it takes the switchboard's lock.
+struct PeerLine {
+    peer: Arc<Peer>,
+    board: Arc<Switchboard>,
+    key: Key,
+}
+
+impl Wake for PeerLine {
+    fn wake(&self, how: Sleep) {
+        match how {
+            Sleep::Futex => futex::wake(&self.peer.inbox.view()),
+            Sleep::Descriptor => {
+                if socket::send(&self.peer.socket, &Message::Wake, &[]).is_err() {
+                    self.board.send(self.key, Message::Wake);
+                }
+            }
+        }
+    }
+}
+
+impl Line for PeerLine {
+    fn health(&self) -> Health {
+        // Acquire: pairs with the Release of the service thread, which saw the hang-up.
+        if self.peer.gone.load(Acquire) {
+            Health::Gone
+        } else if self.peer.pulse.has_stopped() {
+            Health::Dying
+        } else {
+            Health::Alive
+        }
+    }
+
+    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: the same contract.
+        unsafe { self.peer.memory.read(remote, local, len) }
+    }
+
+    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: the same contract.
+        unsafe { self.peer.memory.write(remote, local, len) }
+    }
+
+    fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
+        let mut fetches = lock(&self.peer.fetches);
+        if let Some(at) = fetches.iter().position(|fetch| fetch.token == token) {
+            let Some(answer) = fetches[at].answer.take() else { return Poll::Pending };
+            fetches.remove(at);
+            return Poll::Ready(answer.map(Fd::into_owned));
+        }
+        if fetches.len() >= MAX_ANSWERS {
+            match fetches.iter().position(|fetch| fetch.answer.is_some()) {
+                Some(unclaimed) => drop(fetches.remove(unclaimed)),
+                None => return Poll::Pending,
+            }
+        }
+        fetches.push(Fetch { token, answer: None, dropped: 0 });
+        drop(fetches);
+        self.board.send(self.key, Message::Fetch(token));
+        Poll::Pending
+    }
+
+    fn hang_up(&self) {
+        self.board.lock().unlink(self.key);
+        // It fails only if the peer has closed already.
+        let _ = shutdown(&*self.peer.socket, Shutdown::Write);
+    }
+}
+
+impl Drop for PeerLine {
+    fn drop(&mut self) {
+        self.hang_up();
+        let mut state = self.board.lock();
+        // The lane is not free until the peer has hung up too.
+        if state.sockets.get_mut(&self.key).is_some_and(|socket| {
+            socket.dropped = true;
+            socket.ended
+        }) {
+            state.remove(self.key);
+        }
+    }
+}
+
+/// An endpoint's line to itself.
+pub(super) struct Loopback(pub Arc<Home>);
+
+impl Wake for Loopback {
+    fn wake(&self, how: Sleep) {
+        self.0.wake(how);
+    }
+}
+
+impl Line for Loopback {
+    fn health(&self) -> Health {
+        Health::Alive
+    }
+
+    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: both buffers are this process's own, and held for the transfer.
+        unsafe { std::ptr::copy(remote as *const u8, local as *mut u8, len as usize) };
+        Ok(())
+    }
+
+    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: as above.
+        unsafe { self.read(local, remote, len) }
+    }
+
+    fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
+        Poll::Ready(self.0.options.agent.descriptor(token).map_err(io::Error::other))
+    }
+
+    fn hang_up(&self) {}
+}

@@ -1,0 +1,32 @@
+//! The real [`System`](crate::System).
+//!
+//! A process has one [`Switchboard`], served by one thread. It answers the sockets of all its
+//! ports, so an endpoint that is busy elsewhere can still be connected to.
+
+mod answer;
+mod fence;
+pub mod fork;
+mod futex;
+mod handshake;
+mod identity;
+mod kernel_copy;
+mod life;
+mod line;
+mod port;
+mod segment;
+mod socket;
+mod state;
+mod switchboard;
+mod wire;
+
+pub(crate) use identity::launcher_identity;
+pub use switchboard::Switchboard;
+#[doc(hidden)]
+pub use wire::check_message;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks state that is whole between any two statements that can panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

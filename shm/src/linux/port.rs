@@ -1,0 +1,213 @@
+//! One endpoint's inbox and listening sockets.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::handshake::{endpoint_name, rank_name};
+use super::line::Loopback;
+use super::segment::{self, Mapping};
+use super::socket::{Listener, Names};
+use super::state::{Home, PortState};
+use super::switchboard::new_eventfd;
+use super::{Switchboard, fence, futex, identity};
+use crate::{
+    Address, Arrival, Connection, Error, Job, Layout, MAX_LANES, Port, PortOptions, System, Target,
+};
+
+/// Beside one for each peer: the standard streams, the service thread's, and those in passing.
+const SPARE_DESCRIPTORS: u64 = 16;
+
+impl System for Arc<Switchboard> {
+    fn open(&self, options: PortOptions) -> Result<Box<dyn Port>, Error> {
+        let job = options.job.clone();
+        check_descriptors(job.as_ref().map_or(1, Job::size))?;
+        let names = Names::new(options.dir.as_deref())?;
+        let endpoint = identity::random().map_err(|e| Error::system("draw an endpoint id", e))?;
+        let mut listeners = vec![listen(&names, &endpoint_name(endpoint), None)?];
+        if let Some(job) = &job {
+            let name = rank_name(job, job.rank(), options.dir.is_none());
+            listeners.push(listen(&names, &name, Some(job))?);
+        }
+
+        let layout = Layout::STANDARD;
+        let failed = |error| Error::system("create an inbox", error);
+        let file = segment::create("nearwire-inbox", layout.bytes()).map_err(failed)?;
+        let inbox = Mapping::of(&file, layout.bytes(), true).map_err(failed)?;
+        let (key, address) =
+            (self.lock().new_key(), Address { endpoint, machine: identity::machine() });
+        let pollable = OnceLock::new();
+        let home = Arc::new(Home { key, address, options, names, file, inbox, pollable });
+        let port = LinuxPort { board: Arc::clone(self), home: Arc::clone(&home) };
+        port.reserve(layout.header())?;
+        home.clear_lane(port.own_lane())?;
+
+        let mut state = self.lock();
+        let lanes = (0..MAX_LANES).map(|lane| lane == port.own_lane()).collect();
+        let (arrivals, by_endpoint) = Default::default();
+        state.ports.insert(key, PortState { home, arrivals, lanes, by_endpoint });
+        let watched = listeners.into_iter().try_for_each(|listener| {
+            let listener_key = state.new_key();
+            state.watch(&listener.socket, listener_key)?;
+            state.listeners.insert(listener_key, (key, listener));
+            Ok(())
+        });
+        drop(state);
+        watched.map(|()| Box::new(port) as Box<dyn Port>)
+    }
+}
+
+fn check_descriptors(ranks: usize) -> Result<(), Error> {
+    let need = ranks as u64 + SPARE_DESCRIPTORS;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < need => Err(Error::Limit(format!(
+            "a job of {ranks} needs {need} descriptors in each rank and the limit is {limit}; \
+             raise `ulimit -n`"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn listen(names: &Names, name: &str, job: Option<&Job>) -> Result<Listener, Error> {
+    // A name that was just given up can live on in a child between its `vfork` and its `exec`.
+    const LINGER: Duration = Duration::from_millis(250);
+    const LOCKED: Duration = Duration::from_secs(10);
+    let started = Instant::now();
+    loop {
+        match (names.listen(name), job) {
+            (Ok(listener), _) => return Ok(listener),
+            (Err(Errno::ADDRINUSE), Some(job)) if started.elapsed() > LINGER => {
+                return Err(job.taken());
+            }
+            (Err(Errno::WOULDBLOCK), _) if started.elapsed() > LOCKED => {
+                return Err(Error::Busy("another process keeps NEARWIRE_DIR locked".to_owned()));
+            }
+            (Err(Errno::ADDRINUSE), Some(_)) | (Err(Errno::WOULDBLOCK), _) => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            (Err(error), _) => return Err(Error::system("listen on a socket", error)),
+        }
+    }
+}
+
+struct LinuxPort {
+    board: Arc<Switchboard>,
+    home: Arc<Home>,
+}
+
+impl LinuxPort {
+    fn own_lane(&self) -> usize {
+        self.home.job().map_or(0, Job::rank)
+    }
+}
+
+fn clock(id: ClockId) -> Duration {
+    let time = clock_gettime(id);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+impl Port for LinuxPort {
+    fn address(&self) -> Address {
+        self.home.address
+    }
+
+    fn loopback(&self) -> Connection {
+        Connection {
+            lane: self.own_lane(),
+            remote_lane: self.own_lane(),
+            endpoint: self.home.address.endpoint,
+            process: self.board.process,
+            abilities: self.home.options.abilities,
+            light_fences: false,
+            inbox: self.home.inbox.view(),
+            line: Arc::new(Loopback(Arc::clone(&self.home))),
+        }
+    }
+
+    fn reserve(&self, range: Range<usize>) -> Result<(), Error> {
+        let kib = range.len().div_ceil(1024);
+        segment::reserve(&self.home.file, range)
+            .map_err(|error| Error::system(format!("reserve {kib} KiB of shared memory"), error))
+    }
+
+    fn dial(&self, target: Target) -> Result<(), Error> {
+        self.board.dial(&mut self.board.lock(), self.home.key, target)
+    }
+
+    fn arrival(&self) -> Option<Arrival> {
+        self.board.lock().ports.get_mut(&self.home.key)?.arrivals.pop_front()
+    }
+
+    fn now(&self) -> Duration {
+        clock(ClockId::Monotonic)
+    }
+
+    fn coarse_now(&self) -> Duration {
+        clock(ClockId::MonotonicCoarse)
+    }
+
+    fn yield_now(&self) {
+        std::thread::yield_now();
+    }
+
+    fn sleep(&self, limit: Duration) {
+        futex::wait(&self.home.inbox.view(), limit);
+    }
+
+    fn interrupt(&self) {
+        self.home.ring_news();
+    }
+
+    fn descriptor(&self) -> Result<BorrowedFd<'_>, Error> {
+        if let Some(fd) = self.home.pollable.get() {
+            return Ok(fd.as_fd());
+        }
+        let fd = new_eventfd().map_err(|e| Error::system("create a pollable descriptor", e))?;
+        let fd = self.home.pollable.get_or_init(|| fd);
+        self.board.kick();
+        Ok(fd.as_fd())
+    }
+
+    fn clear_descriptor(&self) {
+        if let Some(fd) = self.home.pollable.get() {
+            // It fails when it is clear already.
+            let _ = rustix::io::read(fd, &mut [0; 8]);
+        }
+    }
+
+    fn heavy_fence(&self) -> bool {
+        fence::heavy()
+    }
+
+    fn request_chores(&self) {
+        self.board.request_chores();
+    }
+
+    fn announce_freed(&self, ids: &[u64]) {
+        self.board.announce_freed(ids);
+    }
+}
+
+impl Drop for LinuxPort {
+    fn drop(&mut self) {
+        let (mut state, port) = (self.board.lock(), self.home.key);
+        for (_, (_, listener)) in
+            state.listeners.extract_if(|_, it| it.0 == port).collect::<Vec<_>>()
+        {
+            state.unwatch(&listener.socket);
+        }
+        let sockets = state.sockets.iter().filter(|(_, socket)| socket.port == port);
+        for key in sockets.map(|(key, _)| *key).collect::<Vec<_>>() {
+            state.remove(key);
+        }
+        // Connections that were never taken lock the state as they drop.
+        let unclaimed = state.ports.remove(&port);
+        drop(state);
+        drop(unclaimed);
+    }
+}

@@ -1,0 +1,236 @@
+//! A ring of 64-byte slots with one producer and one consumer.
+//!
+//! A frame takes one or more neighbouring slots. Its first word is a stamp, and the one release
+//! store of that stamp publishes it, so a producer that stops anywhere leaves nothing half done.
+//! The consumer looks only at the word where the next stamp will be.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Memory;
+use crate::layout::{LANE_CONTROL, SLOT};
+
+/// Control word, written by the consumer: the slots that it has finished with.
+const HEAD: usize = 0;
+pub(super) const STAMP: usize = 8;
+/// The length in the stamp of a frame that only says "go on at slot zero".
+const SKIP: u16 = u16::MAX;
+
+/// A stamp holds the low half of its position. That cannot mislead: the word that it replaces
+/// is zero or a stamp from exactly one lap before (see `Producer::suspect`). The extra bit keeps
+/// it from ever being zero.
+#[inline(always)]
+fn mark(position: u64) -> u32 {
+    position as u32 | 1 << 31
+}
+
+#[inline(always)]
+fn slots_for(len: usize) -> u64 {
+    (STAMP + len).div_ceil(SLOT) as u64
+}
+
+/// The most bytes in one frame. A skip, such a frame, the free slot after it and the slots that
+/// the consumer has not yet reported always fit together, so an idle consumer blocks nobody.
+pub(super) fn max_frame(slots: usize) -> usize {
+    (slots / 4 + 1) * SLOT - STAMP
+}
+
+#[derive(Debug)]
+struct Ring<M> {
+    control: M,
+    slots: M,
+    count: u64,
+}
+
+impl<M: Memory> Ring<M> {
+    fn new(lane: &M) -> Self {
+        let slots = lane.slice(LANE_CONTROL, lane.len() - LANE_CONTROL);
+        let count = (slots.len() / SLOT) as u64;
+        assert!(count.is_power_of_two() && (4..=64).contains(&count), "unusable lane size");
+        Self { control: lane.slice(0, LANE_CONTROL), slots, count }
+    }
+
+    #[inline(always)]
+    fn index(&self, position: u64) -> u64 {
+        position & (self.count - 1)
+    }
+
+    #[inline(always)]
+    fn offset(&self, position: u64) -> usize {
+        self.index(position) as usize * SLOT
+    }
+}
+
+/// The sending end.
+#[derive(Debug)]
+pub(super) struct Producer<M> {
+    ring: Ring<M>,
+    tail: u64,
+    /// The consumer's head when it was last read.
+    head: u64,
+    /// Slots whose first word is payload, or a stamp older than one lap. Such a word is zeroed
+    /// before the consumer can get to it.
+    suspect: u64,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(lane: &M, position: u64) -> Self {
+        Self { ring: Ring::new(lane), tail: position, head: position, suspect: 0 }
+    }
+
+    #[inline(always)]
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    #[inline(always)]
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// Reads the consumer's head again. One that makes no sense is ignored.
+    pub fn refresh(&mut self) -> u64 {
+        // Acquire: pairs with the Release in `Consumer::release`, after which the slots and the
+        // staging buffers that they name may be written again.
+        let head = self.ring.control.load(HEAD, Acquire);
+        if head.wrapping_sub(self.head) <= self.tail.wrapping_sub(self.head) {
+            self.head = head;
+        }
+        self.head
+    }
+
+    /// Whether `slots` and one more are free: publishing may have to zero the next stamp.
+    #[inline(always)]
+    fn has(&self, slots: u64) -> bool {
+        self.tail.wrapping_sub(self.head) + slots < self.ring.count
+    }
+
+    /// Finds room for a frame of `len` bytes, at most `max_frame`, and returns them.
+    #[inline(always)]
+    pub fn reserve(&mut self, len: usize) -> Option<M> {
+        let need = slots_for(len);
+        let to_end = self.ring.count - self.ring.index(self.tail);
+        if need > to_end || !self.has(need) {
+            self.make_room(need, to_end)?;
+        }
+        Some(self.ring.slots.slice(self.ring.offset(self.tail) + STAMP, len))
+    }
+
+    #[cold]
+    fn make_room(&mut self, need: u64, to_end: u64) -> Option<()> {
+        let skipped = if need > to_end { to_end } else { 0 };
+        if !self.has(skipped + need) {
+            self.refresh();
+            self.has(skipped + need).then_some(())?;
+        }
+        if skipped != 0 {
+            self.publish(skipped, SKIP, 0);
+        }
+        Some(())
+    }
+
+    /// Publishes the frame that was just reserved with this `len`.
+    #[inline(always)]
+    pub fn commit(&mut self, len: usize, label: u16) {
+        self.publish(slots_for(len), len as u16, label);
+    }
+
+    /// Gives up a reserved frame that may have been written to.
+    pub fn abandon(&mut self, len: usize) {
+        self.suspect |= self.followers(slots_for(len));
+    }
+
+    /// The slots after the first of a frame at the tail.
+    #[inline(always)]
+    fn followers(&self, slots: u64) -> u64 {
+        ((1 << slots) - 2) << self.ring.index(self.tail)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, slots: u64, len: u16, label: u16) {
+        let next = self.tail.wrapping_add(slots);
+        if slots > 1 {
+            self.suspect |= self.followers(slots);
+        }
+        let next_bit = 1 << self.ring.index(next);
+        if self.suspect & next_bit != 0 {
+            self.suspect &= !next_bit;
+            // Relaxed: the consumer comes here only after it has acquired the stamp below.
+            self.ring.slots.store(self.ring.offset(next), 0, Relaxed);
+        }
+        let stamp = u64::from(mark(self.tail)) | u64::from(len) << 32 | u64::from(label) << 48;
+        // Release: pairs with the Acquire in `Consumer::stamp`, which may then read the payload.
+        self.ring.slots.store(self.ring.offset(self.tail), stamp, Release);
+        self.tail = next;
+    }
+}
+
+/// A published frame, valid until it is released.
+#[derive(Debug)]
+pub(super) struct Frame<M> {
+    pub label: u16,
+    pub bytes: M,
+}
+
+/// The producer wrote something that no correct producer writes.
+#[derive(Debug)]
+pub(super) struct Corrupt;
+
+/// The receiving end.
+#[derive(Debug)]
+pub(super) struct Consumer<M> {
+    ring: Ring<M>,
+    head: u64,
+    /// The head as the producer can see it.
+    reported: u64,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub fn new(lane: &M, position: u64) -> Self {
+        Self { ring: Ring::new(lane), head: position, reported: position }
+    }
+
+    #[inline(always)]
+    fn stamp(&self) -> Option<u64> {
+        // Acquire: pairs with the Release in `Producer::publish`.
+        let stamp = self.ring.slots.load(self.ring.offset(self.head), Acquire);
+        (stamp as u32 == mark(self.head)).then_some(stamp)
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.stamp().is_some()
+    }
+
+    /// The oldest frame that has not been released.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Result<Option<Frame<M>>, Corrupt> {
+        loop {
+            let Some(stamp) = self.stamp() else { return Ok(None) };
+            let (len, label) = ((stamp >> 32) as u16, (stamp >> 48) as u16);
+            let at = self.ring.offset(self.head);
+            if at + STAMP + usize::from(len) <= self.ring.slots.len() {
+                let bytes = self.ring.slots.slice(at + STAMP, len.into());
+                return Ok(Some(Frame { label, bytes }));
+            }
+            if len != SKIP || at == 0 {
+                return Err(Corrupt);
+            }
+            self.head = self.head.wrapping_add(self.ring.count - self.ring.index(self.head));
+        }
+    }
+
+    /// Finishes with the frame of `len` bytes that `peek` gave. The producer hears of it every
+    /// quarter lap, so that the head's cache line rarely moves, or at once if `urgent`.
+    /// Returns whether it was told.
+    #[inline(always)]
+    pub fn release(&mut self, len: usize, urgent: bool) -> bool {
+        self.head = self.head.wrapping_add(slots_for(len));
+        let due = urgent || self.head.wrapping_sub(self.reported) >= self.ring.count / 4;
+        if due {
+            self.reported = self.head;
+            // Release: pairs with the Acquire in `Producer::refresh`; our reads come first.
+            self.ring.control.store(HEAD, self.head, Release);
+        }
+        due
+    }
+}

@@ -1,0 +1,241 @@
+//! One endpoint's mailbox: its own inbox, and a lane in the inbox of each peer.
+
+mod doorbell;
+mod lane;
+mod receive;
+mod send;
+mod watch;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) use doorbell::Doorbell;
+pub use doorbell::Sleep;
+pub use receive::{Armed, Polled, Record};
+pub use send::{Full, Space};
+
+use crate::layout::SLOT;
+use crate::{Layout, Memory, Pool, Run};
+use lane::{Consumer, Producer, STAMP};
+use watch::{Flags, Watch};
+
+/// The most bytes in the head of a record: what a slot has left after naming a staging buffer.
+pub const MAX_HEAD: usize = SLOT - STAMP - REFERENCE;
+/// The bytes that name a staged body: its offset and its length.
+const REFERENCE: usize = 8;
+
+// A frame's label: the record's kind, the length of its head, and whether its body is staged.
+const LABEL_HEAD_SHIFT: u16 = 8;
+const LABEL_STAGED: u16 = 1 << 15;
+
+/// Wakes the owner of an inbox.
+pub trait Wake: Send + Sync {
+    /// Called after its doorbell was rung while it slept.
+    fn wake(&self, how: Sleep);
+}
+
+/// Moves records between inboxes, in order and without locks.
+///
+/// A record is a kind, a head of up to [`MAX_HEAD`] bytes and a body. A peer is known by the
+/// number of the lane that it writes in this inbox. `examples/owned_segment.rs` shows two
+/// processes that lay their mailboxes over a segment of their own.
+pub struct Mailbox<M> {
+    layout: Layout,
+    inbox: M,
+    doorbell: Doorbell<M>,
+    pairs: Vec<Option<Box<Pair<M>>>>,
+    /// The lanes that `poll` visits: the watched ones, and others until they are found empty.
+    active: Vec<usize>,
+    cursor: usize,
+    watched: usize,
+    polls: u32,
+    heavy_fence: Option<Box<dyn Fn() -> bool + Send>>,
+    staging: M,
+    pool: Pool,
+    /// The lanes whose `Pair::loans` may not be empty.
+    borrowers: Vec<usize>,
+    /// The lanes whose `Pair::wanted_at` may be set.
+    wanting: Vec<usize>,
+    /// The loans of muted peers.
+    muted: Vec<(usize, Run)>,
+}
+
+/// Both directions between this endpoint and one peer.
+struct Pair<M> {
+    tx: Producer<M>,
+    tx_flags: Flags<M>,
+    rx: Consumer<M>,
+    rx_flags: Flags<M>,
+    watch: Watch,
+    /// Records since the lane became watched, and that count at the last sweep.
+    heat: u32,
+    swept_heat: u32,
+    active: bool,
+    /// Whether the peer's light fences pair with our heavy one.
+    may_be_hot: bool,
+    inbox: M,
+    staging: M,
+    doorbell: Doorbell<M>,
+    /// Our lane in the peer's inbox.
+    remote_lane: usize,
+    waker: Arc<dyn Wake>,
+    /// Our staging buffers that it may be reading, each with the head that frees it.
+    loans: VecDeque<(u64, Run)>,
+    loaned: usize,
+    borrower: bool,
+    /// The peer's head when we last found no space.
+    wanted_at: Option<u64>,
+}
+
+fn part<M: Memory>(inbox: &M, range: std::ops::Range<usize>) -> M {
+    inbox.slice(range.start, range.len())
+}
+
+impl<M: Memory> Mailbox<M> {
+    /// The mailbox of the endpoint that owns `inbox`, which must be zeroed.
+    ///
+    /// # Panics
+    /// If `inbox` is shorter than the layout.
+    pub fn new(inbox: M, layout: Layout) -> Self {
+        Self {
+            layout,
+            doorbell: Doorbell::new(&inbox, &layout),
+            pairs: Vec::new(),
+            active: Vec::new(),
+            cursor: 0,
+            watched: 0,
+            polls: 0,
+            heavy_fence: None,
+            staging: part(&inbox, layout.staging()),
+            pool: Pool::new(layout.staging_units),
+            borrowers: Vec::new(),
+            wanting: Vec::new(),
+            muted: Vec::new(),
+            inbox: inbox.slice(0, layout.bytes()),
+        }
+    }
+
+    /// Lets busy senders skip their fence. `fence` is the heavy half of
+    /// [`Memory::light_fence`], and returns whether it worked.
+    pub fn with_heavy_fence(mut self, fence: impl Fn() -> bool + Send + 'static) -> Self {
+        self.heavy_fence = Some(Box::new(fence));
+        self
+    }
+
+    /// Starts exchanging records with the owner of `inbox`, who writes `lane` here while we
+    /// write `remote_lane` there. Both lanes must have been zeroed. `light_fences` says that
+    /// our heavy fence reaches that process.
+    ///
+    /// # Panics
+    /// If a lane is outside the layout or `inbox` is shorter than it.
+    pub fn attach(
+        &mut self,
+        lane: usize,
+        remote_lane: usize,
+        inbox: M,
+        waker: Arc<dyn Wake>,
+        light_fences: bool,
+    ) {
+        let layout = self.layout;
+        assert!(lane < layout.lanes && remote_lane < layout.lanes, "no such lane");
+        self.detach(lane);
+        let (ours, theirs) =
+            (part(&self.inbox, layout.lane(lane)), part(&inbox, layout.lane(remote_lane)));
+        if self.pairs.len() <= lane {
+            self.pairs.resize_with(lane + 1, || None);
+        }
+        self.pairs[lane] = Some(Box::new(Pair {
+            tx: Producer::new(&theirs, 0),
+            tx_flags: Flags(theirs),
+            rx: Consumer::new(&ours, 0),
+            rx_flags: Flags(ours),
+            watch: Watch::Off,
+            heat: 0,
+            swept_heat: 0,
+            active: false,
+            may_be_hot: light_fences,
+            staging: part(&inbox, layout.staging()),
+            doorbell: Doorbell::new(&inbox, &layout),
+            inbox,
+            remote_lane,
+            waker,
+            loans: VecDeque::new(),
+            loaned: 0,
+            borrower: false,
+            wanted_at: None,
+        }));
+        // The peer may have rung before we knew it.
+        self.visit(lane);
+    }
+
+    /// Stops reading from a peer and writing to it. It may still read what it was sent.
+    pub fn mute(&mut self, lane: usize) {
+        let Some(pair) = self.pairs.get_mut(lane).and_then(Option::take) else { return };
+        self.muted.extend(pair.loans.iter().map(|(_, run)| (lane, *run)));
+        self.watched -= usize::from(pair.watch != Watch::Off);
+        for list in [&mut self.active, &mut self.borrowers, &mut self.wanting] {
+            list.retain(|other| *other != lane);
+        }
+    }
+
+    /// Forgets a peer that has stopped reading, and takes back the staging buffers that it had.
+    pub fn detach(&mut self, lane: usize) {
+        self.mute(lane);
+        self.muted.extract_if(.., |loan| loan.0 == lane).for_each(|(_, run)| self.pool.give(run));
+    }
+
+    /// Sets the word that every sender can read with [`notice`](Self::notice).
+    pub fn post_notice(&self, notice: u64) {
+        // Relaxed: advice that guards no data.
+        self.inbox.store(self.layout.notice(), notice, Relaxed);
+    }
+
+    /// What a peer last posted, or zero.
+    #[inline(always)]
+    pub fn notice(&self, lane: usize) -> u64 {
+        // Relaxed: advice that guards no data.
+        self.pair(lane).map_or(0, |pair| pair.inbox.load(self.layout.notice(), Relaxed))
+    }
+
+    /// A word that both ends may use as they like: the one in our inbox, or the one in theirs.
+    pub fn pair_word(&self, lane: usize, ours: bool) -> Option<M> {
+        let pair = self.pair(lane)?;
+        Some(if ours { &pair.rx_flags } else { &pair.tx_flags }.0.slice(watch::PAIR_WORD, 8))
+    }
+
+    #[inline(always)]
+    fn pair(&self, lane: usize) -> Option<&Pair<M>> {
+        self.pairs.get(lane)?.as_deref()
+    }
+}
+
+impl<M: Memory> Pair<M> {
+    /// Makes sure that the peer will see what we have just published.
+    #[inline(always)]
+    fn notify(&self) {
+        if !self.tx_flags.is_hot() {
+            self.notify_cold();
+        }
+    }
+
+    #[inline(never)]
+    fn notify_cold(&self) {
+        if self.tx_flags.needs_ring() {
+            self.ring();
+        }
+    }
+
+    fn ring(&self) {
+        if let Some(how) = self.doorbell.ring(self.remote_lane) {
+            self.waker.wake(how);
+        }
+    }
+}
+
+impl<M> fmt::Debug for Mailbox<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mailbox").field("active", &self.active).finish_non_exhaustive()
+    }
+}

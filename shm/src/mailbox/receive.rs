@@ -1,0 +1,242 @@
+//! Receiving: which lanes are polled, and how the owner of an inbox falls asleep.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::lane::{Corrupt, Frame};
+use super::watch::Watch;
+use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, Mailbox, Pair, REFERENCE, Sleep};
+use crate::Memory;
+
+/// Each watched lane costs every poll a load. Senders beyond these use the doorbell.
+const MAX_WATCHED: usize = 16;
+/// A heavy fence interrupts every rank, so a lane must carry about this many laps of records
+/// to earn one. The tiny lanes of models get there at once.
+const HOT_AFTER_LAPS: usize = 4;
+/// Lanes that carry nothing for this many polls stop being watched.
+const SWEEP_EVERY: u32 = 1 << 14;
+
+/// A received record. Its bytes are the sender's until it is [released](Mailbox::release).
+#[derive(Clone, Copy, Debug)]
+pub struct Record<M> {
+    /// The lane that it came by.
+    pub lane: usize,
+    /// The sender's choice.
+    pub kind: u8,
+    /// Whether the body lies in a staging buffer.
+    pub staged: bool,
+    /// The head. Copy it out once, and check the copy.
+    pub head: M,
+    /// The body.
+    pub body: M,
+}
+
+/// What [`Mailbox::poll`] found.
+#[derive(Debug)]
+pub enum Polled<M> {
+    /// Nothing.
+    Empty,
+    /// The oldest record of some lane. It comes again until it is released.
+    Record(Record<M>),
+    /// The doorbell rang for something other than a lane.
+    News,
+    /// This lane holds what no correct peer writes. Mute it.
+    Corrupt(usize),
+}
+
+/// What the owner may do after [`Mailbox::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Armed {
+    /// Sleep: whatever comes will wake it.
+    Sleep,
+    /// Sleep only briefly: the heavy fence failed, so a sender may not have seen us go.
+    Nap,
+    /// Poll again.
+    Work,
+}
+
+impl<M: Memory> Mailbox<M> {
+    /// Looks for a record, taking the lanes in turn.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Polled<M> {
+        if self.doorbell.is_due() && self.answer_doorbell() {
+            return Polled::News;
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(SWEEP_EVERY) {
+            self.sweep();
+        }
+        for _ in 0..self.active.len() {
+            self.cursor = if self.cursor + 1 < self.active.len() { self.cursor + 1 } else { 0 };
+            let lane = self.active[self.cursor];
+            let Some(pair) = &mut self.pairs[lane] else { continue };
+            match pair.peek(lane) {
+                Ok(Some(record)) => return Polled::Record(record),
+                Ok(None) if pair.watch == Watch::Off => {
+                    pair.active = false;
+                    self.active.remove(self.cursor);
+                    self.cursor = self.cursor.checked_sub(1).unwrap_or(self.active.len());
+                }
+                Ok(None) => {}
+                Err(Corrupt) => return Polled::Corrupt(lane),
+            }
+        }
+        Polled::Empty
+    }
+
+    /// Whether [`poll`](Self::poll) has something to do. Cheaper, for spinning on.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.doorbell.is_due() || self.active.iter().any(|&lane| self.has_record(lane))
+    }
+
+    /// Whether a lane holds a record, whether or not its sender lived to ring.
+    #[inline(always)]
+    pub fn has_record(&self, lane: usize) -> bool {
+        self.pair(lane).is_some_and(|pair| pair.rx.is_ready())
+    }
+
+    /// Has [`poll`](Self::poll) visit a lane until it is empty.
+    pub fn visit(&mut self, lane: usize) {
+        if let Some(Some(pair)) = self.pairs.get_mut(lane)
+            && !std::mem::replace(&mut pair.active, true)
+        {
+            self.active.push(lane);
+        }
+    }
+
+    /// Hands a record's room back to its sender.
+    #[inline(always)]
+    pub fn release(&mut self, record: &Record<M>) {
+        let Some(Some(pair)) = self.pairs.get_mut(record.lane) else { return };
+        let len = record.head.len() + if record.staged { REFERENCE } else { record.body.len() };
+        pair.heat = pair.heat.wrapping_add(1);
+        if pair.rx.release(len, record.staged) {
+            pair.space_freed();
+            let earned = pair.heat as usize > HOT_AFTER_LAPS * (self.layout.slots - 4);
+            if pair.watch == Watch::Warm && earned && pair.may_be_hot && self.heavy_fence.is_some()
+            {
+                pair.set_watch(Watch::Hot);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn answer_doorbell(&mut self) -> bool {
+        self.doorbell.collect(|lane| {
+            let Some(Some(pair)) = self.pairs.get_mut(lane) else { return };
+            if !std::mem::replace(&mut pair.active, true) {
+                self.active.push(lane);
+            }
+            if pair.watch == Watch::Off && self.watched < MAX_WATCHED {
+                self.watched += 1;
+                (pair.heat, pair.swept_heat) = (0, u32::MAX);
+                pair.set_watch(Watch::Warm);
+            }
+        })
+    }
+
+    /// Stops watching the lanes that have gone quiet, once there are enough to slow a poll.
+    #[cold]
+    pub fn sweep(&mut self) {
+        let quiet = |pair: &Pair<M>| pair.heat == pair.swept_heat;
+        if self.watched > 2 {
+            self.unwatch(quiet);
+        }
+        for &lane in &self.active {
+            if let Some(pair) = &mut self.pairs[lane] {
+                pair.swept_heat = pair.heat;
+            }
+        }
+    }
+
+    /// Has the senders of the chosen lanes ring from now on. The lanes stay active, so they are
+    /// looked at once more after the fence. False if hot ones had to stay watched.
+    fn unwatch(&mut self, chosen: impl Fn(&Pair<M>) -> bool) -> bool {
+        let mut hot = Vec::new();
+        for &lane in &self.active {
+            let Some(pair) = &mut self.pairs[lane] else { continue };
+            if pair.watch != Watch::Off && chosen(pair) {
+                hot.extend((pair.watch == Watch::Hot).then_some(lane));
+                pair.set_watch(Watch::Off);
+                self.watched -= 1;
+            }
+        }
+        // Pairs with the fences in `Flags::needs_ring` and `Flags::take_starved`.
+        M::fence(SeqCst);
+        // Pairs with the light fence in `Flags::is_hot`.
+        if hot.is_empty() || self.heavy_fence.as_ref().is_some_and(|fence| fence()) {
+            return true;
+        }
+        self.heavy_fence = None;
+        for lane in hot {
+            if let Some(pair) = &mut self.pairs[lane] {
+                pair.set_watch(Watch::Warm);
+                self.watched += 1;
+            }
+        }
+        false
+    }
+
+    /// Prepares to sleep until a record, space for a refused one, or a
+    /// [`notify`](Self::notify) comes. Words that peers notify about must be read again between
+    /// this and sleeping. The next [`poll`](Self::poll) ends the arming.
+    pub fn arm(&mut self, how: Sleep) -> Armed {
+        for pair in self.wanting.iter().filter_map(|&lane| self.pairs[lane].as_ref()) {
+            pair.tx_flags.set_starved();
+        }
+        let fenced = self.unwatch(|_| true);
+        let mut work = self.active.iter().any(|&lane| self.has_record(lane));
+        self.wanting.retain(|&lane| {
+            self.pairs[lane].as_mut().is_some_and(|pair| {
+                let moved = pair.wanted_at != Some(pair.tx.refresh());
+                pair.wanted_at.take_if(|_| moved);
+                work |= moved;
+                !moved
+            })
+        });
+        match !work && self.doorbell.arm(how) {
+            false => Armed::Work,
+            true if fenced => Armed::Sleep,
+            true => Armed::Nap,
+        }
+    }
+}
+
+impl<M: Memory> Pair<M> {
+    #[inline(always)]
+    fn peek(&mut self, lane: usize) -> Result<Option<Record<M>>, Corrupt> {
+        let Some(Frame { label, bytes }) = self.rx.peek()? else { return Ok(None) };
+        let head_len = usize::from((label & !LABEL_STAGED) >> LABEL_HEAD_SHIFT);
+        let rest = bytes.len().checked_sub(head_len).ok_or(Corrupt)?;
+        let staged = label & LABEL_STAGED != 0;
+        let mut body = bytes.slice(head_len, rest);
+        if staged {
+            body = self.staged_body(&body)?;
+        }
+        Ok(Some(Record { lane, kind: label as u8, staged, head: bytes.slice(0, head_len), body }))
+    }
+
+    #[inline]
+    fn staged_body(&self, reference: &M) -> Result<M, Corrupt> {
+        let mut word = [0; REFERENCE];
+        (reference.len() == REFERENCE).then(|| reference.read(0, &mut word)).ok_or(Corrupt)?;
+        let word = u64::from_ne_bytes(word);
+        let (offset, len) = (word as u32 as usize, (word >> 32) as usize);
+        (offset + len <= self.staging.len()).then(|| self.staging.slice(offset, len)).ok_or(Corrupt)
+    }
+
+    fn set_watch(&mut self, watch: Watch) {
+        self.watch = watch;
+        self.rx_flags.set_watch(watch);
+    }
+
+    /// After our head was reported.
+    #[inline]
+    fn space_freed(&self) {
+        // A peer that watches our lane as hot runs the heavy fence, and reads our head again,
+        // before it sleeps.
+        if !self.tx_flags.is_hot() && self.rx_flags.take_starved() {
+            self.ring();
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Sending: reserve, fill in place, commit.
+
+use super::lane::{STAMP, max_frame};
+use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE};
+use crate::layout::SLOT;
+use crate::{Memory, Pool, Run};
+
+/// Why a record cannot be sent now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Full {
+    /// The peer has yet to read earlier records. When it does, it wakes us.
+    Lane,
+    /// Other peers hold the staging buffers and may never return them. Bodies of up to
+    /// [`Mailbox::max_inline`] bytes still go.
+    Staging,
+    /// No peer is attached there, or the record is past a limit.
+    Never,
+}
+
+/// Room for one record. Commit or abandon it before reserving on the same lane again.
+#[derive(Debug)]
+#[must_use]
+pub struct Space<M> {
+    lane: usize,
+    frame: M,
+    body: M,
+    head_len: usize,
+    run: Option<Run>,
+}
+
+impl<M> Space<M> {
+    /// Where the body goes.
+    #[inline(always)]
+    pub fn body(&self) -> &M {
+        &self.body
+    }
+
+    /// Whether the body lies in a staging buffer, and not in the lane.
+    #[inline(always)]
+    pub fn is_staged(&self) -> bool {
+        self.run.is_some()
+    }
+}
+
+impl<M: Memory> Mailbox<M> {
+    /// The longest body that travels in the lane itself, whatever the head.
+    #[inline(always)]
+    pub fn max_inline(&self) -> usize {
+        max_frame(self.layout.slots) - (SLOT - STAMP)
+    }
+
+    /// The longest body of all.
+    pub fn max_body(&self) -> usize {
+        self.loan_limit().div_ceil(4) * self.layout.staging_unit
+    }
+
+    /// One peer gets half of the buffers at most, so that one stopped peer slows nobody.
+    fn loan_limit(&self) -> usize {
+        self.layout.staging_units / 2
+    }
+
+    /// Sends a record, and returns whether its body was staged.
+    #[inline(always)]
+    pub fn send(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<bool, Full> {
+        let len = head.len() + body.len();
+        if len <= SLOT - STAMP && head.len() <= MAX_HEAD {
+            let pair = self.pairs.get_mut(lane).and_then(Option::as_mut).ok_or(Full::Never)?;
+            if let Some(frame) = pair.tx.reserve(len) {
+                frame.write(0, head);
+                frame.write(head.len(), body);
+                pair.tx.commit(len, label(kind, head.len()));
+                pair.notify();
+                return Ok(false);
+            }
+        }
+        self.send_long(lane, kind, head, body)
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<bool, Full> {
+        let space = self.reserve(lane, head.len(), body.len())?;
+        let staged = space.is_staged();
+        // The peer spins on the first line, so that is written last and changes hands once.
+        let first = if staged { 0 } else { body.len().min(SLOT - STAMP - head.len()) };
+        space.body.write(first, &body[first..]);
+        space.body.write(0, &body[..first]);
+        self.commit(space, kind, head);
+        Ok(staged)
+    }
+
+    /// Finds room for a record.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        lane: usize,
+        head_len: usize,
+        body_len: usize,
+    ) -> Result<Space<M>, Full> {
+        let staged = body_len > self.max_inline();
+        if head_len > MAX_HEAD || (staged && body_len > self.max_body()) {
+            return Err(Full::Never);
+        }
+        let pair = self.pairs.get_mut(lane).and_then(Option::as_mut).ok_or(Full::Never)?;
+        let Some(frame) = pair.tx.reserve(head_len + if staged { REFERENCE } else { body_len })
+        else {
+            return Err(self.want_space(lane));
+        };
+        if !staged {
+            let body = frame.slice(head_len, body_len);
+            return Ok(Space { lane, frame, body, head_len, run: None });
+        }
+        let run = self.borrow(lane, body_len.div_ceil(self.layout.staging_unit))?;
+        let body = self.staging.slice(run.first() * self.layout.staging_unit, body_len);
+        Ok(Space { lane, frame, body, head_len, run: Some(run) })
+    }
+
+    /// Publishes a record whose body has been filled in.
+    ///
+    /// # Panics
+    /// If `head` has another length than was reserved.
+    #[inline]
+    pub fn commit(&mut self, space: Space<M>, kind: u8, head: &[u8]) {
+        assert_eq!(head.len(), space.head_len, "the head is not the one reserved");
+        let Some(Some(pair)) = self.pairs.get_mut(space.lane) else { return self.abandon(space) };
+        space.frame.write(0, head);
+        let Some(run) = space.run else {
+            pair.tx.commit(space.frame.len(), label(kind, head.len()));
+            return pair.notify();
+        };
+        let offset = run.first() * self.layout.staging_unit;
+        let reference = offset as u64 | (space.body.len() as u64) << 32;
+        space.frame.write(head.len(), &reference.to_ne_bytes());
+        pair.tx.commit(space.frame.len(), label(kind, head.len()) | LABEL_STAGED);
+        pair.notify();
+        pair.loans.push_back((pair.tx.tail(), run));
+        pair.loaned += run.count();
+        if !std::mem::replace(&mut pair.borrower, true) {
+            self.borrowers.push(space.lane);
+        }
+    }
+
+    /// Gives back room without sending anything.
+    pub fn abandon(&mut self, space: Space<M>) {
+        if let Some(Some(pair)) = self.pairs.get_mut(space.lane) {
+            pair.tx.abandon(space.frame.len());
+        }
+        if let Some(run) = space.run {
+            self.pool.give(run);
+        }
+    }
+
+    /// Gets a peer to look again at words that we share with it, waking it if it sleeps.
+    #[inline]
+    pub fn notify(&self, lane: usize) {
+        if let Some(pair) = self.pair(lane) {
+            pair.notify();
+        }
+    }
+
+    /// Takes staging buffers. Peers' heads cost a cache miss, so they are read only at need.
+    fn borrow(&mut self, lane: usize, units: usize) -> Result<Run, Full> {
+        let limit = self.loan_limit();
+        let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
+        if pair.loaned + units > limit {
+            pair.reclaim(&mut self.pool);
+            if pair.loaned + units > limit {
+                return Err(self.want_space(lane));
+            }
+        }
+        if let Some(run) = self.pool.take(units) {
+            return Ok(run);
+        }
+        self.borrowers.retain(|&other| {
+            self.pairs[other].as_mut().is_some_and(|pair| {
+                pair.reclaim(&mut self.pool);
+                pair.borrower = pair.loaned != 0;
+                pair.borrower
+            })
+        });
+        match self.pool.take(units) {
+            Some(run) => Ok(run),
+            None if self.borrowers.contains(&lane) => Err(self.want_space(lane)),
+            None => Err(Full::Staging),
+        }
+    }
+
+    #[cold]
+    fn want_space(&mut self, lane: usize) -> Full {
+        if let Some(pair) = &mut self.pairs[lane]
+            && pair.wanted_at.replace(pair.tx.head()).is_none()
+        {
+            self.wanting.push(lane);
+        }
+        Full::Lane
+    }
+}
+
+impl<M: Memory> Pair<M> {
+    fn reclaim(&mut self, pool: &mut Pool) {
+        let head = self.tx.refresh();
+        while let Some(&(end, run)) = self.loans.front()
+            && head.wrapping_sub(end) as i64 >= 0
+        {
+            self.loans.pop_front();
+            self.loaned -= run.count();
+            pool.give(run);
+        }
+    }
+}
+
+#[inline(always)]
+fn label(kind: u8, head_len: usize) -> u16 {
+    u16::from(kind) | (head_len as u16) << LABEL_HEAD_SHIFT
+}

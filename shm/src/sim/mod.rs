@@ -1,0 +1,170 @@
+//! The simulated twin of the system: many processes in one, with a clock that is only a number.
+//!
+//! Nothing here blocks or starts a thread, so one thread can step whole endpoints in any order,
+//! and kill them or deny them a system call between any two steps.
+//!
+//! ```
+//! use nearwire_shm::sim::Machine;
+//! let machine = Machine::new();
+//! let (a, b) = (machine.process(), machine.process());
+//! a.deny_kernel_copy();
+//! b.kill();
+//! ```
+
+mod port;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use crate::{Arrival, Error, Health, Job, Port, PortOptions, System};
+use port::{Seat, SimPort};
+
+/// A simulated machine. Clones are the same machine.
+#[derive(Clone, Debug, Default)]
+pub struct Machine(Arc<Mutex<World>>);
+
+#[derive(Debug, Default)]
+struct World {
+    now: Duration,
+    processes: Vec<Fate>,
+    ports: Vec<Booth>,
+}
+
+/// What has been done to a process.
+#[derive(Debug)]
+struct Fate {
+    health: Health,
+    /// The kernel copies that it may still make.
+    copies_left: u64,
+    /// The reservations of shared memory that it may still make.
+    reservations_left: u64,
+}
+
+/// A port, as the machine sees it.
+#[derive(Debug)]
+struct Booth {
+    seat: Weak<Seat>,
+    arrivals: VecDeque<Arrival>,
+    /// For each lane in use, the port that it leads to.
+    lanes: Vec<Option<usize>>,
+    chores_due: bool,
+    closed: bool,
+}
+
+impl Machine {
+    /// A machine with no processes, at time zero.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Starts a process.
+    pub fn process(&self) -> Process {
+        let mut world = self.lock();
+        let fate =
+            Fate { health: Health::Alive, copies_left: u64::MAX, reservations_left: u64::MAX };
+        world.processes.push(fate);
+        Process { machine: self.clone(), index: world.processes.len() - 1 }
+    }
+
+    /// Moves the clock on, and lets each service thread do its chores.
+    pub fn advance(&self, time: Duration) {
+        let mut world = self.lock();
+        world.now = world.now.saturating_add(time);
+        let due = world.ports.iter_mut().filter(|booth| !booth.closed);
+        let due =
+            due.filter_map(|it| std::mem::take(&mut it.chores_due).then(|| it.seat.upgrade())?);
+        let due: Vec<_> = due.collect();
+        drop(world);
+        for seat in due {
+            let chores = seat.options.agent.chores();
+            self.lock().ports[seat.index].chores_due |= chores.again;
+            self.announce(&seat, &chores.freed);
+        }
+    }
+
+    fn announce(&self, from: &Seat, ids: &[u64]) {
+        for seat in self.open_seats().iter().filter(|_| !ids.is_empty()) {
+            seat.options.agent.freed(from.process.id(), ids);
+            self.lock().ports[seat.index].chores_due = true;
+        }
+    }
+
+    fn open_seats(&self) -> Vec<Arc<Seat>> {
+        let world = self.lock();
+        let open = world.ports.iter().filter(|booth| !booth.closed);
+        let seats: Vec<_> = open.filter_map(|booth| booth.seat.upgrade()).collect();
+        drop(world);
+        seats.into_iter().filter(|seat| seat.process.health() == Health::Alive).collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A simulated process: the [`System`] that its endpoints are opened on.
+#[derive(Clone, Debug)]
+pub struct Process {
+    machine: Machine,
+    index: usize,
+}
+
+impl Process {
+    /// Begins to kill it: its life word stops, but what it has claimed may still land.
+    pub fn doom(&self) {
+        self.fate(|fate| fate.health = fate.health.max(Health::Dying));
+    }
+
+    /// Kills it. Its endpoints must not be stepped again, and may only be dropped.
+    pub fn kill(&self) {
+        self.fate(|fate| fate.health = Health::Gone);
+        for seat in self.machine.open_seats() {
+            seat.options.agent.parted(self.id());
+            seat.ring_news();
+        }
+    }
+
+    /// Fails its kernel copies from now on, as a seccomp filter would.
+    pub fn deny_kernel_copy(&self) {
+        self.deny_kernel_copy_after(0);
+    }
+
+    /// Fails its kernel copies after this many more.
+    pub fn deny_kernel_copy_after(&self, copies: u64) {
+        self.fate(|fate| fate.copies_left = copies);
+    }
+
+    /// Fails its reservations of shared memory after this many more.
+    pub fn exhaust_memory_after(&self, reservations: u64) {
+        self.fate(|fate| fate.reservations_left = reservations);
+    }
+
+    fn fate<T>(&self, use_it: impl FnOnce(&mut Fate) -> T) -> T {
+        use_it(&mut self.machine.lock().processes[self.index])
+    }
+
+    fn health(&self) -> Health {
+        self.fate(|fate| fate.health)
+    }
+
+    fn id(&self) -> u128 {
+        self.index as u128 + 1
+    }
+
+    /// The live port that has this rank of this job.
+    fn find_rank(&self, job: &Job, rank: usize) -> Option<Arc<Seat>> {
+        self.machine.open_seats().into_iter().find(|seat| {
+            seat.options.job.as_ref().is_some_and(|it| it.name() == job.name() && it.rank() == rank)
+        })
+    }
+}
+
+impl System for Process {
+    fn open(&self, options: PortOptions) -> Result<Box<dyn Port>, Error> {
+        match &options.job {
+            Some(job) if self.find_rank(job, job.rank()).is_some() => Err(job.taken()),
+            _ => Ok(Box::new(SimPort::open(self, options)?)),
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! Simulated ports and lines. A dial connects at once, and memory is simply this process's.
+#![allow(unsafe_code, reason = "views an inbox, and copies where the kernel would")]
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::time::Duration;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use super::{Booth, Machine, Process};
+use crate::mailbox::Doorbell;
+use crate::{
+    Address, Arrival, Connection, CopyError, Error, Health, Job, Layout, Line, MAX_LANES, Mapped,
+    Port, PortOptions, Sleep, Target, Wake,
+};
+
+/// The unchanging part of a port.
+#[derive(Debug)]
+pub(super) struct Seat {
+    pub index: usize,
+    pub process: Process,
+    pub options: PortOptions,
+    memory: MmapRaw,
+}
+
+impl Seat {
+    fn inbox(&self) -> Mapped {
+        NonNull::new(self.memory.as_mut_ptr()).map_or(Mapped::EMPTY, |base| {
+            // SAFETY: whoever is given the view is also given a line, which holds the seat.
+            unsafe { Mapped::new(base, self.memory.len()) }
+        })
+    }
+
+    pub fn ring_news(&self) {
+        Doorbell::new(&self.inbox(), &Layout::STANDARD).ring_news();
+    }
+
+    fn rank(&self) -> usize {
+        self.options.job.as_ref().map_or(0, Job::rank)
+    }
+
+    fn size(&self) -> usize {
+        self.options.job.as_ref().map_or(1, Job::size)
+    }
+
+    fn machine(&self) -> &Machine {
+        &self.process.machine
+    }
+
+    fn post(&self, arrival: Arrival) {
+        self.machine().lock().ports[self.index].arrivals.push_back(arrival);
+        self.ring_news();
+    }
+}
+
+pub(super) struct SimPort(Arc<Seat>);
+
+impl SimPort {
+    pub fn open(process: &Process, options: PortOptions) -> Result<Self, Error> {
+        let memory = MmapMut::map_anon(Layout::STANDARD.bytes())
+            .map_err(|error| Error::system("create an inbox", error))?;
+        let mut world = process.machine.lock();
+        let index = world.ports.len();
+        let seat =
+            Arc::new(Seat { index, process: process.clone(), options, memory: memory.into() });
+        world.ports.push(Booth {
+            seat: Arc::downgrade(&seat),
+            arrivals: VecDeque::new(),
+            lanes: (0..seat.size()).map(|lane| (lane == seat.rank()).then_some(index)).collect(),
+            chores_due: false,
+            closed: false,
+        });
+        Ok(Self(seat))
+    }
+}
+
+/// The connection of `near` to `far`. `hung_up` has the flag of each, in that order.
+fn connection(
+    [near, far]: [&Arc<Seat>; 2],
+    [lane, remote_lane]: [usize; 2],
+    hung_up: [&Arc<AtomicBool>; 2],
+) -> Connection {
+    Connection {
+        lane,
+        remote_lane,
+        endpoint: far.index as u128 + 1,
+        process: far.process.id(),
+        abilities: far.options.abilities,
+        light_fences: false,
+        inbox: far.inbox(),
+        line: Arc::new(SimLine {
+            near: Arc::clone(near),
+            far: Arc::clone(far),
+            lanes: [lane, remote_lane],
+            hung_up: hung_up.map(Arc::clone),
+            asked: Mutex::default(),
+        }),
+    }
+}
+
+impl Port for SimPort {
+    fn address(&self) -> Address {
+        Address { endpoint: self.0.index as u128 + 1, machine: 1 }
+    }
+
+    fn loopback(&self) -> Connection {
+        connection([&self.0; 2], [self.0.rank(); 2], [&Arc::default(), &Arc::default()])
+    }
+
+    fn reserve(&self, _: Range<usize>) -> Result<(), Error> {
+        let left = self.0.process.fate(|fate| spend(&mut fate.reservations_left));
+        left.ok_or_else(|| Error::system("reserve shared memory", rustix::io::Errno::NOMEM))
+    }
+
+    fn dial(&self, target: Target) -> Result<(), Error> {
+        let (near, machine) = (&self.0, self.0.machine());
+        let far = match (target, &near.options.job) {
+            (Target::Rank(rank), Some(job)) => near.process.find_rank(job, rank),
+            (Target::Endpoint(id), _) => {
+                machine.open_seats().into_iter().find(|seat| seat.index as u128 + 1 == id)
+            }
+            (Target::Rank(_), None) => None,
+        };
+        let far = &far.ok_or(Error::Absent)?;
+        let by_rank = matches!(target, Target::Rank(_));
+        if by_rank && near.size() != far.size() {
+            let disagree = |a: &Seat, b: &Seat| Error::SizeMismatch {
+                ours: a.size(),
+                rank: b.rank(),
+                theirs: b.size(),
+            };
+            far.post(Arrival::Turned(disagree(far, near)));
+            return Err(disagree(near, far));
+        }
+        let mut world = machine.lock();
+        if world.ports[near.index].lanes.contains(&Some(far.index)) {
+            return Ok(());
+        }
+        if [near, far]
+            .iter()
+            .any(|seat| !by_rank && world.ports[seat.index].lanes.len() == MAX_LANES)
+        {
+            return Err(Error::Limit("the simulation has used every lane of an endpoint".into()));
+        }
+        let [here, there] = [(near, far), (far, near)].map(|(owner, sender)| {
+            let lanes = &mut world.ports[owner.index].lanes;
+            let lane = if by_rank { sender.rank() } else { lanes.len() };
+            lanes.resize(lanes.len().max(lane + 1), None);
+            lanes[lane] = Some(sender.index);
+            lane
+        });
+        drop(world);
+        let (ours, theirs) = (&Arc::default(), &Arc::default());
+        near.post(Arrival::Connected(connection([near, far], [here, there], [ours, theirs])));
+        far.post(Arrival::Connected(connection([far, near], [there, here], [theirs, ours])));
+        Ok(())
+    }
+
+    fn arrival(&self) -> Option<Arrival> {
+        self.0.machine().lock().ports[self.0.index].arrivals.pop_front()
+    }
+
+    fn now(&self) -> Duration {
+        // Each look costs a little, so that a loop that waits for a time always ends.
+        let mut world = self.0.machine().lock();
+        world.now = world.now.saturating_add(Duration::from_micros(1));
+        world.now
+    }
+
+    fn coarse_now(&self) -> Duration {
+        self.now()
+    }
+
+    fn yield_now(&self) {}
+
+    fn sleep(&self, limit: Duration) {
+        self.0.machine().advance(limit);
+    }
+
+    fn interrupt(&self) {
+        self.0.ring_news();
+    }
+
+    fn descriptor(&self) -> Result<BorrowedFd<'_>, Error> {
+        Err(Error::Invalid("a simulated endpoint has no pollable descriptor".into()))
+    }
+
+    fn clear_descriptor(&self) {}
+
+    fn heavy_fence(&self) -> bool {
+        false
+    }
+
+    fn request_chores(&self) {
+        self.0.machine().lock().ports[self.0.index].chores_due = true;
+    }
+
+    fn announce_freed(&self, ids: &[u64]) {
+        self.0.machine().announce(&self.0, ids);
+    }
+}
+
+impl Drop for SimPort {
+    fn drop(&mut self) {
+        let mut world = self.0.machine().lock();
+        world.ports[self.0.index].closed = true;
+        // Lines lock the world as they drop.
+        let unclaimed = std::mem::take(&mut world.ports[self.0.index].arrivals);
+        drop(world);
+        drop(unclaimed);
+    }
+}
+
+fn spend(left: &mut u64) -> Option<()> {
+    left.checked_sub(1).map(|less| *left = less)
+}
+
+struct SimLine {
+    near: Arc<Seat>,
+    far: Arc<Seat>,
+    lanes: [usize; 2],
+    hung_up: [Arc<AtomicBool>; 2],
+    /// Descriptors that were asked for, and will be there at the next call.
+    asked: Mutex<Vec<u64>>,
+}
+
+impl SimLine {
+    /// # Safety
+    /// Both ranges must be valid host memory, or mapped with no access.
+    unsafe fn copy(
+        &self,
+        call: &'static str,
+        from: u64,
+        to: u64,
+        len: u64,
+    ) -> Result<(), CopyError> {
+        let failed = |code| CopyError { call, source: io::Error::from_raw_os_error(code) };
+        self.near.process.fate(|fate| spend(&mut fate.copies_left)).ok_or(failed(libc::EPERM))?;
+        if self.far.process.health() == Health::Gone {
+            return Err(failed(libc::ESRCH));
+        }
+        if len != 0 {
+            // SAFETY: the caller's promise.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len as usize) };
+        }
+        Ok(())
+    }
+}
+
+impl Wake for SimLine {
+    fn wake(&self, _: Sleep) {}
+}
+
+impl Line for SimLine {
+    fn health(&self) -> Health {
+        // Acquire: pairs with the Release in `hang_up`.
+        if self.hung_up[1].load(Acquire) { Health::Gone } else { self.far.process.health() }
+    }
+
+    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: the peer is in this process, and holds its buffer for the transfer.
+        unsafe { self.copy("process_vm_readv", remote, local, len) }
+    }
+
+    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+        // SAFETY: as above.
+        unsafe { self.copy("process_vm_writev", local, remote, len) }
+    }
+
+    fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
+        let mut asked = self.asked.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(at) = asked.iter().position(|other| *other == token) else {
+            asked.push(token);
+            self.near.ring_news();
+            return Poll::Pending;
+        };
+        asked.remove(at);
+        Poll::Ready(self.far.options.agent.descriptor(token).map_err(io::Error::other))
+    }
+
+    fn hang_up(&self) {
+        // Release: pairs with the Acquire in `health`.
+        if self.hung_up[0].swap(true, Release) || self.near.index == self.far.index {
+            return;
+        }
+        let mut world = self.near.machine().lock();
+        for (seat, lane) in [&self.near, &self.far].into_iter().zip(self.lanes) {
+            // Still in use, but leading nowhere, so that the two can connect afresh.
+            world.ports[seat.index].lanes[lane] = Some(usize::MAX);
+        }
+        drop(world);
+        self.far.options.agent.parted(self.near.process.id());
+        self.far.ring_news();
+    }
+}
+
+impl Drop for SimLine {
+    fn drop(&mut self) {
+        self.hang_up();
+    }
+}
