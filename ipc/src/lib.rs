@@ -1,1 +1,50 @@
-//! nearwire.
+//! The GPU side of nearwire: what kind of memory a pointer is, how another process gets at it,
+//! and how bytes are copied to and from it.
+//!
+//! [`Gpus`] classifies, exports and imports. A [`Copier`] runs copies and reports when they have
+//! finished. Both sit on a [`Driver`]: CUDA, HIP or, with the feature `sim`, a simulator.
+//!
+//! ```
+//! use nearwire_ipc::{Gpus, Kind};
+//!
+//! let bytes = [0u8; 64];
+//! let buffer = Gpus::system().classify(bytes.as_ptr() as u64, 64)?;
+//! assert_eq!(buffer.kind(), Kind::Host);
+//! # Ok::<(), nearwire_ipc::Error>(())
+//! ```
+
+#[cfg(feature = "app")]
+pub mod app;
+pub mod driver;
+#[cfg(feature = "sim")]
+pub mod sim;
+
+mod backend;
+mod buffer;
+mod copier;
+mod cuda;
+mod error;
+mod exports;
+mod gpus;
+mod handle;
+mod imports;
+mod memory;
+mod symbols;
+
+pub use buffer::{Buffer, GpuId, Kind, Place, Stream};
+pub use copier::{Copier, CopyOp, Routes, Side};
+#[cfg(feature = "cudarc")]
+pub use cudarc;
+pub use driver::Driver;
+pub use error::Error;
+pub use gpus::{Counts, Gpus};
+pub use handle::Handle;
+pub use imports::{Import, ImportOptions};
+pub use memory::{DeviceMemory, Pin};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks without passing on another thread's panic: every table here is valid between statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,172 @@
+//! Plain descriptions of memory: its kind, its GPU and its bounds.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use crate::driver::{Context, Span};
+
+/// The allocator that a buffer came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Memory that no GPU driver knows.
+    Host,
+    /// Page-locked or registered host memory.
+    Pinned,
+    /// `cudaMallocManaged`.
+    Managed,
+    /// `cudaMalloc`.
+    Device,
+    /// `cudaMallocAsync`, from any pool.
+    Pool,
+    /// `cuMemCreate` and `cuMemMap`, also when located on the host: the CPU may lack access.
+    Vmm,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Kind::Host => "host",
+            Kind::Pinned => "pinned",
+            Kind::Managed => "managed",
+            Kind::Device => "device",
+            Kind::Pool => "pool",
+            Kind::Vmm => "vmm",
+        })
+    }
+}
+
+/// A GPU's UUID. Unlike an ordinal, it means the same in every process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GpuId(pub [u8; 16]);
+
+impl fmt::Display for GpuId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GPU")?;
+        for (index, byte) in self.0.iter().enumerate() {
+            let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+            write!(f, "{dash}{byte:02x}")?;
+        }
+        Ok(())
+    }
+}
+
+/// The driver, GPU and context that work on a buffer. It has meaning only for the
+/// [`Gpus`](crate::Gpus) that made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub(crate) context: Context,
+    pub(crate) gpu: GpuId,
+    pub(crate) ordinal: u32,
+    pub(crate) backend: u8,
+}
+
+impl Place {
+    /// The GPU.
+    pub fn gpu(&self) -> GpuId {
+        self.gpu
+    }
+}
+
+impl Hash for Place {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.context.0.hash(state);
+    }
+}
+
+/// A range of memory whose kind is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffer {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) kind: Kind,
+    pub(crate) exportable: bool,
+    pub(crate) place: Option<Place>,
+    pub(crate) allocation: u64,
+    /// The allocation, or for VMM the physical piece, that holds the first byte.
+    pub(crate) extent: Span,
+}
+
+impl Buffer {
+    /// Host memory, on the caller's word.
+    pub const fn host(address: u64, len: u64) -> Buffer {
+        Buffer {
+            address,
+            len,
+            kind: Kind::Host,
+            exportable: false,
+            place: None,
+            allocation: 0,
+            extent: Span { start: address, len },
+        }
+    }
+
+    /// The first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The allocator that it came from.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Where it is worked on; `None` only for [`Kind::Host`].
+    pub fn place(&self) -> Option<Place> {
+        self.place
+    }
+
+    /// The id of its allocation (for VMM, of the first piece). A process never uses an id twice.
+    pub fn allocation(&self) -> u64 {
+        self.allocation
+    }
+
+    /// Whether its attributes allow an export. The driver may still refuse one.
+    pub fn is_exportable(&self) -> bool {
+        self.exportable
+    }
+
+    /// A part of this buffer, or `None` if the part does not lie within it.
+    pub fn slice(&self, offset: u64, len: u64) -> Option<Buffer> {
+        (offset.checked_add(len)? <= self.len).then(|| Buffer {
+            address: self.address.wrapping_add(offset),
+            len,
+            ..*self
+        })
+    }
+}
+
+/// A `CUstream` or `hipStream_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub(crate) u64);
+
+impl Stream {
+    /// The default stream of the buffer's context.
+    pub const DEFAULT: Stream = Stream(0);
+
+    /// Wraps a caller's stream. Null and the two special handles mean the default streams.
+    ///
+    /// # Safety
+    /// Whenever the result is used, `raw` must be one of those or a live stream of the driver that
+    /// owns the buffer.
+    #[allow(unsafe_code, reason = "drivers follow this pointer")]
+    pub unsafe fn from_raw(raw: *mut c_void) -> Stream {
+        Stream(raw as u64)
+    }
+
+    /// The driver's handle.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}

@@ -1,0 +1,188 @@
+//! Asynchronous copies, each by the route that suits its direction and size.
+#![allow(unsafe_code, reason = "copies take raw addresses")]
+
+mod events;
+mod queue;
+mod ready;
+mod routes;
+mod scratch;
+mod station;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use self::station::Station;
+use crate::error::Result;
+use crate::{Buffer, Gpus, Kind, Place, Stream};
+
+/// One end of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Pageable host memory. The driver copies it before it returns, so a large copy blocks.
+    Host(u64),
+    /// Pinned host memory.
+    Pinned(u64),
+    /// Memory that the CPU must not touch: device, pool and VMM memory, and imports.
+    Device(u64),
+    /// Managed memory.
+    Managed(u64),
+}
+
+impl Side {
+    /// The side for the byte at `offset` in a buffer.
+    pub fn of(buffer: &Buffer, offset: u64) -> Side {
+        let address = buffer.address.wrapping_add(offset);
+        match buffer.kind {
+            Kind::Host => Side::Host(address),
+            Kind::Pinned => Side::Pinned(address),
+            Kind::Managed => Side::Managed(address),
+            Kind::Device | Kind::Pool | Kind::Vmm => Side::Device(address),
+        }
+    }
+
+    /// The first byte.
+    pub fn address(self) -> u64 {
+        let (Side::Host(at) | Side::Pinned(at) | Side::Device(at) | Side::Managed(at)) = self;
+        at
+    }
+
+    fn is_on_host(self) -> bool {
+        matches!(self, Side::Host(_) | Side::Pinned(_))
+    }
+}
+
+/// One copy.
+#[derive(Clone, Copy, Debug)]
+pub struct CopyOp {
+    /// The destination.
+    pub to: Side,
+    /// The source.
+    pub from: Side,
+    /// The length in bytes.
+    pub len: u64,
+    /// The context that does the work.
+    pub place: Place,
+    /// What [`Copier::poll`] returns for it.
+    pub token: u64,
+}
+
+/// How many copies took each route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Routes {
+    /// One driver call each.
+    pub plain: u64,
+    /// To the device as two rows.
+    pub rows: u64,
+    /// To the host as part of a list.
+    pub listed: u64,
+    /// By the copy kernel.
+    pub kernel: u64,
+    /// The launches that carried those.
+    pub launches: u64,
+}
+
+/// What stations hand back to their copier.
+#[derive(Debug, Default)]
+struct Report {
+    finished: VecDeque<(u64, Result<()>)>,
+    routes: Routes,
+}
+
+/// Runs copies on private streams. They may finish in any order. Dropping it waits for those that
+/// have started.
+#[derive(Debug)]
+pub struct Copier {
+    stations: Vec<Station>,
+    report: Report,
+    /// Tokens that `poll` has yet to return.
+    owed: usize,
+    gpus: Arc<Gpus>,
+}
+
+impl Copier {
+    /// Makes a copier, without calling any driver.
+    pub fn new(gpus: Arc<Gpus>) -> Copier {
+        Copier { stations: Vec::new(), report: Report::default(), owed: 0, gpus }
+    }
+
+    /// Queues a copy for the next [`flush`](Copier::flush).
+    ///
+    /// # Safety
+    /// Both ends must be what their [`Side`] says, `len` bytes long and apart from each other, and
+    /// must stay valid until `poll` has returned the token or the copier has been dropped.
+    pub unsafe fn push(&mut self, op: CopyOp) {
+        self.owed += 1;
+        if op.len == 0 {
+            return self.report.finished.push_back((op.token, Ok(())));
+        }
+        match self.station(op.place) {
+            Ok(at) => self.stations[at].push(op),
+            Err(error) => self.report.finished.push_back((op.token, Err(error))),
+        }
+    }
+
+    /// Hands the queued copies to the driver. Some may be held back for a shared launch, which
+    /// `poll` then starts.
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.owed > self.report.finished.len() {
+            self.stations.iter_mut().for_each(|station| station.flush(&mut self.report));
+        }
+    }
+
+    /// Returns a token whose buffers the device no longer touches. Each comes back exactly once.
+    #[inline]
+    pub fn poll(&mut self) -> Option<(u64, Result<()>)> {
+        if self.owed == 0 {
+            return None;
+        }
+        if self.report.finished.is_empty() {
+            self.stations.iter_mut().for_each(|station| station.poll(&mut self.report));
+        }
+        let finished = self.report.finished.pop_front()?;
+        self.owed -= 1;
+        Some(finished)
+    }
+
+    /// Whether every token has been returned.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.owed == 0
+    }
+
+    /// How many copies took each route.
+    pub fn routes(&self) -> Routes {
+        self.report.routes
+    }
+
+    /// Finds out whether the application's earlier work on a buffer has finished. If not, this
+    /// returns `false`, and `token` comes out of [`poll`](Copier::poll) when it has.
+    ///
+    /// With a stream, that work is all that has been queued there. With none, it is the blocking
+    /// copies that have returned; `docs/gpu.md` has the details.
+    pub fn prepare(&mut self, buffer: &Buffer, stream: Option<Stream>, token: u64) -> Result<bool> {
+        let Some(place) = buffer.place else { return Ok(true) };
+        // A blocking copy is done with host memory when it returns.
+        if stream.is_none() && buffer.kind == Kind::Pinned {
+            return Ok(true);
+        }
+        let at = self.station(place)?;
+        let ready = self.stations[at].prepare(buffer, stream, token)?;
+        self.owed += usize::from(!ready);
+        Ok(ready)
+    }
+
+    /// The index of the station for a place. One whose context was reset is replaced.
+    fn station(&mut self, place: Place) -> Result<usize> {
+        if let Some(at) = self.stations.iter().position(|station| station.life.place == place) {
+            if !self.stations[at].life.is_over() {
+                return Ok(at);
+            }
+            self.stations.swap_remove(at).abandon(&mut self.report);
+        }
+        let by_time = self.gpus.shares_by_time(place);
+        self.stations.push(Station::new(self.gpus.life(place)?, by_time));
+        Ok(self.stations.len() - 1)
+    }
+}

@@ -1,0 +1,104 @@
+//! Waiting for the application's own work on a buffer.
+//!
+//! A blocking copy may return before its bytes have landed. Once the driver has been told to make
+//! such copies really block, only the earlier ones are in doubt, and those are on the default
+//! stream. So is any kernel that spins until a message arrives, and the two cannot be told apart:
+//! that one wait is bounded.
+
+use rustc_hash::FxHashSet;
+
+use super::Report;
+use super::events::Events;
+use crate::backend::Countdown;
+use crate::driver::{Blocking, Driver, Event};
+use crate::error::Result;
+use crate::{Buffer, Error, Stream};
+
+/// Bounds the set of settled allocations. Forgetting one costs two driver calls.
+const MAX_SETTLED: usize = 4096;
+
+#[derive(Debug)]
+struct Wait {
+    event: Event,
+    token: u64,
+    /// For a wait that the caller did not ask for: its limit, and what its end settles.
+    implied: Option<(Countdown, Blocking, u64)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Readiness {
+    context_settled: bool,
+    settled: FxHashSet<u64>,
+    waits: Vec<Wait>,
+}
+
+impl Readiness {
+    /// Whether every blocking copy of this buffer that has returned has also finished.
+    pub fn is_settled(&self, buffer: &Buffer) -> bool {
+        self.context_settled || self.settled.contains(&buffer.allocation)
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.waits.is_empty()
+    }
+
+    pub fn prepare(
+        &mut self,
+        driver: &dyn Driver,
+        events: &mut Events,
+        buffer: &Buffer,
+        named: Option<Stream>,
+        token: u64,
+    ) -> Result<bool> {
+        let blocking = named.is_none().then(|| driver.make_copies_block(buffer.address));
+        let stream = named.unwrap_or(Stream::DEFAULT);
+        // If the query fails, recording either works or gives the cause.
+        if driver.is_idle(stream) == Ok(true) {
+            self.settle(blocking.unwrap_or(Blocking::Nothing), buffer.allocation);
+            return Ok(true);
+        }
+        let event = events.record(driver, stream)?;
+        let implied = blocking
+            .map(|blocking| (Countdown::start(driver.patience()), blocking, buffer.allocation));
+        self.waits.push(Wait { event, token, implied });
+        Ok(false)
+    }
+
+    fn settle(&mut self, blocking: Blocking, allocation: u64) {
+        match blocking {
+            Blocking::Context => self.context_settled = true,
+            Blocking::Allocation => {
+                if self.settled.len() == MAX_SETTLED {
+                    self.settled.clear();
+                }
+                self.settled.insert(allocation);
+            }
+            Blocking::Nothing => {}
+        }
+    }
+
+    pub fn poll(&mut self, driver: &dyn Driver, events: &mut Events, report: &mut Report) {
+        let mut waits = std::mem::take(&mut self.waits);
+        waits.retain_mut(|wait| {
+            let fired = driver.has_fired(wait.event);
+            let ran_out = wait.implied.as_mut().is_some_and(|(limit, ..)| limit.has_run_out());
+            if fired == Ok(false) && !ran_out {
+                return true;
+            }
+            if let (Ok(_), Some((_, blocking, allocation))) = (&fired, &wait.implied) {
+                self.settle(*blocking, *allocation);
+            }
+            events.give_back(wait.event);
+            report.finished.push_back((wait.token, fired.map(drop)));
+            false
+        });
+        self.waits = waits;
+    }
+
+    pub fn abandon(&mut self, error: &Error, events: &mut Events, report: &mut Report) {
+        for wait in self.waits.drain(..) {
+            events.give_back(wait.event);
+            report.finished.push_back((wait.token, Err(error.clone())));
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Choosing a route for each copy, and starting it. `docs/gpu.md` has the measurements.
+//!
+//! A route that fails falls back to a plain copy on the same stream, which runs after whatever part
+//! of the route was queued.
+
+use std::{mem, ptr};
+
+use super::events::Events;
+use super::queue::{Queue, Signal, Started};
+use super::scratch::Scratch;
+use super::station::Direction;
+use super::{CopyOp, Report, Side};
+use crate::Stream;
+use crate::backend::Life;
+use crate::driver::{CopyKernel, Driver};
+use crate::error::Result;
+
+/// From this length on, a plain copy to or from the host is the best.
+const SMALL: u64 = 32 << 10;
+/// The longest copy for the kernel.
+const KERNEL_MAX: u64 = 4 << 20;
+/// This many waiting copies are launched without waiting for the launch before.
+const WINDOW: usize = 64;
+/// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
+const GROUP_BYTES: u64 = 64 << 10;
+
+#[derive(Debug, Default)]
+pub(super) enum Kernel {
+    #[default]
+    Untried,
+    Missing,
+    Loaded {
+        kernel: Box<dyn CopyKernel>,
+        launches: u64,
+    },
+}
+
+impl Kernel {
+    pub fn loaded(&mut self) -> Option<&mut Box<dyn CopyKernel>> {
+        match self {
+            Kernel::Loaded { kernel, .. } => Some(kernel),
+            _ => None,
+        }
+    }
+
+    /// Loading waits for running kernels, so it is put off while the default stream is busy.
+    fn try_load(&mut self, driver: &dyn Driver) {
+        if matches!(self, Kernel::Untried) && driver.is_idle(Stream::DEFAULT) == Ok(true) {
+            let loaded = driver.load_kernel();
+            *self = loaded.map_or(Kernel::Missing, |kernel| Kernel::Loaded { kernel, launches: 0 });
+        }
+    }
+}
+
+/// Starts the waiting copies of one queue, with its context current.
+pub(super) struct Starter<'a> {
+    pub life: &'a Life,
+    pub driver: &'a dyn Driver,
+    pub stream: Stream,
+    pub queue: &'a mut Queue,
+    pub scratch: &'a mut Scratch,
+    pub events: &'a mut Events,
+    pub report: &'a mut Report,
+    /// Started since the last event.
+    pub bytes: u64,
+}
+
+impl Starter<'_> {
+    /// Leaves copies waiting only while others run, whose end brings the next call.
+    pub fn start(mut self, direction: Direction, use_rows: bool, kernel: &mut Kernel) {
+        let mut waiting = mem::take(&mut self.queue.waiting);
+        let mut rest = &waiting[..];
+        while let [first, ..] = rest {
+            if !self.queue.is_running() {
+                self.scratch.rewind();
+            }
+            let taken = match direction {
+                Direction::Up if use_rows => self.by_rows(first),
+                Direction::Up => self.plain(first),
+                Direction::Down => self.by_list(rest),
+                Direction::Across => self.by_kernel(rest, kernel),
+            };
+            if taken == 0 || self.bytes >= GROUP_BYTES {
+                self.mark();
+            }
+            if taken == 0 && self.queue.is_running() {
+                break;
+            }
+            rest = &rest[taken..];
+        }
+        self.mark();
+        waiting.drain(..waiting.len() - rest.len());
+        self.queue.waiting = waiting;
+    }
+
+    fn mark(&mut self) {
+        self.queue.mark(self.driver, self.events, self.report);
+        self.bytes = 0;
+    }
+
+    fn note(&mut self, op: &CopyOp, outcome: Result<()>, via: Option<u64>) {
+        self.bytes = self.bytes.saturating_add(op.len);
+        self.queue.started.push_back(Started { op: *op, outcome, via });
+    }
+
+    /// Like the other routes, returns the number of copies that it took.
+    fn plain(&mut self, op: &CopyOp) -> usize {
+        // SAFETY: `push` promised both ends until the token is returned.
+        let outcome = unsafe { self.driver.copy(self.stream, op) };
+        self.report.routes.plain += 1;
+        self.note(op, outcome, None);
+        1
+    }
+
+    /// A small plain copy to the device makes a shared GPU change process. One of two rows, with a
+    /// gap between them in the source, does not.
+    fn by_rows(&mut self, op: &CopyOp) -> usize {
+        let (Side::Device(to), 2..SMALL) = (op.to, op.len) else { return self.plain(op) };
+        if !self.scratch.is_available(self.life) {
+            return self.plain(op);
+        }
+        let width = op.len / 2;
+        let pitch = (width + 1).next_multiple_of(64);
+        let Some(rows) = self.scratch.take(2 * pitch + 128) else { return 0 };
+        let send = |offset: u64, rows: u64, width: u64, pitch: u64| {
+            let from = (op.from.address() + offset) as *const u8;
+            // SAFETY: the source is host memory and the destination device memory, both promised
+            // by `push` and `offset + 2 * width` long at least. The rows lie in scratch that is
+            // ours until the queue runs empty.
+            unsafe {
+                ptr::copy_nonoverlapping(from, rows as *mut u8, width as usize);
+                let second = from.add(width as usize);
+                ptr::copy_nonoverlapping(second, (rows + pitch) as *mut u8, width as usize);
+                self.driver.copy_rows(self.stream, to + offset, rows, width, pitch)
+            }
+        };
+        let mut outcome = send(0, rows, width, pitch);
+        if op.len % 2 == 1 {
+            outcome = outcome.and_then(|()| send(op.len - 2, rows + 2 * pitch, 1, 64));
+        }
+        if outcome.is_err() {
+            return self.plain(op);
+        }
+        self.report.routes.rows += 1;
+        self.note(op, outcome, None);
+        1
+    }
+
+    /// Small copies to the host go in one call. Those to pageable memory land in scratch, because
+    /// the driver would wait for each.
+    fn by_list(&mut self, ops: &[CopyOp]) -> usize {
+        let is_small = |op: &CopyOp| op.len < SMALL && matches!(op.from, Side::Device(_));
+        let mut list = [ops[0]; WINDOW];
+        let mut count = 0;
+        for op in ops.iter().take(WINDOW).take_while(|op| is_small(op)) {
+            list[count] = *op;
+            if matches!(op.to, Side::Host(_)) {
+                if !self.scratch.is_available(self.life) {
+                    break;
+                }
+                match self.scratch.take(op.len) {
+                    Some(via) => list[count].to = Side::Pinned(via),
+                    None if count == 0 => return 0,
+                    None => break,
+                }
+            }
+            count += 1;
+        }
+        if count == 0 {
+            return self.plain(&ops[0]);
+        }
+        // SAFETY: each end was promised by `push`, or is scratch that is ours until the queue runs
+        // empty.
+        let listed =
+            count > 1 && unsafe { self.driver.copy_list(self.stream, &list[..count]) } == Ok(true);
+        for (op, copy) in ops.iter().zip(&list[..count]) {
+            // SAFETY: as for the list.
+            let outcome =
+                if listed { Ok(()) } else { unsafe { self.driver.copy(self.stream, copy) } };
+            self.note(op, outcome, (op.to != copy.to).then(|| copy.to.address()));
+        }
+        let routes = &mut self.report.routes;
+        *(if listed { &mut routes.listed } else { &mut routes.plain }) += count as u64;
+        count
+    }
+
+    fn by_kernel(&mut self, ops: &[CopyOp], kernel: &mut Kernel) -> usize {
+        let suits = |op: &CopyOp| {
+            matches!((op.to, op.from), (Side::Device(_), Side::Device(_))) && op.len <= KERNEL_MAX
+        };
+        if !suits(&ops[0]) {
+            return self.plain(&ops[0]);
+        }
+        kernel.try_load(self.driver);
+        let Kernel::Loaded { kernel, launches } = kernel else { return self.plain(&ops[0]) };
+        if self.queue.is_running() && ops.len() < WINDOW {
+            return 0;
+        }
+        let count = ops.iter().take(WINDOW).take_while(|op| suits(op)).count();
+        // SAFETY: `push` promised every end, and only this queue's stream runs the kernel.
+        let Ok(count @ 1..) = (unsafe { kernel.launch(self.stream, &ops[..count]) }) else {
+            return self.plain(&ops[0]);
+        };
+        *launches += 1;
+        ops[..count].iter().for_each(|op| self.note(op, Ok(()), None));
+        self.queue.cover(Signal::Launch(*launches));
+        self.bytes = 0;
+        self.report.routes.kernel += count as u64;
+        self.report.routes.launches += 1;
+        count
+    }
+}

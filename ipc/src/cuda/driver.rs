@@ -1,0 +1,444 @@
+//! The [`Driver`] over CUDA.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::Mutex;
+
+use super::api::attribute::*;
+use super::api::{
+    self, Access, Api, Copy2d, CopyAttributes, IpcHandle, Location, Properties, Rows,
+};
+use super::api::{POSIX_DESCRIPTOR, READ_WRITE};
+use super::kernel::Kernel;
+use crate::driver::{Attributes, Blocking, Context, CopyKernel, Driver, Event, Opaque, Span};
+use crate::error::Result;
+use crate::symbols::{Failure, NOT_FOUND, has_finished, output};
+use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
+
+const MPS_ENABLED: u32 = 133;
+const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
+const PEER_ALREADY_ENABLED: u32 = 704;
+const RELEASE_THRESHOLD: u32 = 4;
+/// The longest list for one batched copy.
+const MAX_LIST: usize = 64;
+
+const ALL: [u32; 12] = [
+    MEMORY_TYPE,
+    IS_MANAGED,
+    IS_LEGACY_CAPABLE,
+    HANDLE_TYPES,
+    CONTEXT,
+    ORDINAL,
+    BUFFER_ID,
+    RANGE_START,
+    RANGE_SIZE,
+    POOL,
+    MAPPING_START,
+    MAPPING_SIZE,
+];
+
+#[derive(Debug)]
+pub(super) struct Cuda {
+    api: &'static Api,
+    /// The pools that `make_pool_exportable` has made.
+    pools: Mutex<Vec<u64>>,
+}
+
+impl Cuda {
+    pub fn new(api: &'static Api) -> Cuda {
+        Cuda { api, pools: Mutex::default() }
+    }
+
+    /// Asks a driver that does not know the newest attributes. Without the bounds of its pieces,
+    /// VMM memory passes for one allocation that cannot be exported.
+    #[cold]
+    fn query_older(&self, address: u64) -> Result<[u64; 12], Failure> {
+        let mut values = [0; 12];
+        let known: [u32; 10] = std::array::from_fn(|at| ALL[at]);
+        values[..10].copy_from_slice(&self.api.attributes(&known, address)?);
+        Ok(values)
+    }
+}
+
+/// Takes over a descriptor that the driver has just made.
+fn adopt(descriptor: i32) -> OwnedFd {
+    // SAFETY: the call that made it succeeded, so it is open, and nobody else owns it.
+    unsafe {
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        OwnedFd::from_raw_fd(descriptor)
+    }
+}
+
+// SAFETY: every answer is the driver's own.
+unsafe impl Driver for Cuda {
+    fn describe(&self) -> String {
+        let version = output(|version| self.api.cuDriverGetVersion(version)).unwrap_or(0);
+        let name = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+        match output(|count| self.api.cuDeviceGetCount(count)) {
+            Ok(1) => format!("{name} with 1 GPU"),
+            Ok(count) => format!("{name} with {count} GPUs"),
+            Err(error) => format!("{name}, not in use: {error}"),
+        }
+    }
+
+    fn query(&self, address: u64) -> Result<Option<Attributes>> {
+        let values = match self.api.attributes(&ALL, address) {
+            Err(Failure { code: 1, .. }) => self.query_older(address),
+            values => values,
+        };
+        let [
+            memory,
+            managed,
+            legacy,
+            handles,
+            context,
+            ordinal,
+            id,
+            start,
+            len,
+            pool,
+            piece,
+            piece_len,
+        ] = match values {
+            Ok([0, ..]) => return Ok(None),
+            Ok(values) => values,
+            // The driver is not running, or could not start, so there is no GPU memory.
+            Err(Failure { code: 3 | 4 | 34 | 35 | 100 | 802..=804, .. }) => return Ok(None),
+            Err(failure) => return Err(failure.into()),
+        };
+        let reservation = Span { start, len };
+        let on_gpu = memory as u32 == api::DEVICE;
+        let by_descriptor = on_gpu && handles as u32 & POSIX_DESCRIPTOR != 0;
+        let (kind, exportable, extent) = match () {
+            () if managed != 0 => (Kind::Managed, false, reservation),
+            () if pool != 0 => (Kind::Pool, by_descriptor, reservation),
+            () if context == 0 && piece_len == 0 => (Kind::Vmm, false, reservation),
+            () if context == 0 => (Kind::Vmm, by_descriptor, Span { start: piece, len: piece_len }),
+            () if on_gpu => (Kind::Device, legacy != 0, reservation),
+            () => (Kind::Pinned, false, reservation),
+        };
+        // Memory that is located on the host may belong to no GPU.
+        let ordinal = (ordinal as i32).max(0) as u32;
+        let context = Context(context);
+        Ok(Some(Attributes { kind, exportable, context, ordinal, id, extent, reservation, pool }))
+    }
+
+    fn devices(&self) -> Result<Vec<GpuId>> {
+        (0..output(|count| self.api.cuDeviceGetCount(count))?)
+            .map(|device| output(|uuid| self.api.cuDeviceGetUuid(uuid, device)).map(GpuId))
+            .collect()
+    }
+
+    fn primary_context(&self, ordinal: u32) -> Result<Context> {
+        output(|context| self.api.cuDevicePrimaryCtxRetain(context, ordinal)).map(Context)
+    }
+
+    fn epoch(&self, context: Context) -> Option<u64> {
+        let mut id = 0;
+        match self.api.cuCtxGetId(context.0, &mut id) {
+            Err(Failure { code: NOT_FOUND, .. }) => self.api.cuCtxGetApiVersion(context.0, &mut 0),
+            answer => answer,
+        }
+        .ok()
+        .map(|()| id)
+    }
+
+    fn shares_by_time(&self, ordinal: u32) -> bool {
+        output(|on| self.api.cuDeviceGetAttribute(on, MPS_ENABLED, ordinal)) != Ok(1)
+    }
+
+    fn can_reach(&self, ordinal: u32, peer: u32) -> Result<bool> {
+        Ok(output(|can| self.api.cuDeviceCanAccessPeer(can, ordinal, peer))? != 0)
+    }
+
+    fn enter(&self, context: Context) -> Result<Context> {
+        let previous = output(|previous| self.api.cuCtxGetCurrent(previous))?;
+        if previous != context.0 {
+            self.api.cuCtxSetCurrent(context.0)?;
+        }
+        Ok(Context(previous))
+    }
+
+    fn leave(&self, previous: Context) {
+        let _ = self.api.cuCtxSetCurrent(previous.0);
+    }
+
+    fn enable_peer(&self, peer: Context) -> Result<()> {
+        match self.api.cuCtxEnablePeerAccess(peer.0, 0) {
+            Err(Failure { code: PEER_ALREADY_ENABLED, .. }) => Ok(()),
+            answer => Ok(answer?),
+        }
+    }
+
+    fn alloc(&self, len: u64) -> Result<u64> {
+        output(|address| self.api.cuMemAlloc(address, len))
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        Ok(self.api.cuMemFree(address)?)
+    }
+
+    unsafe fn pin(&self, span: Span) -> Result<()> {
+        // SAFETY: the caller keeps the range mapped.
+        Ok(unsafe { self.api.cuMemHostRegister(span.start, span.len, api::PIN_FLAGS) }?)
+    }
+
+    fn unpin(&self, address: u64) -> Result<()> {
+        Ok(self.api.cuMemHostUnregister(address)?)
+    }
+
+    fn make_copies_block(&self, address: u64) -> Blocking {
+        let flags = output(|flags| self.api.cuCtxGetFlags(flags));
+        if flags.is_ok_and(|flags| self.api.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS).is_ok()) {
+            return Blocking::Context;
+        }
+        let has_context =
+            self.api.attributes(&[CONTEXT], address).is_ok_and(|[context]| context != 0);
+        if has_context && self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok() {
+            return Blocking::Allocation;
+        }
+        Blocking::Nothing
+    }
+
+    fn export_legacy(&self, address: u64) -> Result<Opaque> {
+        let mut handle = IpcHandle([0; 64]);
+        self.api.cuIpcGetMemHandle(&mut handle, address)?;
+        Ok(handle.0)
+    }
+
+    fn open_legacy(&self, handle: &Opaque) -> Result<u64> {
+        const ENABLE_PEER_ACCESS: u32 = 1;
+        output(|address| {
+            self.api.cuIpcOpenMemHandle(address, IpcHandle(*handle), ENABLE_PEER_ACCESS)
+        })
+    }
+
+    fn close_legacy(&self, address: u64) -> Result<()> {
+        Ok(self.api.cuIpcCloseMemHandle(address)?)
+    }
+
+    fn export_piece(&self, address: u64) -> Result<OwnedFd> {
+        let piece = output(|piece| self.api.cuMemRetainAllocationHandle(piece, address))?;
+        let made =
+            output(|fd| self.api.cuMemExportToShareableHandle(fd, piece, POSIX_DESCRIPTOR, 0));
+        let _ = self.api.cuMemRelease(piece);
+        made.map(adopt)
+    }
+
+    fn open_piece(&self, descriptor: BorrowedFd<'_>) -> Result<u64> {
+        let descriptor = descriptor.as_raw_fd() as u64;
+        output(|piece| self.api.cuMemImportFromShareableHandle(piece, descriptor, POSIX_DESCRIPTOR))
+    }
+
+    fn close_piece(&self, piece: u64) -> Result<()> {
+        Ok(self.api.cuMemRelease(piece)?)
+    }
+
+    fn map_pieces(&self, pieces: &[(u64, u64)], ordinal: u32) -> Result<u64> {
+        self.api.map_pieces(pieces, ordinal)
+    }
+
+    fn unmap_pieces(&self, span: Span) -> Result<()> {
+        self.api.unmap_pieces(span)
+    }
+
+    fn make_pool_exportable(&self, ordinal: u32) -> Result<()> {
+        let mut pools = lock(&self.pools);
+        let old = output(|pool| self.api.cuDeviceGetMemPool(pool, ordinal))?;
+        if pools.contains(&old) {
+            return Ok(());
+        }
+        let properties = Properties::new(ordinal, POSIX_DESCRIPTOR);
+        let pool = output(|pool| self.api.cuMemPoolCreate(pool, &properties))?;
+        // The application may have tuned how much freed memory the old pool keeps.
+        if let Ok(keep) =
+            output(|keep| self.api.cuMemPoolGetAttribute(old, RELEASE_THRESHOLD, keep))
+        {
+            let _ = self.api.cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, &keep);
+        }
+        self.api.cuDeviceSetMemPool(ordinal, pool).inspect_err(|_| {
+            let _ = self.api.cuMemPoolDestroy(pool);
+        })?;
+        pools.push(pool);
+        Ok(())
+    }
+
+    fn export_pool(&self, pool: u64) -> Result<OwnedFd> {
+        output(|fd| self.api.cuMemPoolExportToShareableHandle(fd, pool, POSIX_DESCRIPTOR, 0))
+            .map(adopt)
+    }
+
+    fn export_pointer(&self, address: u64) -> Result<Opaque> {
+        let mut data = [0; 64];
+        self.api.cuMemPoolExportPointer(&mut data, address)?;
+        Ok(data)
+    }
+
+    fn open_pool(&self, descriptor: BorrowedFd<'_>, ordinal: u32) -> Result<u64> {
+        let fd = descriptor.as_raw_fd() as u64;
+        let pool = output(|pool| {
+            self.api.cuMemPoolImportFromShareableHandle(pool, fd, POSIX_DESCRIPTOR, 0)
+        })?;
+        // SAFETY: the list has one entry.
+        let granted = unsafe {
+            self.api.cuMemPoolSetAccess(pool, &Access(Location::gpu(ordinal), READ_WRITE), 1)
+        };
+        granted.inspect_err(|_| {
+            let _ = self.api.cuMemPoolDestroy(pool);
+        })?;
+        Ok(pool)
+    }
+
+    fn close_pool(&self, pool: u64) -> Result<()> {
+        Ok(self.api.cuMemPoolDestroy(pool)?)
+    }
+
+    fn open_pointer(&self, pool: u64, data: &Opaque) -> Result<u64> {
+        output(|address| self.api.cuMemPoolImportPointer(address, pool, &mut data.clone()))
+    }
+
+    fn close_pointer(&self, address: u64) -> Result<()> {
+        self.free(address)
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        output(|stream| self.api.cuStreamCreate(stream, api::NON_BLOCKING)).map(Stream)
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        Ok(self.api.cuStreamDestroy(stream.0)?)
+    }
+
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        has_finished(self.api.cuStreamQuery(stream.0))
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        Ok(self.api.cuStreamSynchronize(stream.0)?)
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        const NO_TIMING: u32 = 2;
+        output(|event| self.api.cuEventCreate(event, NO_TIMING)).map(Event)
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        Ok(self.api.cuEventDestroy(event.0)?)
+    }
+
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        Ok(self.api.cuEventRecord(event.0, stream.0)?)
+    }
+
+    fn has_fired(&self, event: Event) -> Result<bool> {
+        has_finished(self.api.cuEventQuery(event.0))
+    }
+
+    unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {
+        use Side::{Device, Host, Pinned};
+        // The typed calls refuse a freed device pointer, where the untyped one would take it for
+        // host memory and crash.
+        let call = match (copy.to, copy.from) {
+            (Device(_), Host(_) | Pinned(_)) => Api::cuMemcpyHtoDAsync,
+            (Host(_) | Pinned(_), Device(_)) => Api::cuMemcpyDtoHAsync,
+            (Device(_), _) | (_, Device(_)) => Api::cuMemcpyDtoDAsync,
+            _ => Api::cuMemcpyAsync,
+        };
+        // SAFETY: the caller vouches for both ends.
+        Ok(unsafe { call(self.api, copy.to.address(), copy.from.address(), copy.len, stream.0) }?)
+    }
+
+    unsafe fn copy_list(&self, stream: Stream, copies: &[CopyOp]) -> Result<bool> {
+        if copies.len() > MAX_LIST {
+            return Ok(false);
+        }
+        let [mut to, mut from, mut lens] = [[0; MAX_LIST]; 3];
+        for (at, copy) in copies.iter().enumerate() {
+            (to[at], from[at], lens[at]) = (copy.to.address(), copy.from.address(), copy.len);
+        }
+        let (to, from, lens, count) =
+            (to.as_ptr(), from.as_ptr(), lens.as_ptr(), copies.len() as u64);
+        let in_stream_order = CopyAttributes { access_order: 1, ..CopyAttributes::default() };
+        // SAFETY: each list has `count` entries, and the caller vouches for them. CUDA 13 dropped
+        // an argument of 12.8's call.
+        let answer = unsafe {
+            match self.api.cuMemcpyBatchAsync_v2(
+                to,
+                from,
+                lens,
+                count,
+                &in_stream_order,
+                &0,
+                1,
+                stream.0,
+            ) {
+                Err(Failure { code: NOT_FOUND, .. }) => self.api.cuMemcpyBatchAsync(
+                    to,
+                    from,
+                    lens,
+                    count,
+                    &in_stream_order,
+                    &0,
+                    1,
+                    &mut 0,
+                    stream.0,
+                ),
+                answer => answer,
+            }
+        };
+        match answer {
+            Err(Failure { code: NOT_FOUND, .. }) => Ok(false),
+            answer => Ok(answer.map(|()| true)?),
+        }
+    }
+
+    fn prefers_rows(&self) -> bool {
+        true
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        stream: Stream,
+        to: u64,
+        from: u64,
+        width: u64,
+        pitch: u64,
+    ) -> Result<()> {
+        let from = Rows { memory_type: api::HOST, host: from, pitch, ..Rows::default() };
+        let to = Rows { memory_type: api::DEVICE, device: to, pitch: width, ..Rows::default() };
+        // SAFETY: the caller vouches for both ends.
+        Ok(unsafe { self.api.cuMemcpy2DAsync(&Copy2d { from, to, width, height: 2 }, stream.0) }?)
+    }
+
+    fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {
+        Ok(Box::new(Kernel::load(self.api)?))
+    }
+}
+
+impl Api {
+    /// Maps pieces one after another in a fresh range. A failure leaves nothing behind.
+    pub(crate) fn map_pieces(&self, pieces: &[(u64, u64)], ordinal: u32) -> Result<u64> {
+        let total = pieces.iter().map(|(_, len)| len).sum();
+        let start = output(|start| self.cuMemAddressReserve(start, total, 0, 0, 0))?;
+        let mut mapped = 0;
+        let outcome = pieces
+            .iter()
+            .try_for_each(|&(piece, len)| {
+                self.cuMemMap(start + mapped, len, 0, piece, 0).map(|()| mapped += len)
+            })
+            // SAFETY: the list has one entry.
+            .and_then(|()| unsafe {
+                self.cuMemSetAccess(start, total, &Access(Location::gpu(ordinal), READ_WRITE), 1)
+            });
+        if let Err(failure) = outcome {
+            let _ = self.cuMemUnmap(start, mapped);
+            let _ = self.cuMemAddressFree(start, total);
+            return Err(failure.into());
+        }
+        Ok(start)
+    }
+
+    pub(crate) fn unmap_pieces(&self, span: Span) -> Result<()> {
+        self.cuMemUnmap(span.start, span.len)?;
+        Ok(self.cuMemAddressFree(span.start, span.len)?)
+    }
+}

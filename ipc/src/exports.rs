@@ -1,0 +1,216 @@
+//! The export table: each allocation is exported once, and watched until it is freed.
+
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+
+use crate::driver::{Attributes, Driver, Span};
+use crate::error::Result;
+use crate::gpus::walk_pieces;
+use crate::handle::{Form, Piece};
+use crate::{Buffer, Error, Gpus, Handle, Kind, Place, lock};
+
+/// Marks the tokens of pools. The token of a VMM piece is its id.
+const POOL_TOKEN: u64 = 1 << 63;
+
+#[derive(Debug, Default)]
+pub(crate) struct Exports {
+    table: Mutex<FxHashMap<u64, Export>>,
+    /// Held while the driver exports, so that no allocation is exported twice.
+    pools: Mutex<Pools>,
+}
+
+#[derive(Debug, Default)]
+struct Pools {
+    /// By the driver's handle, which a new pool may inherit from a destroyed one.
+    tokens: FxHashMap<u64, u64>,
+    issued: u64,
+}
+
+#[derive(Clone, Debug)]
+struct Export {
+    place: Place,
+    address: u64,
+    reservation: Span,
+    form: Result<Form>,
+}
+
+impl Exports {
+    pub fn len(&self) -> usize {
+        lock(&self.table).len()
+    }
+
+    fn known(&self, id: u64) -> Option<Result<Form>> {
+        lock(&self.table).get(&id).map(|export| export.form.clone())
+    }
+}
+
+impl Pools {
+    fn export(&mut self, driver: &dyn Driver, found: &Attributes) -> Result<Form> {
+        let address = found.extent.start;
+        if let Some(&token) = self.tokens.get(&found.pool)
+            && let Ok(data) = driver.export_pointer(address)
+        {
+            return Ok(Form::Pool { token, data });
+        }
+        // A pool that refuses has never been exported, so it is a new one whatever its handle.
+        drop(driver.export_pool(found.pool)?);
+        self.issued += 1;
+        let token = POOL_TOKEN | self.issued;
+        self.tokens.insert(found.pool, token);
+        Ok(Form::Pool { token, data: driver.export_pointer(address)? })
+    }
+}
+
+impl Gpus {
+    /// Makes a handle for a buffer. The driver is asked once for each allocation, and its refusal
+    /// is remembered too.
+    pub fn export(&self, buffer: &Buffer) -> Result<Handle> {
+        let (Some(place), true) = (buffer.place, buffer.exportable) else {
+            return Err(Error::new(match buffer.kind {
+                Kind::Pool => "this memory's pool has no descriptor handles".into(),
+                Kind::Vmm => "this VMM memory has no descriptor handles, or spans GPUs".into(),
+                kind => format!("this {kind} memory has no handle that another process could open"),
+            }));
+        };
+        if !buffer.extent.holds(buffer.address, buffer.len) {
+            return self.export_pieces(place, buffer);
+        }
+        let form = match self.exports.known(buffer.allocation) {
+            Some(form) => form,
+            None => {
+                let found = self.still_there(place, buffer.extent.start, buffer.allocation)?;
+                self.export_once(place, &found)
+            }
+        };
+        Ok(Handle {
+            gpu: place.gpu,
+            allocation: buffer.allocation,
+            extent: buffer.extent,
+            offset: buffer.address - buffer.extent.start,
+            len: buffer.len,
+            form: form?,
+        })
+    }
+
+    fn export_pieces(&self, place: Place, buffer: &Buffer) -> Result<Handle> {
+        let backend = self.backend(place)?;
+        let first = backend.query(buffer.address)?.ok_or_else(|| freed(buffer.address))?;
+        let mut pieces = Vec::new();
+        walk_pieces(backend, &first, buffer.address, buffer.len, |piece| {
+            pieces.push(*piece);
+            Ok(())
+        })?;
+        let named = pieces.iter().map(|piece| Piece { id: piece.id, len: piece.extent.len });
+        let handle = Handle {
+            gpu: place.gpu,
+            allocation: first.id,
+            extent: Span { len: named.clone().map(|piece| piece.len).sum(), ..first.extent },
+            offset: buffer.address - first.extent.start,
+            len: buffer.len,
+            form: if pieces.len() == 1 { Form::Piece } else { Form::Pieces(named.collect()) },
+        };
+        if !handle.fits() {
+            let count = pieces.len();
+            return Err(Error::new(format!("{count} VMM pieces are too many for one handle")));
+        }
+        for piece in &pieces {
+            self.exports.known(piece.id).unwrap_or_else(|| self.export_once(place, piece))?;
+        }
+        Ok(handle)
+    }
+
+    fn export_once(&self, place: Place, found: &Attributes) -> Result<Form> {
+        let mut pools = lock(&self.exports.pools);
+        if let Some(form) = self.exports.known(found.id) {
+            return form;
+        }
+        let life = self.life(place)?;
+        let driver = life.enter()?;
+        let address = found.extent.start;
+        let form = match found.kind {
+            Kind::Pool => pools.export(&*driver, found),
+            // The descriptor only proves that one can be made; importers ask for their own.
+            Kind::Vmm => driver.export_piece(address).map(|_| Form::Piece),
+            _ => driver.export_legacy(address).map(Form::Legacy),
+        };
+        let export = Export { place, address, reservation: found.reservation, form: form.clone() };
+        lock(&self.exports.table).insert(found.id, export);
+        form
+    }
+
+    fn still_there(&self, place: Place, address: u64, id: u64) -> Result<Attributes> {
+        let found = self.backend(place)?.query(address)?;
+        found.filter(|found| found.id == id).ok_or_else(|| freed(address))
+    }
+
+    /// Makes the descriptor that an importer asked for, after checking that the memory behind the
+    /// token is still the same. The thread needs no context.
+    pub fn descriptor(&self, token: u64) -> Result<OwnedFd> {
+        let mut candidates = Vec::new();
+        {
+            let table = lock(&self.exports.table);
+            if token & POOL_TOKEN == 0 {
+                let piece = table.get(&token).filter(|export| export.form == Ok(Form::Piece));
+                candidates.extend(piece.map(|export| (token, export.place, export.address)));
+            } else {
+                // Only a live allocation shows that the pool has not been destroyed.
+                for (id, export) in table.iter() {
+                    if matches!(export.form, Ok(Form::Pool { token: pool, .. }) if pool == token) {
+                        candidates.push((*id, export.place, export.address));
+                    }
+                }
+            }
+        }
+        let mut refusal = Error::new(format!("nothing is exported under the token {token:#x}"));
+        for (id, place, address) in candidates {
+            match self.still_there(place, address, id) {
+                Ok(found) => {
+                    let life = self.life(place)?;
+                    let driver = life.enter()?;
+                    if found.kind == Kind::Pool {
+                        return driver.export_pool(found.pool);
+                    }
+                    let descriptor = driver.export_piece(address)?;
+                    // The application may have remapped the address in between.
+                    return self.still_there(place, address, id).map(|_| descriptor);
+                }
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
+    }
+
+    /// Whether [`sweep`](Gpus::sweep) has anything to check.
+    pub fn has_exports(&self) -> bool {
+        self.exports.len() > 0
+    }
+
+    /// Drops the exports whose memory has been freed, and returns their ids.
+    pub fn sweep(&self) -> Vec<u64> {
+        let exports: Vec<_> = lock(&self.exports.table)
+            .iter()
+            .map(|(id, export)| (*id, export.place, export.address))
+            .collect();
+        let is_freed = |&(id, place, address): &(u64, Place, u64)| {
+            let found = self.still_there(place, address, id);
+            found.is_err_and(|error| error.is_bad_buffer() || error.is_sticky())
+        };
+        let freed: Vec<u64> = exports.into_iter().filter(is_freed).map(|(id, ..)| id).collect();
+        let mut table = lock(&self.exports.table);
+        freed.into_iter().filter(|id| table.remove(id).is_some()).collect()
+    }
+
+    /// Drops the exports of the allocation that holds, or held, an address, and returns their ids.
+    /// For VMM those are all the pieces in the reserved range.
+    pub fn release(&self, address: u64) -> Vec<u64> {
+        let mut table = lock(&self.exports.table);
+        let released = table.extract_if(|_, export| export.reservation.holds(address, 1));
+        released.map(|(id, _)| id).collect()
+    }
+}
+
+fn freed(address: u64) -> Error {
+    Error::bad_buffer(format!("the allocation at {address:#x} has been freed"))
+}

@@ -1,0 +1,218 @@
+//! A process's view of its GPU drivers, and classification.
+
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::backend::{Backend, Life};
+use crate::driver::{Attributes, Context, Driver};
+use crate::error::Result;
+use crate::exports::Exports;
+use crate::imports::Imports;
+use crate::{Buffer, Error, Kind, Place, cuda};
+
+/// The GPU drivers of a process, with its export table and its import table.
+#[derive(Debug)]
+pub struct Gpus {
+    backends: Box<[Backend]>,
+    missing: Vec<String>,
+    pub(crate) exports: Exports,
+    pub(crate) imports: Imports,
+}
+
+/// The sizes of the tables, and their history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Allocations in the export table, refused ones included.
+    pub exports: u64,
+    /// Mappings and pools that are open, retired ones included.
+    pub imports: u64,
+    /// The bytes that those mappings cover.
+    pub imported_bytes: u64,
+    /// Mappings and pools opened so far.
+    pub opens: u64,
+    /// Mappings and pools closed so far.
+    pub closes: u64,
+}
+
+impl Gpus {
+    /// The drivers of this process. CUDA's library is loaded if it is there, HIP's is used once the
+    /// application has loaded it, and neither is initialised. A forked child gets fresh tables.
+    pub fn system() -> Arc<Gpus> {
+        // Not a lock, which a fork could copy while another thread holds it.
+        static CURRENT: AtomicPtr<(u32, Arc<Gpus>)> = AtomicPtr::new(ptr::null_mut());
+        let process = std::process::id();
+        loop {
+            // Acquire: pairs with the Release below, so the pair behind the pointer is complete.
+            let seen = CURRENT.load(Ordering::Acquire);
+            #[allow(unsafe_code, reason = "reads a leaked box")]
+            // SAFETY: the pointer is null or a box that is never freed or changed.
+            if let Some((owner, gpus)) = unsafe { seen.as_ref() }
+                && *owner == process
+            {
+                return gpus.clone();
+            }
+            let fresh = Box::into_raw(Box::new((process, Arc::new(Gpus::discover()))));
+            // Release: publishes the box. A loser leaks its empty tables and reads the winner's.
+            let _ = CURRENT.compare_exchange(seen, fresh, Ordering::Release, Ordering::Relaxed);
+        }
+    }
+
+    fn discover() -> Gpus {
+        let (mut drivers, mut missing) = (Vec::new(), Vec::new());
+        for found in [cuda::driver()] {
+            match found {
+                Ok(driver) => drivers.push(driver),
+                Err(error) => missing.push(error.to_string()),
+            }
+        }
+        Gpus::new(drivers, missing)
+    }
+
+    /// Fresh tables over one driver.
+    pub fn with_driver(driver: Arc<dyn Driver>) -> Arc<Gpus> {
+        Arc::new(Gpus::new(vec![driver], Vec::new()))
+    }
+
+    fn new(drivers: Vec<Arc<dyn Driver>>, missing: Vec<String>) -> Gpus {
+        let backends = (0..).zip(drivers).map(|(index, driver)| Backend::new(index, driver));
+        Gpus {
+            backends: backends.collect(),
+            missing,
+            exports: Exports::default(),
+            imports: Imports::default(),
+        }
+    }
+
+    /// Says which drivers are there, and what is missing.
+    pub fn describe(&self) -> String {
+        let present = self.backends.iter().map(|backend| backend.driver.describe());
+        present.chain(self.missing.iter().cloned()).collect::<Vec<_>>().join("; ")
+    }
+
+    /// Finds out what kind of memory a range is, and checks it against its allocation.
+    ///
+    /// An empty range is host memory. So is a freed device pointer, which no driver remembers, and
+    /// a range that is only partly pinned.
+    #[inline]
+    pub fn classify(&self, address: u64, len: u64) -> Result<Buffer> {
+        if len == 0 || self.backends.is_empty() {
+            return Ok(Buffer::host(address, len));
+        }
+        self.ask_drivers(address, len)
+    }
+
+    fn ask_drivers(&self, address: u64, len: u64) -> Result<Buffer> {
+        for backend in &self.backends {
+            if let Some(found) = backend.query(address)? {
+                return describe_range(backend, &found, address, len);
+            }
+        }
+        Ok(Buffer::host(address, len))
+    }
+
+    /// Like [`classify`](Gpus::classify), for a range that the caller says a GPU driver allocated.
+    pub fn classify_device(&self, address: u64, len: u64) -> Result<Buffer> {
+        let buffer = self.classify(address, len)?;
+        if buffer.kind == Kind::Host && len > 0 {
+            return Err(Error::bad_buffer(format!(
+                "the {len} bytes at {address:#x} were stated to be GPU memory, but no driver knows \
+                 them: they were freed, or they are host memory"
+            )));
+        }
+        Ok(buffer)
+    }
+
+    /// Whether processes take turns on this GPU, as they do without MPS.
+    pub fn shares_by_time(&self, place: Place) -> bool {
+        self.backend(place).map_or(true, |backend| backend.shares_by_time(place.ordinal))
+    }
+
+    /// The primary context of a GPU. Fails if the application has not initialised a driver.
+    pub fn place(&self, ordinal: u32) -> Result<Place> {
+        let mut refusal = None;
+        for backend in &self.backends {
+            match backend.place(ordinal, Context(0)) {
+                Ok(place) => return Ok(place),
+                Err(error) => refusal = refusal.or(Some(error)),
+            }
+        }
+        let refusal = refusal.unwrap_or_else(|| Error::new(self.describe()));
+        Err(refusal.during(format_args!("GPU {ordinal} cannot be used")))
+    }
+
+    /// Gives a GPU a pool with descriptor handles, so that memory from later calls of
+    /// `cudaMallocAsync` can be exported. Does nothing if its pool came from an earlier call.
+    pub fn make_pool_exportable(&self, ordinal: u32) -> Result<()> {
+        self.life(self.place(ordinal)?)?.enter()?.make_pool_exportable(ordinal)
+    }
+
+    /// The sizes of the tables, and their history.
+    pub fn counts(&self) -> Counts {
+        Counts { exports: self.exports.len() as u64, ..self.imports.counts() }
+    }
+
+    pub(crate) fn backend(&self, place: Place) -> Result<&Backend> {
+        let backend = self.backends.get(usize::from(place.backend));
+        backend.ok_or_else(|| Error::new("this place belongs to another set of drivers"))
+    }
+
+    pub(crate) fn life(&self, place: Place) -> Result<Life> {
+        self.backend(place)?.life(place)
+    }
+}
+
+fn describe_range(backend: &Backend, first: &Attributes, address: u64, len: u64) -> Result<Buffer> {
+    let mut exportable = first.exportable;
+    if !first.extent.holds(address, len) {
+        // Somebody may have registered a neighbour that shares this buffer's first page.
+        if first.kind == Kind::Pinned {
+            return Ok(Buffer::host(address, len));
+        }
+        walk_pieces(backend, first, address, len, |piece| {
+            exportable &= piece.exportable && piece.ordinal == first.ordinal;
+            Ok(())
+        })?;
+    }
+    Ok(Buffer {
+        address,
+        len,
+        kind: first.kind,
+        exportable,
+        place: Some(backend.place(first.ordinal, first.context)?),
+        allocation: first.id,
+        extent: first.extent,
+    })
+}
+
+/// Visits `first` and the VMM pieces after it until the range is covered.
+pub(crate) fn walk_pieces(
+    backend: &Backend,
+    first: &Attributes,
+    address: u64,
+    len: u64,
+    mut visit: impl FnMut(&Attributes) -> Result<()>,
+) -> Result<()> {
+    let mut piece = *first;
+    loop {
+        visit(&piece)?;
+        let end = piece.extent.end();
+        let covered = end.saturating_sub(address);
+        if covered >= len {
+            return Ok(());
+        }
+        let next = if piece.kind == Kind::Vmm { backend.query(end)? } else { None };
+        piece = next
+            .filter(|next| {
+                next.kind == Kind::Vmm && next.extent.start == end && next.extent.len > 0
+            })
+            .ok_or_else(|| {
+                Error::bad_buffer(format!(
+                    "the {len} bytes at {address:#x} run past their {} allocation, which ends \
+                     after {covered}",
+                    first.kind
+                ))
+            })?;
+    }
+}
