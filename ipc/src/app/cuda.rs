@@ -102,8 +102,9 @@ impl CudaApp {
         api.cuCtxSetCurrent(context)?;
         // SAFETY: the text ends with a zero.
         let module = output(|module| unsafe { api.cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
-        // SAFETY: so does each name.
         let function = |name: &CStr| {
+            // SAFETY: so does each name.
+
             output(|found| unsafe { api.cuModuleGetFunction(found, module, name.as_ptr()) })
         };
         Ok(Card {

@@ -174,9 +174,11 @@ impl Starter<'_> {
         let listed =
             count > 1 && unsafe { self.driver.copy_list(self.stream, &list[..count]) } == Ok(true);
         for (op, copy) in ops.iter().zip(&list[..count]) {
-            // SAFETY: as for the list.
-            let outcome =
-                if listed { Ok(()) } else { unsafe { self.driver.copy(self.stream, copy) } };
+            let outcome = match listed {
+                true => Ok(()),
+                // SAFETY: as for the list.
+                false => unsafe { self.driver.copy(self.stream, copy) },
+            };
             self.note(op, outcome, (op.to != copy.to).then(|| copy.to.address()));
         }
         let routes = &mut self.report.routes;

@@ -1,0 +1,126 @@
+//! Runs a case in its own process, and gives it what it needs.
+
+use std::process::Command;
+use std::sync::{Arc, RwLock};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use nearwire_ipc::app::{Allocator, App};
+use nearwire_ipc::{Buffer, Copier, CopyOp, Error, Gpus, Place, Side};
+
+use crate::peer::{self, Peer};
+
+pub const MIB: u64 = 1 << 20;
+const ROLE: &str = "CONFORMANCE_ROLE";
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub struct Rig {
+    pub name: &'static str,
+    pub app: Arc<dyn App>,
+    pub gpus: Arc<Gpus>,
+    pub copier: Copier,
+}
+
+/// This binary, running one test in a role.
+pub fn again(name: &str, role: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", name, "--include-ignored", "--nocapture"]).env(ROLE, role);
+    command
+}
+
+pub fn run(name: &'static str, alone: bool, start: fn() -> Arc<dyn App>, case: fn(&mut Rig)) {
+    static CARD: RwLock<()> = RwLock::new(());
+    let Ok(role) = env::var(ROLE) else {
+        let turn = (alone.then(|| CARD.write()), (!alone).then(|| CARD.read()));
+        let output = again(name, "case").output().unwrap();
+        drop(turn);
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && errors.is_empty(), "{}\n{errors}", output.status);
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
+    };
+    // The default action of the alarm ends the process, even inside a driver call.
+    // SAFETY: it takes no pointer.
+    unsafe { libc::alarm(DEADLINE.as_secs() as u32) };
+    let app = start();
+    let gpus = app.gpus();
+    let mut rig = Rig { name, app, copier: Copier::new(gpus.clone()), gpus };
+    if role == "peer" { peer::serve(&rig) } else { case(&mut rig) }
+}
+
+/// Bytes that differ by position and by seed.
+pub fn pattern(seed: u64, len: u64) -> Vec<u8> {
+    (0..len)
+        .map(|at| ((at + (seed << 32) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
+        .collect()
+}
+
+impl Rig {
+    pub fn allocators(&self) -> Vec<Allocator> {
+        Allocator::ALL.into_iter().filter(|allocator| self.app.supports(*allocator)).collect()
+    }
+
+    pub fn exportable(&self) -> Vec<Allocator> {
+        self.allocators().into_iter().filter(|allocator| allocator.is_exportable()).collect()
+    }
+
+    /// Whether the driver has CUDA's kernels and routes.
+    pub fn is_cuda(&self) -> bool {
+        self.app.supports(Allocator::Vmm)
+    }
+
+    pub fn place(&self) -> Place {
+        self.gpus.place(0).unwrap()
+    }
+
+    pub fn peer(&self) -> Peer {
+        Peer::start(self.name)
+    }
+
+    pub fn filled(&self, allocator: Allocator, seed: u64, len: u64) -> Buffer {
+        let address = self.app.alloc(allocator, len).unwrap();
+        self.app.write(address, &pattern(seed, len)).unwrap();
+        self.gpus.classify(address, len).unwrap()
+    }
+
+    pub fn read(&self, buffer: &Buffer) -> Vec<u8> {
+        self.app.read_vec(buffer.address(), buffer.len() as usize).unwrap()
+    }
+
+    /// Runs copies between memory that outlives the call, and returns their outcomes in order.
+    pub fn try_copy(&mut self, copies: &[(Side, Side, u64)]) -> Vec<Result<(), Error>> {
+        let place = self.place();
+        for (token, &(to, from, len)) in (0..).zip(copies) {
+            // SAFETY: every token is waited for below.
+            unsafe { self.copier.push(CopyOp { to, from, len, place, token }) };
+        }
+        self.copier.flush();
+        let mut outcomes = vec![None; copies.len()];
+        while !self.copier.is_idle() {
+            let (token, outcome) = self.next();
+            assert!(outcomes[token as usize].replace(outcome).is_none(), "{token} came back twice");
+        }
+        outcomes.into_iter().map(|outcome| outcome.expect("a token was lost")).collect()
+    }
+
+    pub fn copy(&mut self, copies: &[(Side, Side, u64)]) {
+        self.try_copy(copies).into_iter().for_each(Result::unwrap);
+    }
+
+    pub fn next(&mut self) -> (u64, Result<(), Error>) {
+        let start = Instant::now();
+        loop {
+            if let Some(finished) = self.copier.poll() {
+                return finished;
+            }
+            assert!(start.elapsed() < DEADLINE / 2, "no token came back");
+            thread::yield_now();
+        }
+    }
+
+    /// Reads device memory through the copier.
+    pub fn download(&mut self, address: u64, len: u64) -> Vec<u8> {
+        let mut bytes = vec![0; len as usize];
+        self.copy(&[(Side::Host(bytes.as_mut_ptr() as u64), Side::Device(address), len)]);
+        bytes
+    }
+}
