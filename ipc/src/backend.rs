@@ -103,7 +103,18 @@ pub(crate) struct Life {
     epoch: u64,
 }
 
+impl PartialEq for Life {
+    fn eq(&self, other: &Life) -> bool {
+        (self.place, self.epoch) == (other.place, other.epoch)
+    }
+}
+
 impl Life {
+    /// Whether something can be given back without waiting for a kernel.
+    pub fn is_quiet(&self) -> bool {
+        self.enter().map_or(true, |driver| driver.is_quiet())
+    }
+
     pub fn is_over(&self) -> bool {
         self.driver.epoch(self.place.context) != Some(self.epoch)
     }

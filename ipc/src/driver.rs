@@ -151,7 +151,13 @@ pub unsafe trait Driver: Send + Sync + Debug {
     unsafe fn pin(&self, span: Span) -> Result<()>;
     /// Undoes `pin`.
     fn unpin(&self, address: u64) -> Result<()>;
-    /// Asks that blocking copies of the memory at `address` finish before they return.
+    /// Whether the context has no work that lasts, as far as can be told within a few milliseconds.
+    /// Calls that wait for running kernels hold up every thread, so they are made only then.
+    fn is_quiet(&self) -> bool {
+        self.is_idle(Stream::DEFAULT) != Ok(false)
+    }
+    /// Asks that blocking copies of the memory at `address` finish before they return. It must not
+    /// wait for running kernels.
     fn make_copies_block(&self, address: u64) -> Blocking;
 
     /// Makes a legacy handle for the allocation that starts at `address`.

@@ -34,7 +34,7 @@ impl Drop for Pin {
 /// Device memory that has a legacy handle. Dropping it frees, which may wait for the device.
 #[derive(Debug)]
 pub struct DeviceMemory {
-    life: Life,
+    pub(crate) life: Life,
     buffer: Buffer,
 }
 

@@ -1,6 +1,7 @@
 //! Asynchronous copies, each by the route that suits its direction and size.
 #![allow(unsafe_code, reason = "copies take raw addresses")]
 
+mod backoff;
 mod events;
 mod queue;
 mod ready;

@@ -3,11 +3,12 @@
 //! A blocking copy may return before its bytes have landed. Once the driver has been told to make
 //! such copies really block, only the earlier ones are in doubt, and those are on the default
 //! stream. So is any kernel that spins until a message arrives, and the two cannot be told apart:
-//! that one wait is bounded.
+//! that wait is bounded, and is not repeated for the same kernel.
 
 use rustc_hash::FxHashSet;
 
 use super::Report;
+use super::backoff::Backoff;
 use super::events::Events;
 use crate::backend::Countdown;
 use crate::driver::{Blocking, Driver, Event};
@@ -30,6 +31,9 @@ pub(super) struct Readiness {
     context_settled: bool,
     settled: FxHashSet<u64>,
     waits: Vec<Wait>,
+    asking: Backoff,
+    /// Stands behind default-stream work that has outlasted a wait.
+    outlasted: Option<Event>,
 }
 
 impl Readiness {
@@ -50,7 +54,14 @@ impl Readiness {
         named: Option<Stream>,
         token: u64,
     ) -> Result<bool> {
-        let blocking = named.is_none().then(|| driver.make_copies_block(buffer.address));
+        let blocking = named.is_none().then(|| self.ask_to_block(driver, buffer));
+        if let (None, Some(event)) = (named, self.outlasted) {
+            if driver.has_fired(event) == Ok(false) {
+                return Ok(true);
+            }
+            self.outlasted = None;
+            events.give_back(event);
+        }
         let stream = named.unwrap_or(Stream::DEFAULT);
         // If the query fails, recording either works or gives the cause.
         if driver.is_idle(stream) == Ok(true) {
@@ -62,6 +73,17 @@ impl Readiness {
             .map(|blocking| (Countdown::start(driver.patience()), blocking, buffer.allocation));
         self.waits.push(Wait { event, token, implied });
         Ok(false)
+    }
+
+    fn ask_to_block(&mut self, driver: &dyn Driver, buffer: &Buffer) -> Blocking {
+        if !self.asking.is_due() {
+            return Blocking::Nothing;
+        }
+        let blocking = driver.make_copies_block(buffer.address);
+        if blocking != Blocking::Nothing {
+            self.asking = Backoff::default();
+        }
+        blocking
     }
 
     fn settle(&mut self, blocking: Blocking, allocation: u64) {
@@ -85,10 +107,17 @@ impl Readiness {
             if fired == Ok(false) && !ran_out {
                 return true;
             }
-            if let (Ok(_), Some((_, blocking, allocation))) = (&fired, &wait.implied) {
+            if let (Ok(true), Some((_, blocking, allocation))) = (&fired, &wait.implied) {
                 self.settle(*blocking, *allocation);
+                // The context may be quiet now.
+                self.asking = Backoff::default();
             }
-            events.give_back(wait.event);
+            let spare = if fired == Ok(false) {
+                self.outlasted.replace(wait.event)
+            } else {
+                Some(wait.event)
+            };
+            spare.into_iter().for_each(|event| events.give_back(event));
             report.finished.push_back((wait.token, fired.map(drop)));
             false
         });
@@ -96,6 +125,7 @@ impl Readiness {
     }
 
     pub fn abandon(&mut self, error: &Error, events: &mut Events, report: &mut Report) {
+        self.outlasted.take().into_iter().for_each(|event| events.give_back(event));
         for wait in self.waits.drain(..) {
             events.give_back(wait.event);
             report.finished.push_back((wait.token, Err(error.clone())));

@@ -5,6 +5,7 @@
 
 use std::{mem, ptr};
 
+use super::backoff::Backoff;
 use super::events::Events;
 use super::queue::{Queue, Signal, Started};
 use super::scratch::Scratch;
@@ -24,15 +25,17 @@ const WINDOW: usize = 64;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
 const GROUP_BYTES: u64 = 64 << 10;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) enum Kernel {
-    #[default]
-    Untried,
+    Untried(Backoff),
     Missing,
-    Loaded {
-        kernel: Box<dyn CopyKernel>,
-        launches: u64,
-    },
+    Loaded { kernel: Box<dyn CopyKernel>, launches: u64 },
+}
+
+impl Default for Kernel {
+    fn default() -> Kernel {
+        Kernel::Untried(Backoff::default())
+    }
 }
 
 impl Kernel {
@@ -43,9 +46,12 @@ impl Kernel {
         }
     }
 
-    /// Loading waits for running kernels, so it is put off while the default stream is busy.
+    /// Loading waits for running kernels, so it is put off while there are any.
     fn try_load(&mut self, driver: &dyn Driver) {
-        if matches!(self, Kernel::Untried) && driver.is_idle(Stream::DEFAULT) == Ok(true) {
+        if let Kernel::Untried(backoff) = self
+            && backoff.is_due()
+            && driver.is_quiet()
+        {
             let loaded = driver.load_kernel();
             *self = loaded.map_or(Kernel::Missing, |kernel| Kernel::Loaded { kernel, launches: 0 });
         }

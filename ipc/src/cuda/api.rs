@@ -122,6 +122,7 @@ functions! {
         safe cuCtxGetApiVersion(context: u64, version: &mut u32);
         safe cuCtxGetFlags(flags: &mut u32);
         safe cuCtxSetFlags(flags: u32);
+        safe cuCtxRecordEvent(context: u64, event: u64);
         safe cuCtxEnablePeerAccess(peer: u64, flags: u32);
         raw cuPointerGetAttributes(count: u32, names: *const u32, values: *const *mut u64, address: u64);
         safe cuPointerSetAttribute(value: &u32, name: u32, address: u64);

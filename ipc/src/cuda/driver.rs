@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use super::api::attribute::*;
 use super::api::{
@@ -18,6 +19,8 @@ const MPS_ENABLED: u32 = 133;
 const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
 const PEER_ALREADY_ENABLED: u32 = 704;
 const RELEASE_THRESHOLD: u32 = 4;
+/// Long enough for our own copies to end, and for a shared GPU to come round to this process.
+const QUIET_WITHIN: Duration = Duration::from_millis(3);
 /// The longest list for one batched copy.
 const MAX_LIST: usize = 64;
 
@@ -186,11 +189,38 @@ unsafe impl Driver for Cuda {
         Ok(self.api.cuMemHostUnregister(address)?)
     }
 
+    fn is_quiet(&self) -> bool {
+        if self.is_idle(Stream::DEFAULT) == Ok(false) {
+            return false;
+        }
+        // From CUDA 12.5 on, an event can stand for the non-blocking streams too.
+        let Ok(event) = self.create_event() else { return true };
+        let context = output(|context| self.api.cuCtxGetCurrent(context));
+        let mut busy =
+            context.is_ok_and(|context| self.api.cuCtxRecordEvent(context, event.0).is_ok());
+        let start = Instant::now();
+        while busy && start.elapsed() < QUIET_WITHIN {
+            busy = self.has_fired(event) == Ok(false);
+        }
+        let _ = self.destroy_event(event);
+        !busy
+    }
+
     fn make_copies_block(&self, address: u64) -> Blocking {
-        let flags = output(|flags| self.api.cuCtxGetFlags(flags));
-        if flags.is_ok_and(|flags| self.api.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS).is_ok()) {
+        let Ok(flags) = output(|flags| self.api.cuCtxGetFlags(flags)) else {
+            return Blocking::Nothing;
+        };
+        if flags & CONTEXT_SYNC_MEMOPS != 0 {
             return Blocking::Context;
         }
+        // Setting a context's flags waits for its kernels.
+        if !self.is_quiet() {
+            return Blocking::Nothing;
+        }
+        if self.api.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS).is_ok() {
+            return Blocking::Context;
+        }
+
         let has_context =
             self.api.attributes(&[CONTEXT], address).is_ok_and(|[context]| context != 0);
         if has_context && self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok() {

@@ -16,6 +16,7 @@ use std::task::Poll;
 
 use self::mapping::{Mapping, Tally};
 use self::table::{Key, Table};
+use crate::backend::Life;
 use crate::error::Result;
 use crate::{Counts, Error, Gpus, Handle, Place, lock};
 
@@ -147,8 +148,15 @@ impl Gpus {
 
     /// Closes evicted and forgotten imports that are no longer in use. This can wait for the
     /// device, so it does not belong on a thread that delivers messages.
+    ///
+    /// A close that waits holds up the driver calls of every other thread too. So a context in which
+    /// the application's kernels are running is skipped, and `has_retired` stays true.
     pub fn reap(&self) {
-        self.imports.close_retired(|_| true);
+        let mut lives = lock(&self.imports.table).unused_lives();
+        lives.retain(Life::is_quiet);
+        if !lives.is_empty() {
+            self.imports.close_retired(|mapping| lives.contains(&mapping.life));
+        }
         self.imports.proofs.free_leftovers();
     }
 

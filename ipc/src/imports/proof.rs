@@ -55,8 +55,9 @@ impl Proofs {
     }
 
     pub fn free_leftovers(&self) {
-        let leftovers = mem::take(&mut *lock(&self.leftovers));
-        drop(leftovers);
+        let mut leftovers = mem::take(&mut *lock(&self.leftovers));
+        leftovers.retain(|memory| !memory.life.is_quiet());
+        lock(&self.leftovers).append(&mut leftovers);
     }
 }
 

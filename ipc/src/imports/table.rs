@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::ImportOptions;
 use super::mapping::{Mapping, Opened, Unfinished};
+use crate::backend::Life;
 use crate::driver::Span;
 use crate::handle::Form;
 use crate::{Handle, Place};
@@ -174,6 +175,17 @@ impl Table {
 
     pub fn has_retired(&self) -> bool {
         !self.retired.is_empty()
+    }
+
+    /// The contexts in which retired mappings could be closed.
+    pub fn unused_lives(&self) -> Vec<Life> {
+        let mut lives = Vec::new();
+        for (mapping, _) in &self.retired {
+            if Arc::strong_count(mapping) == 1 && !lives.contains(&mapping.life) {
+                lives.push(mapping.life.clone());
+            }
+        }
+        lives
     }
 
     /// Hands over the last references to the unused retired mappings that `wanted` picks.

@@ -169,14 +169,22 @@ unsafe impl Driver for SimDriver {
         })
     }
 
+    fn is_quiet(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.tick();
+        state.streams.is_quiet()
+    }
+
     fn make_copies_block(&self, address: u64) -> Blocking {
         let mut state = lock(&self.state);
         let Ok(ordinal) = state.begin_in_context(Call::MakeCopiesBlock) else {
             return Blocking::Nothing;
         };
         if !state.config.rocm {
-            state.cards[ordinal as usize].blocking = true;
-            return Blocking::Context;
+            let quiet = state.streams.is_quiet();
+            let card = &mut state.cards[ordinal as usize];
+            card.blocking |= quiet;
+            return if card.blocking { Blocking::Context } else { Blocking::Nothing };
         }
         match state.memory.regions.range_mut(..=address).next_back() {
             Some((_, region)) if region.kind == Kind::Device && region.span.holds(address, 1) => {

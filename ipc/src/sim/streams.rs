@@ -86,6 +86,11 @@ impl Streams {
         self.add(ordinal.into(), ordinal, Owner::App);
     }
 
+    /// Whether the application has nothing running. The library's copies never last.
+    pub fn is_quiet(&self) -> bool {
+        self.all.values().all(|line| line.owner != Owner::App || line.tasks.is_empty())
+    }
+
     fn is_spinning(&self, key: Option<u64>) -> bool {
         let lines = self.all.iter().filter(|(at, _)| key.is_none_or(|key| key == **at));
         lines.flat_map(|(_, line)| &line.tasks).any(|(task, _)| matches!(task, Task::Spin { .. }))

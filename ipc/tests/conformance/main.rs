@@ -60,6 +60,7 @@ suite! {
         lifetimes::everything_survives_a_reset,
         readiness::a_named_stream_is_waited_for,
         readiness::a_blocking_copy_that_returned_counts_as_ready,
-        readiness::a_spinning_kernel_gets_its_message,
+        readiness::a_spinning_kernel_gets_its_message alone,
+        readiness::setting_up_does_not_wait_for_other_streams alone,
     }
 }

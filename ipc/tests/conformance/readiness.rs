@@ -5,6 +5,7 @@ use std::time::Duration;
 use nearwire_ipc::app::Allocator;
 use nearwire_ipc::{Buffer, Copier, Side, Stream};
 
+use crate::peer::PEER;
 use crate::rig::{MIB, Rig, pattern};
 
 /// Returns whether there was anything to wait for.
@@ -60,32 +61,64 @@ pub fn a_blocking_copy_that_returned_counts_as_ready(rig: &mut Rig) {
     }
 }
 
+/// Whether `deliver` changes the sink's first byte while a kernel spins on it.
+fn arrives_in_time(rig: &mut Rig, sink: &Buffer, deliver: impl FnOnce(&mut Rig)) -> bool {
+    let old = !pattern(1, 1)[0];
+    rig.app.write(sink.address(), &[old]).unwrap();
+    rig.app.spin_while(sink.address(), old, Duration::from_secs(4)).unwrap();
+    wait_until_ready(rig, sink, None);
+    assert!(!wait_until_ready(rig, sink, None), "the same kernel was waited for twice");
+    deliver(rig);
+    rig.app.finish_spin().unwrap()
+}
+
 pub fn a_spinning_kernel_gets_its_message(rig: &mut Rig) {
     if rig.name.starts_with("hip") {
         return assert!(rig.app.spin_while(0, 0, Duration::ZERO).is_err());
     }
-    let peer = rig.peer();
-    let (message, sink) = (pattern(1, 1000), rig.filled(Allocator::Device, 2, 1000));
-    let mut sources = vec![None];
-    sources.extend(
-        rig.exportable().into_iter().map(|allocator| Some(peer.filled(allocator, 1, 1000))),
-    );
-    // First with nothing set up, then with the copy kernel loaded.
-    for _ in 0..2 {
-        for source in &sources {
-            rig.app.write(sink.address(), &[!message[0]]).unwrap();
-            rig.app.spin_while(sink.address(), !message[0], Duration::from_secs(5)).unwrap();
-            wait_until_ready(rig, &sink, None);
-            let import = source.map(|address| peer.import(rig, address, 1000));
-            let from = import.as_ref().map_or(Side::Host(message.as_ptr() as u64), |import| {
-                Side::Device(import.address())
-            });
-            rig.copy(&[(Side::of(&sink, 0), from, 1000)]);
-            assert!(
-                rig.app.finish_spin().unwrap(),
-                "the kernel timed out on {source:x?} of {sources:x?}"
-            );
+    let (peer, message) = (rig.peer(), pattern(1, 1000));
+    let sink = rig.filled(Allocator::Device, 2, 1000);
+    let upload = [(Side::of(&sink, 0), Side::Host(message.as_ptr() as u64), 1000)];
+    let mut late = Vec::new();
+    for state in ["new", "set up"] {
+        if !arrives_in_time(rig, &sink, |rig| rig.copy(&upload)) {
+            late.push(format!("host memory, copier {state}"));
         }
-        rig.copy(&[(Side::of(&sink, 500), Side::of(&sink, 0), 100)]);
+        for allocator in rig.exportable() {
+            let (address, mut import) = (peer.filled(allocator, 1, 1000), None);
+            if !arrives_in_time(rig, &sink, |rig| {
+                let from = import.insert(peer.import(rig, address, 1000)).address();
+                rig.copy(&[(Side::of(&sink, 0), Side::Device(from), 1000)]);
+            }) {
+                late.push(format!("opening {allocator}, copier {state}"));
+            }
+            if state == "set up"
+                && !arrives_in_time(rig, &sink, |rig| {
+                    drop(import);
+                    rig.gpus.forget_all(PEER);
+                    assert!(rig.gpus.has_retired());
+                    rig.copy(&upload);
+                })
+            {
+                late.push(format!("closing {allocator}"));
+            }
+        }
+        for _ in 0..10 {
+            wait_until_ready(rig, &sink, None);
+            rig.copy(&[(Side::of(&sink, 500), Side::of(&sink, 0), 100)]);
+        }
     }
+    assert!(late.is_empty(), "the kernel timed out: {late:?}");
+    rig.gpus.reap();
+    assert_eq!(rig.gpus.counts().imports, 0);
+}
+
+pub fn setting_up_does_not_wait_for_other_streams(rig: &mut Rig) {
+    let [to, from, busy] = [1, 2, 3].map(|seed| rig.filled(Allocator::Device, seed, 1000));
+    let stream = rig.app.create_stream().unwrap();
+    (0..30).for_each(|_| rig.app.slow_fill(stream, busy.address(), 1, 0).unwrap());
+    wait_until_ready(rig, &to, None);
+    rig.copy(&[(Side::of(&to, 0), Side::of(&from, 0), 1000)]);
+    assert!(wait_until_ready(rig, &busy, Some(stream)), "the copy waited for the stream");
+    assert_eq!(rig.read(&to), pattern(2, 1000));
 }
