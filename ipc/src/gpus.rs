@@ -9,7 +9,7 @@ use crate::driver::{Attributes, Context, Driver};
 use crate::error::Result;
 use crate::exports::Exports;
 use crate::imports::Imports;
-use crate::{Buffer, Error, Kind, Place, cuda};
+use crate::{Buffer, Error, Kind, Place, cuda, hip};
 
 /// The GPU drivers of a process, with its export table and its import table.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ impl Gpus {
 
     fn discover() -> Gpus {
         let (mut drivers, mut missing) = (Vec::new(), Vec::new());
-        for found in [cuda::driver()] {
+        for found in [cuda::driver(), hip::driver()] {
             match found {
                 Ok(driver) => drivers.push(driver),
                 Err(error) => missing.push(error.to_string()),
@@ -124,7 +124,7 @@ impl Gpus {
         Ok(buffer)
     }
 
-    /// Whether processes take turns on this GPU, as they do without MPS.
+    /// Whether processes take turns on this GPU, as they do on NVIDIA's without MPS.
     pub fn shares_by_time(&self, place: Place) -> bool {
         self.backend(place).map_or(true, |backend| backend.shares_by_time(place.ordinal))
     }

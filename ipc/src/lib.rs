@@ -27,6 +27,7 @@ mod error;
 mod exports;
 mod gpus;
 mod handle;
+mod hip;
 mod imports;
 mod memory;
 mod symbols;

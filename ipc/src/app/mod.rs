@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "calls GPU drivers")]
 
 mod cuda;
+mod hip;
 mod ledger;
 
 use std::fmt;
@@ -137,4 +138,9 @@ pub trait App: Send + Sync + fmt::Debug {
 /// Initialises CUDA, and creates no context until one is needed.
 pub fn cuda() -> Result<Arc<dyn App>> {
     Ok(Arc::new(cuda::CudaApp::start()?))
+}
+
+/// Loads and initialises HIP, unless the process has loaded a copy already.
+pub fn hip() -> Result<Arc<dyn App>> {
+    Ok(Arc::new(hip::HipApp::start()?))
 }

@@ -20,6 +20,8 @@ use crate::error::Result;
 const SMALL: u64 = 32 << 10;
 /// The longest copy for the kernel.
 const KERNEL_MAX: u64 = 4 << 20;
+/// The longest copy that is worth a launch of its own.
+const LONE_MAX: u64 = 256 << 10;
 /// This many waiting copies are launched without waiting for the launch before.
 const WINDOW: usize = 64;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
@@ -196,7 +198,8 @@ impl Starter<'_> {
         let suits = |op: &CopyOp| {
             matches!((op.to, op.from), (Side::Device(_), Side::Device(_))) && op.len <= KERNEL_MAX
         };
-        if !suits(&ops[0]) {
+        let is_lone = ops.len() == 1 && !self.queue.is_running();
+        if !suits(&ops[0]) || (is_lone && ops[0].len > LONE_MAX) {
             return self.plain(&ops[0]);
         }
         kernel.try_load(self.driver);

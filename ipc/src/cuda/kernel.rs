@@ -1,5 +1,6 @@
 //! The host side of the copy kernel in `copy.ptx`.
 
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,9 +13,11 @@ use crate::error::Result;
 use crate::symbols::output;
 use crate::{CopyOp, Stream};
 
-const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
+const PTX: &str = include_str!("copy.ptx");
 /// The length of the list in the kernel's parameter.
 const WINDOW: usize = 64;
+/// The same for the kernel's short twin, whose smaller parameter launches 0.4 µs sooner.
+const SHORT_WINDOW: u64 = 4;
 const THREADS: u32 = 512;
 /// Enough blocks to fill the largest GPUs. More would only queue up at the counter.
 const MAX_BLOCKS: u64 = 512;
@@ -36,19 +39,37 @@ pub(super) struct Kernel {
     context: u64,
     module: u64,
     function: u64,
+    short_function: u64,
     /// Pinned memory where each launch stores its number when it has finished.
     flag: u64,
     launches: u64,
 }
 
+/// Appends a second kernel that differs only in its name and the length of its list, and a zero.
+fn with_short_twin(ptx: &str) -> String {
+    let parameter = |copies: u64| format!("launch[{}]", 16 + 24 * copies);
+    let entry = &ptx[ptx.find(".visible .entry").unwrap_or(0)..];
+    let twin = entry
+        .replace("nearwire_copy", "nearwire_copy_few")
+        .replace(&parameter(WINDOW as u64), &parameter(SHORT_WINDOW));
+    format!("{ptx}{twin}\0")
+}
+
 impl Kernel {
     pub fn load(api: &'static Api) -> Result<Kernel> {
         let context = output(|context| api.cuCtxGetCurrent(context))?;
+        let text = with_short_twin(PTX);
         // SAFETY: the text ends with a zero.
-        let module = output(|module| unsafe { api.cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
-        let mut kernel = Kernel { api, context, module, function: 0, flag: 0, launches: 0 };
-        // SAFETY: the name ends with a zero.
-        unsafe { api.cuModuleGetFunction(&mut kernel.function, module, c"nearwire_copy".as_ptr()) }
+        let module =
+            output(|module| unsafe { api.cuModuleLoadData(module, text.as_ptr().cast()) })?;
+        let mut kernel =
+            Kernel { api, context, module, function: 0, short_function: 0, flag: 0, launches: 0 };
+        let find = |function, name: &CStr| {
+            // SAFETY: the name ends with a zero.
+            unsafe { api.cuModuleGetFunction(function, module, name.as_ptr()) }
+        };
+        find(&mut kernel.function, c"nearwire_copy")
+            .and(find(&mut kernel.short_function, c"nearwire_copy_few"))
             .and_then(|()| api.cuMemHostAlloc(&mut kernel.flag, 64, api::PIN_FLAGS))
             .inspect_err(|_| kernel.unload())?;
         // Relaxed: the first launch comes later on this thread.
@@ -117,12 +138,13 @@ impl CopyKernel for Kernel {
         }
         if let Some(most_columns) = MAX_BLOCKS.checked_div(count) {
             let columns = most_units.div_ceil(2 * u64::from(THREADS)).min(most_columns) as u32;
+            let function = if count <= SHORT_WINDOW { self.short_function } else { self.function };
             let arguments = [ptr::from_ref(&launch).cast()];
             // SAFETY: the argument has the layout that the kernel declares, and the driver copies
             // it. The caller keeps the ranges alive, and this context can reach them.
             unsafe {
                 self.api.cuLaunchKernel(
-                    self.function,
+                    function,
                     columns,
                     count as u32,
                     1,

@@ -6,30 +6,30 @@ use nearwire_ipc::app::Allocator;
 use crate::rig::{MIB, Rig};
 
 pub fn every_allocator_has_its_kind(rig: &mut Rig) {
-    let host = [0u8; 100];
+    let (host, mut exports) = ([0u8; 100], 0);
     assert_eq!(rig.gpus.classify(host.as_ptr() as u64, 100).unwrap().kind(), Kind::Host);
     for allocator in rig.allocators() {
         let whole = rig.filled(allocator, 1, 72_000);
         let inner = rig.gpus.classify(whole.address() + 4097, 1000).unwrap();
-        // HIP's attributes do not tell pool memory from other device memory.
-        let kind = if allocator == Allocator::Pool && !rig.is_cuda() {
-            whole.kind()
-        } else {
-            allocator.kind()
-        };
+        let kind = rig.kind_of(allocator);
+        let exportable = allocator.is_exportable() || kind == Kind::Device;
+        exports += u64::from(exportable);
         assert_eq!((whole.kind(), inner.kind()), (kind, kind));
         assert_eq!(inner.allocation(), whole.allocation(), "{allocator}");
         assert_eq!(inner.place(), Some(rig.place()), "{allocator}");
-        assert_eq!(inner.is_exportable(), allocator.is_exportable(), "{allocator}");
+        assert_eq!(inner.is_exportable(), exportable, "{allocator}");
         assert_eq!(rig.gpus.export(&inner).is_ok(), allocator.is_exportable(), "{allocator}");
     }
-    assert_eq!(rig.gpus.counts().exports, rig.exportable().len() as u64);
+    assert_eq!(rig.gpus.counts().exports, exports);
 }
 
 pub fn a_range_is_checked_against_its_allocation(rig: &mut Rig) {
     for allocator in rig.allocators() {
         let address = rig.app.alloc(allocator, 2 * MIB).unwrap();
-        assert_eq!(rig.gpus.classify(address + 2 * MIB - 1, 1).unwrap().kind(), allocator.kind());
+        assert_eq!(
+            rig.gpus.classify(address + 2 * MIB - 1, 1).unwrap().kind(),
+            rig.kind_of(allocator)
+        );
         for len in [2 * MIB, u64::MAX] {
             let too_long = rig.gpus.classify(address + 1, len);
             match allocator {
@@ -55,7 +55,10 @@ pub fn freed_memory_is_forgotten_and_its_id_never_returns(rig: &mut Rig) {
 
         let new = rig.filled(allocator, 2, 2 * MIB);
         assert_ne!(new.allocation(), old.allocation(), "{allocator}");
-        assert_eq!(rig.gpus.sweep(), Vec::from_iter(exported.then_some(old.allocation())));
+        assert_eq!(
+            rig.gpus.sweep(),
+            Vec::from_iter(old.is_exportable().then_some(old.allocation()))
+        );
         if exported {
             rig.gpus.export(&new).unwrap();
             assert_eq!(rig.gpus.release(new.address() + 5), [new.allocation()]);

@@ -51,7 +51,7 @@ pub fn a_range_may_span_many_pieces(rig: &mut Rig) {
             rig.download(sink.address() + offset, len) == whole[offset as usize..][..len as usize]
         );
     }
-    assert_eq!(rig.copier.routes().kernel, 3);
+    assert_eq!(rig.copier.routes().kernel, 1, "the kernel crosses pieces");
     peer.free(base);
     let freed = peer.sweep();
     assert_eq!(freed.len(), 11);

@@ -34,6 +34,10 @@ macro_rules! suite {
 suite! {
     sim: || nearwire_ipc::sim::SimDriver::builder().build();
     sim_rocm: || nearwire_ipc::sim::SimDriver::builder().rocm().build();
+    #[ignore = "needs ROCm's headers: run ipc/scripts/test-hip"]
+    hip5: || crate::rig::hip_stand_in(5);
+    #[ignore = "needs ROCm's headers: run ipc/scripts/test-hip"]
+    hip7: || crate::rig::hip_stand_in(7);
     #[ignore = "needs an NVIDIA GPU"]
     cuda: || nearwire_ipc::app::cuda().unwrap();
     => {

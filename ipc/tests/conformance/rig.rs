@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use nearwire_ipc::app::{Allocator, App};
-use nearwire_ipc::{Buffer, Copier, CopyOp, Error, Gpus, Place, Side};
+use nearwire_ipc::{Buffer, Copier, CopyOp, Error, Gpus, Kind, Place, Side};
 
 use crate::peer::{self, Peer};
 
@@ -47,6 +47,16 @@ pub fn run(name: &'static str, alone: bool, start: fn() -> Arc<dyn App>, case: f
     if role == "peer" { peer::serve(&rig) } else { case(&mut rig) }
 }
 
+/// Loads the stand-in that was built from one ROCm version's headers.
+pub fn hip_stand_in(major: u32) -> Arc<dyn App> {
+    let folder = env::var("HIP_TEST_DIR").expect("ipc/scripts/test-hip runs these tests");
+    // SAFETY: the stand-in has no initialisers.
+    let _library =
+        unsafe { libloading::Library::new(format!("{folder}/{major}/libamdhip64-stand-in.so")) }
+            .unwrap();
+    nearwire_ipc::app::hip().unwrap()
+}
+
 /// Bytes that differ by position and by seed.
 pub fn pattern(seed: u64, len: u64) -> Vec<u8> {
     (0..len)
@@ -66,6 +76,15 @@ impl Rig {
     /// Whether the driver has CUDA's kernels and routes.
     pub fn is_cuda(&self) -> bool {
         self.app.supports(Allocator::Vmm)
+    }
+
+    /// ROCm 5 does not tell pool memory from other device memory, until an export fails.
+    pub fn kind_of(&self, allocator: Allocator) -> Kind {
+        if allocator == Allocator::Pool && self.name.starts_with("hip5") {
+            Kind::Device
+        } else {
+            allocator.kind()
+        }
     }
 
     pub fn place(&self) -> Place {

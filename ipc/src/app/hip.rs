@@ -1,0 +1,243 @@
+//! An application on HIP. No code for AMD GPUs ships with the crate, so there are no kernels:
+//! `touch` and `slow_fill` use the runtime's copies and fills, and nothing can spin.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use libloading::Library;
+
+use super::ledger::Ledger;
+use super::{Allocator, App};
+use crate::error::Result;
+use crate::hip::api::Api;
+use crate::hip::layout::{ANY_DIRECTION, NON_BLOCKING, PIN_FLAGS};
+use crate::symbols::{functions, output};
+use crate::{Error, Gpus, Stream, hip, lock};
+
+functions! {
+    /// The functions that only an application calls.
+    AppApi {
+        safe hipInit(flags: u32);
+        raw hipDeviceGetName(name: *mut u8, len: u32, device: u32);
+        raw hipDeviceReset();
+        safe hipMemGetInfo(free: &mut u64, total: &mut u64);
+        safe hipHostMalloc(address: &mut u64, len: u64, flags: u32);
+        raw hipHostFree(address: u64);
+        safe hipMallocManaged(address: &mut u64, len: u64, flags: u32);
+        safe hipMallocAsync(address: &mut u64, len: u64, stream: u64);
+        safe hipFreeAsync(address: u64, stream: u64);
+        raw hipMemcpy(to: u64, from: u64, len: u64, direction: u32);
+        raw hipMemsetAsync(address: u64, byte: u32, len: u64, stream: u64);
+        safe hipStreamAddCallback(stream: u64, callback: extern "C" fn(u64, u32, u64), data: u64, flags: u32);
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct HipApp {
+    api: &'static Api,
+    own: AppApi,
+    count: u32,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    selected: u32,
+    /// Each GPU's streams. The first is for reads and writes.
+    streams: BTreeMap<u32, Vec<u64>>,
+    ledger: Ledger,
+}
+
+impl State {
+    fn check_stream(&self, stream: Stream) -> Result<()> {
+        let known = stream == Stream::DEFAULT || self.streams[&self.selected].contains(&stream.0);
+        known.then_some(()).ok_or_else(|| Error::new("the selected GPU has no such stream"))
+    }
+}
+
+extern "C" fn idle(_stream: u64, _status: u32, _data: u64) {
+    std::thread::sleep(Duration::from_millis(50));
+}
+
+fn lacks<T>(what: impl std::fmt::Display) -> Result<T> {
+    Err(Error::new(format!("the HIP application has no {what}")))
+}
+
+impl HipApp {
+    pub fn start() -> Result<HipApp> {
+        let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"];
+        // SAFETY: these are HIP, which an application may load.
+        let load = || names.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
+        let runtime = hip::runtime().or_else(|| load().and_then(|_loaded| hip::runtime()));
+        let runtime = runtime.ok_or_else(|| Error::new("no HIP: libamdhip64 cannot be loaded"))?;
+        // SAFETY: this is HIP, and it is never unloaded.
+        let own = unsafe { AppApi::load(&runtime.library) };
+        own.hipInit(0)?;
+        let count = output(|count| runtime.api.hipGetDeviceCount(count))?;
+        Ok(HipApp { api: &runtime.api, own, count, state: Mutex::default() })
+    }
+
+    /// Makes the selected GPU current, and returns the locked state and that GPU's first stream.
+    fn selected(&self) -> Result<(MutexGuard<'_, State>, u64)> {
+        let mut state = lock(&self.state);
+        let ordinal = state.selected;
+        self.api.hipSetDevice(ordinal)?;
+        let streams = state.streams.entry(ordinal).or_default();
+        if streams.is_empty() {
+            streams.push(output(|stream| self.api.hipStreamCreateWithFlags(stream, NON_BLOCKING))?);
+        }
+        let first = streams[0];
+        Ok((state, first))
+    }
+
+    /// # Safety
+    /// The end that is not `checked` must be `len` bytes of the caller's own.
+    unsafe fn copy_and_wait(&self, to: u64, from: u64, len: usize, checked: u64) -> Result<()> {
+        let (state, stream) = self.selected()?;
+        state.ledger.check(checked, len as u64)?;
+        // SAFETY: one end was checked, and the other is borrowed until the stream is done.
+        unsafe { self.api.hipMemcpyAsync(to, from, len as u64, ANY_DIRECTION, stream) }?;
+        Ok(self.api.hipStreamSynchronize(stream)?)
+    }
+}
+
+impl App for HipApp {
+    fn gpus(&self) -> Arc<Gpus> {
+        Gpus::system()
+    }
+
+    fn name(&self) -> String {
+        let mut name = [0; 128];
+        // SAFETY: the buffer is longer than stated.
+        let _ = unsafe {
+            self.own.hipDeviceGetName(name.as_mut_ptr(), 127, lock(&self.state).selected)
+        };
+        CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    fn gpu_count(&self) -> u32 {
+        self.count
+    }
+
+    fn select(&self, ordinal: u32) -> Result<()> {
+        self.api.hipSetDevice(ordinal)?;
+        lock(&self.state).selected = ordinal;
+        Ok(())
+    }
+
+    /// HIP has only a current device, which on a new thread is device 0.
+    fn current_context(&self) -> u64 {
+        output(|device| self.api.hipGetDevice(device)).map_or(0, u64::from)
+    }
+
+    fn supports(&self, allocator: Allocator) -> bool {
+        matches!(
+            allocator,
+            Allocator::Pinned | Allocator::Managed | Allocator::Device | Allocator::Pool
+        )
+    }
+
+    fn alloc(&self, allocator: Allocator, len: u64) -> Result<u64> {
+        let (mut state, stream) = self.selected()?;
+        let (mut address, len, ordinal) = (0, len.max(1), state.selected);
+        match allocator {
+            Allocator::Pinned => self.own.hipHostMalloc(&mut address, len, PIN_FLAGS),
+            Allocator::Managed => self.own.hipMallocManaged(&mut address, len, 1),
+            Allocator::Device => self.api.hipMalloc(&mut address, len),
+            Allocator::Pool => self.own.hipMallocAsync(&mut address, len, stream),
+            _ => return lacks(format_args!("{allocator} memory")),
+        }?;
+        self.api.hipStreamSynchronize(stream)?;
+        Ok(state.ledger.add(address, len, allocator, ordinal))
+    }
+
+    fn alloc_pieces(&self, _len: u64, _piece: u64) -> Result<u64> {
+        lacks("vmm memory")
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        let (mut state, stream) = self.selected()?;
+        match state.ledger.remove(address)?.allocator {
+            // SAFETY: it came from `hipHostMalloc`, and only its address was handed out.
+            Allocator::Pinned => unsafe { self.own.hipHostFree(address) },
+            Allocator::Pool => self.own.hipFreeAsync(address, stream),
+            _ => self.api.hipFree(address),
+        }?;
+        Ok(self.api.hipStreamSynchronize(stream)?)
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        let _state = self.selected()?;
+        output(|free| self.own.hipMemGetInfo(free, &mut 0))
+    }
+
+    unsafe fn reset(&self) -> Result<()> {
+        let (mut state, _) = self.selected()?;
+        let ordinal = state.selected;
+        state.streams.remove(&ordinal);
+        state.ledger.forget_gpu(ordinal);
+        // SAFETY: the caller promises that nothing of that GPU's is in use.
+        Ok(unsafe { self.own.hipDeviceReset() }?)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the source is the caller's slice.
+        unsafe { self.copy_and_wait(address, bytes.as_ptr() as u64, bytes.len(), address) }
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the destination is the caller's slice.
+        unsafe { self.copy_and_wait(bytes.as_mut_ptr() as u64, address, bytes.len(), address) }
+    }
+
+    fn write_plain(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let ((state, _), len) = (self.selected()?, bytes.len() as u64);
+        state.ledger.check(address, len)?;
+        // SAFETY: the destination was checked, and the call is done with the slice when it returns.
+        Ok(unsafe { self.own.hipMemcpy(address, bytes.as_ptr() as u64, len, ANY_DIRECTION) }?)
+    }
+
+    fn copy_plain(&self, to: u64, from: u64, len: u64) -> Result<()> {
+        let (state, _) = self.selected()?;
+        state.ledger.check(to, len).and(state.ledger.check(from, len))?;
+        // SAFETY: both ends were checked.
+        Ok(unsafe { self.own.hipMemcpy(to, from, len, ANY_DIRECTION) }?)
+    }
+
+    fn touch(&self, address: u64) -> Result<()> {
+        let mut byte = [0];
+        self.read(address, &mut byte)?;
+        self.write(address, &[byte[0].wrapping_add(1)])
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let (mut state, _) = self.selected()?;
+        let stream = output(|stream| self.api.hipStreamCreateWithFlags(stream, NON_BLOCKING))?;
+        let ordinal = state.selected;
+        state.streams.entry(ordinal).or_default().push(stream);
+        Ok(Stream(stream))
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.selected()?.0.check_stream(stream)?;
+        Ok(self.api.hipStreamSynchronize(stream.0)?)
+    }
+
+    fn slow_fill(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        let (state, _) = self.selected()?;
+        state.check_stream(stream).and(state.ledger.check(address, len))?;
+        self.own.hipStreamAddCallback(stream.0, idle, 0, 0)?;
+        // SAFETY: the range was checked.
+        Ok(unsafe { self.own.hipMemsetAsync(address, byte.into(), len, stream.0) }?)
+    }
+
+    fn spin_while(&self, _address: u64, _byte: u8, _limit: Duration) -> Result<()> {
+        lacks("spinning kernel")
+    }
+
+    fn finish_spin(&self) -> Result<bool> {
+        lacks("spinning kernel")
+    }
+}

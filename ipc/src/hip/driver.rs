@@ -1,0 +1,267 @@
+//! The [`Driver`] over HIP: legacy handles and plain copies. A context is a device's ordinal plus
+//! one.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustc_hash::FxHashMap;
+
+use super::api::Api;
+use super::layout::{self, IpcHandle, PointerAttributes};
+use super::{Runtime, runtime};
+use crate::driver::{Attributes, Blocking, Context, Driver, Event, Opaque, Span};
+use crate::error::Result;
+use crate::symbols::{Failure, has_finished};
+use crate::{CopyOp, Error, GpuId, Kind, Side, Stream, lock};
+
+/// Ids that are made up start here, far above HIP's own.
+const MADE_UP_IDS: u64 = 1 << 59;
+
+#[derive(Debug, Default)]
+pub(super) struct Hip {
+    witnesses: Mutex<FxHashMap<Context, Witness>>,
+    counter: AtomicU64,
+}
+
+/// HIP does not tell when a device was reset, but a small allocation of ours then vanishes.
+#[derive(Clone, Copy, Debug)]
+struct Witness {
+    epoch: u64,
+    /// Its address and id, if it could be made.
+    allocation: Option<(u64, u64)>,
+}
+
+fn loaded() -> Result<&'static Runtime> {
+    runtime()
+        .ok_or_else(|| Error::new("HIP, not in use: the application has not loaded libamdhip64"))
+}
+
+fn call(call: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<()> {
+    Ok(loaded()?.call(call)?)
+}
+
+fn get<T: Default>(get: impl FnOnce(&Api, &mut T) -> Result<(), Failure>) -> Result<T> {
+    let mut value = T::default();
+    call(|api| get(api, &mut value)).map(|()| value)
+}
+
+fn ordinal_of(context: Context) -> u32 {
+    (context.0 as u32).wrapping_sub(1)
+}
+
+impl Hip {
+    fn fresh_number(&self) -> u64 {
+        // Relaxed: only uniqueness matters.
+        self.counter.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+impl Witness {
+    fn is_alive(&self, runtime: &Runtime) -> bool {
+        self.allocation
+            .is_none_or(|(address, id)| runtime.attribute(layout::BUFFER_ID, address) == Some(id))
+    }
+}
+
+// SAFETY: every answer is the runtime's own, and a memory type that is not known to be host memory
+// is taken for device memory.
+unsafe impl Driver for Hip {
+    fn describe(&self) -> String {
+        let version = match loaded() {
+            Ok(runtime) => runtime.version,
+            Err(error) => return error.to_string(),
+        };
+        let name = format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100);
+        match get(Api::hipGetDeviceCount) {
+            Ok(1) => format!("{name} with 1 GPU"),
+            Ok(count) => format!("{name} with {count} GPUs"),
+            Err(error) => format!("{name}, not in use: {error}"),
+        }
+    }
+
+    fn query(&self, address: u64) -> Result<Option<Attributes>> {
+        let Some(runtime) = runtime() else { return Ok(None) };
+        let mut found = PointerAttributes::default();
+        match runtime.call(|api| api.hipPointerGetAttributes(&mut found, address)) {
+            Ok(()) if Some(found.memory_type) != runtime.types.unregistered => {}
+            // ROCm 5 calls host memory an invalid value. The other codes mean that there is no GPU.
+            Ok(()) | Err(Failure { code: 1 | 3 | 4 | 35 | 100 | 101, .. }) => return Ok(None),
+            Err(failure) => return Err(failure.into()),
+        }
+        let mut kind = match found.memory_type {
+            memory if memory == runtime.types.managed || found.is_managed != 0 => Kind::Managed,
+            memory if memory == runtime.types.host => Kind::Pinned,
+            _ => Kind::Device,
+        };
+        let mut range = Span::default();
+        let asked = runtime
+            .call(|api| api.hipMemGetAddressRange(&mut range.start, &mut range.len, address));
+        let bounded = asked.is_ok() && range.holds(address, 1);
+        let id = runtime.attribute(layout::BUFFER_ID, address);
+        // Only newer versions answer these two. On older ones the export fails instead.
+        let ask = |name| (kind == Kind::Device).then(|| runtime.attribute(name, address)).flatten();
+        let (pool, legacy) = (ask(layout::POOL).unwrap_or(0), ask(layout::IS_LEGACY_CAPABLE));
+        if pool != 0 {
+            kind = Kind::Pool;
+        }
+        let extent = if bounded { range } else { Span { start: address, len: u64::MAX - address } };
+        Ok(Some(Attributes {
+            kind,
+            // Without an id, a mapping of freed memory could pass for one of its successor.
+            exportable: kind == Kind::Device && bounded && id.is_some() && legacy != Some(0),
+            context: Context(0),
+            ordinal: found.device.max(0) as u32,
+            id: id.unwrap_or_else(|| MADE_UP_IDS + self.fresh_number()),
+            extent,
+            reservation: extent,
+            pool,
+        }))
+    }
+
+    fn devices(&self) -> Result<Vec<GpuId>> {
+        let identify = |device| {
+            // Some cards have no serial number and so share a UUID; their bus addresses differ.
+            let uuid = get(|api, uuid| api.hipDeviceGetUuid(uuid, device)).unwrap_or_default();
+            // SAFETY: the buffer is as long as stated.
+            let bus = get(|api, bus: &mut [u8; 16]| unsafe {
+                api.hipDeviceGetPCIBusId(bus.as_mut_ptr(), 16, device)
+            })?;
+            Ok(GpuId(std::array::from_fn(|at| uuid[at] ^ bus[at])))
+        };
+        (0..get(Api::hipGetDeviceCount)?).map(identify).collect()
+    }
+
+    fn primary_context(&self, ordinal: u32) -> Result<Context> {
+        let (runtime, context) = (loaded()?, Context(u64::from(ordinal) + 1));
+        let mut witnesses = lock(&self.witnesses);
+        if !witnesses.get(&context).is_some_and(|witness| witness.is_alive(runtime)) {
+            let previous = self.enter(context)?;
+            let address = self.alloc(1).ok();
+            self.leave(previous);
+            let allocation = address.and_then(|address| {
+                Some((address, runtime.attribute(layout::BUFFER_ID, address)?))
+            });
+            witnesses.insert(context, Witness { epoch: self.fresh_number(), allocation });
+        }
+        Ok(context)
+    }
+
+    fn epoch(&self, context: Context) -> Option<u64> {
+        let witness = *lock(&self.witnesses).get(&context)?;
+        witness.is_alive(runtime()?).then_some(witness.epoch)
+    }
+
+    fn shares_by_time(&self, _ordinal: u32) -> bool {
+        // An AMD GPU runs the queues of several processes at once.
+        false
+    }
+
+    fn can_reach(&self, ordinal: u32, peer: u32) -> Result<bool> {
+        Ok(get(|api, can| api.hipDeviceCanAccessPeer(can, ordinal, peer))? != 0)
+    }
+
+    fn enter(&self, context: Context) -> Result<Context> {
+        let previous = get(Api::hipGetDevice)?;
+        if previous != ordinal_of(context) {
+            call(|api| api.hipSetDevice(ordinal_of(context)))?;
+        }
+        Ok(Context(u64::from(previous) + 1))
+    }
+
+    fn leave(&self, previous: Context) {
+        let _ = call(|api| api.hipSetDevice(ordinal_of(previous)));
+    }
+
+    fn enable_peer(&self, peer: Context) -> Result<()> {
+        match call(|api| api.hipDeviceEnablePeerAccess(ordinal_of(peer), 0)) {
+            Err(error) if error.code() == Some(layout::PEER_ALREADY_ENABLED) => Ok(()),
+            answer => answer,
+        }
+    }
+
+    fn alloc(&self, len: u64) -> Result<u64> {
+        get(|api, address| api.hipMalloc(address, len))
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        call(|api| api.hipFree(address))
+    }
+
+    unsafe fn pin(&self, span: Span) -> Result<()> {
+        // SAFETY: the caller keeps the range mapped.
+        call(|api| unsafe { api.hipHostRegister(span.start, span.len, layout::PIN_FLAGS) })
+    }
+
+    fn unpin(&self, address: u64) -> Result<()> {
+        call(|api| api.hipHostUnregister(address))
+    }
+
+    fn make_copies_block(&self, address: u64) -> Blocking {
+        let set = call(|api| api.hipPointerSetAttribute(&1, layout::SYNC_MEMOPS, address));
+        set.map_or(Blocking::Nothing, |()| Blocking::Allocation)
+    }
+
+    fn export_legacy(&self, address: u64) -> Result<Opaque> {
+        let mut handle = IpcHandle([0; 64]);
+        call(|api| api.hipIpcGetMemHandle(&mut handle, address)).map(|()| handle.0)
+    }
+
+    fn open_legacy(&self, handle: &Opaque) -> Result<u64> {
+        let open =
+            |flag| get(|api, address| api.hipIpcOpenMemHandle(address, IpcHandle(*handle), flag));
+        // The one flag changed its value along the way, and a version may refuse the other.
+        let [old, new] = layout::ENABLE_PEER_ACCESS;
+        open(new).or_else(|error| if error.code() == Some(1) { open(old) } else { Err(error) })
+    }
+
+    fn close_legacy(&self, address: u64) -> Result<()> {
+        call(|api| api.hipIpcCloseMemHandle(address))
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        get(|api, stream| api.hipStreamCreateWithFlags(stream, layout::NON_BLOCKING)).map(Stream)
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        call(|api| api.hipStreamDestroy(stream.0))
+    }
+
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        has_finished(loaded()?.call(|api| api.hipStreamQuery(stream.0)))
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        call(|api| api.hipStreamSynchronize(stream.0))
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        get(|api, event| api.hipEventCreateWithFlags(event, layout::NO_TIMING)).map(Event)
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        call(|api| api.hipEventDestroy(event.0))
+    }
+
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        call(|api| api.hipEventRecord(event.0, stream.0))
+    }
+
+    fn has_fired(&self, event: Event) -> Result<bool> {
+        has_finished(loaded()?.call(|api| api.hipEventQuery(event.0)))
+    }
+
+    unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {
+        // HIP takes an address that it does not know for host memory, whatever direction is named,
+        // and would crash on a freed device pointer.
+        for side in [copy.to, copy.from] {
+            if let Side::Device(address) = side {
+                get(|api, start| api.hipMemGetAddressRange(start, &mut 0, address))?;
+            }
+        }
+        let (to, from) = (copy.to.address(), copy.from.address());
+        // SAFETY: the caller vouches for both ends.
+        call(|api| unsafe {
+            api.hipMemcpyAsync(to, from, copy.len, layout::ANY_DIRECTION, stream.0)
+        })
+    }
+}
