@@ -67,6 +67,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let alloc = |allocator, len| gpus.classify(app.alloc(allocator, len)?, len);
     let (a, b) = (alloc(Allocator::Device, 64 * MIB)?, alloc(Allocator::Device, 64 * MIB)?);
     let (up, down) = (alloc(Allocator::Pinned, 64 * MIB)?, alloc(Allocator::Pinned, 64 * MIB)?);
+    let managed = alloc(Allocator::Managed, MIB)?;
     let mut bytes = vec![1u8; 64 << 20];
     let host = Buffer::host(bytes.as_mut_ptr() as u64, 64 * MIB);
     let mut copier = Copier::new(gpus.clone());
@@ -115,11 +116,20 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("import again: {:.0} ns", nanoseconds(import));
     }
 
-    for (name, pair) in
-        [("device to device", (a, b)), ("pinned to device", (a, up)), ("device to host", (host, b))]
-    {
+    for (name, pair) in [
+        ("device to device", (a, b)),
+        ("pinned to device", (a, up)),
+        ("device to pinned", (down, b)),
+        ("pinned to managed", (managed, up)),
+        ("managed to pinned", (down, managed)),
+    ] {
         let mut line = format!("{name}, two processes in turn (µs):");
         for len in [1, 2, 7, 8, 4096, 24_577, 32_767, 32_768, MIB] {
+            if pair.0 == managed || pair.1 == managed {
+                // Keeps the pages on the GPU, as after a kernel.
+                copy(&mut copier, &[(managed, a)], 1, MIB);
+                app.touch(managed.address())?;
+            }
             let round = median(|| {
                 let start = Instant::now();
                 // Relaxed: the word orders turns, and guards no memory.

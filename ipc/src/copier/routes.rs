@@ -123,7 +123,9 @@ impl Starter<'_> {
     /// A small plain copy to the device makes a shared GPU change process. One of two rows, with a
     /// gap between them in the source, does not.
     fn by_rows(&mut self, op: &CopyOp) -> usize {
-        let (Side::Device(to), 2..SMALL) = (op.to, op.len) else { return self.plain(op) };
+        let (Side::Device(to), 2..SMALL) = (op.to, op.len) else {
+            return self.plain(op);
+        };
         if !self.scratch.is_available(self.life) {
             return self.plain(op);
         }

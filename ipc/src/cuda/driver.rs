@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::api::attribute::*;
+use super::api::attribute::{CONTEXT, SYNC_MEMOPS};
 use super::api::{
     self, Access, Api, Copy2d, CopyAttributes, IpcHandle, Location, Properties, Rows,
 };
@@ -13,7 +13,7 @@ use super::kernel::Kernel;
 use crate::driver::{Attributes, Blocking, Context, CopyKernel, Driver, Event, Opaque, Span};
 use crate::error::Result;
 use crate::symbols::{Failure, NOT_FOUND, has_finished, output};
-use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
+use crate::{CopyOp, GpuId, Side, Stream, lock};
 
 const MPS_ENABLED: u32 = 133;
 const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
@@ -23,21 +23,6 @@ const RELEASE_THRESHOLD: u32 = 4;
 const QUIET_WITHIN: Duration = Duration::from_millis(3);
 /// The longest list for one batched copy.
 const MAX_LIST: usize = 64;
-
-const ALL: [u32; 12] = [
-    MEMORY_TYPE,
-    IS_MANAGED,
-    IS_LEGACY_CAPABLE,
-    HANDLE_TYPES,
-    CONTEXT,
-    ORDINAL,
-    BUFFER_ID,
-    RANGE_START,
-    RANGE_SIZE,
-    POOL,
-    MAPPING_START,
-    MAPPING_SIZE,
-];
 
 #[derive(Debug)]
 pub(super) struct Cuda {
@@ -49,16 +34,6 @@ pub(super) struct Cuda {
 impl Cuda {
     pub fn new(api: &'static Api) -> Cuda {
         Cuda { api, pools: Mutex::default() }
-    }
-
-    /// Asks a driver that does not know the newest attributes. Without the bounds of its pieces,
-    /// VMM memory passes for one allocation that cannot be exported.
-    #[cold]
-    fn query_older(&self, address: u64) -> Result<[u64; 12], Failure> {
-        let mut values = [0; 12];
-        let known: [u32; 10] = std::array::from_fn(|at| ALL[at]);
-        values[..10].copy_from_slice(&self.api.attributes(&known, address)?);
-        Ok(values)
     }
 }
 
@@ -84,45 +59,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn query(&self, address: u64) -> Result<Option<Attributes>> {
-        let values = match self.api.attributes(&ALL, address) {
-            Err(Failure { code: 1, .. }) => self.query_older(address),
-            values => values,
-        };
-        let [
-            memory,
-            managed,
-            legacy,
-            handles,
-            context,
-            ordinal,
-            id,
-            start,
-            len,
-            pool,
-            piece,
-            piece_len,
-        ] = match values {
-            Ok([0, ..]) => return Ok(None),
-            Ok(values) => values,
-            // The driver is not running, or could not start, so there is no GPU memory.
-            Err(Failure { code: 3 | 4 | 34 | 35 | 100 | 802..=804, .. }) => return Ok(None),
-            Err(failure) => return Err(failure.into()),
-        };
-        let reservation = Span { start, len };
-        let on_gpu = memory as u32 == api::DEVICE;
-        let by_descriptor = on_gpu && handles as u32 & POSIX_DESCRIPTOR != 0;
-        let (kind, exportable, extent) = match () {
-            () if managed != 0 => (Kind::Managed, false, reservation),
-            () if pool != 0 => (Kind::Pool, by_descriptor, reservation),
-            () if context == 0 && piece_len == 0 => (Kind::Vmm, false, reservation),
-            () if context == 0 => (Kind::Vmm, by_descriptor, Span { start: piece, len: piece_len }),
-            () if on_gpu => (Kind::Device, legacy != 0, reservation),
-            () => (Kind::Pinned, false, reservation),
-        };
-        // Memory that is located on the host may belong to no GPU.
-        let ordinal = (ordinal as i32).max(0) as u32;
-        let context = Context(context);
-        Ok(Some(Attributes { kind, exportable, context, ordinal, id, extent, reservation, pool }))
+        self.api.query(address)
     }
 
     fn devices(&self) -> Result<Vec<GpuId>> {
@@ -441,34 +378,5 @@ unsafe impl Driver for Cuda {
 
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {
         Ok(Box::new(Kernel::load(self.api)?))
-    }
-}
-
-impl Api {
-    /// Maps pieces one after another in a fresh range. A failure leaves nothing behind.
-    pub(crate) fn map_pieces(&self, pieces: &[(u64, u64)], ordinal: u32) -> Result<u64> {
-        let total = pieces.iter().map(|(_, len)| len).sum();
-        let start = output(|start| self.cuMemAddressReserve(start, total, 0, 0, 0))?;
-        let mut mapped = 0;
-        let outcome = pieces
-            .iter()
-            .try_for_each(|&(piece, len)| {
-                self.cuMemMap(start + mapped, len, 0, piece, 0).map(|()| mapped += len)
-            })
-            // SAFETY: the list has one entry.
-            .and_then(|()| unsafe {
-                self.cuMemSetAccess(start, total, &Access(Location::gpu(ordinal), READ_WRITE), 1)
-            });
-        if let Err(failure) = outcome {
-            let _ = self.cuMemUnmap(start, mapped);
-            let _ = self.cuMemAddressFree(start, total);
-            return Err(failure.into());
-        }
-        Ok(start)
-    }
-
-    pub(crate) fn unmap_pieces(&self, span: Span) -> Result<()> {
-        self.cuMemUnmap(span.start, span.len)?;
-        Ok(self.cuMemAddressFree(span.start, span.len)?)
     }
 }

@@ -4,6 +4,8 @@
 pub(crate) mod api;
 mod driver;
 mod kernel;
+mod query;
+mod vmm;
 
 use std::sync::{Arc, OnceLock};
 

@@ -1,60 +1,19 @@
 //! The simulator as the library sees it.
 
-use std::collections::VecDeque;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use super::faults::Call;
 use super::memory::Owner;
-use super::state::{State, context_of};
-use super::streams::{Mark, Task};
+use super::state::context_of;
+use super::work::{Kernel, ends};
 use super::{PeerAccess, SimDriver};
 use crate::driver::{
     Attributes, Blocking, Context, CopyKernel, Driver, Event, Opaque, Patience, Span,
 };
 use crate::error::Result;
 use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
-
-impl State {
-    fn stream_key(&mut self, call: Call, stream: Stream) -> Result<u64> {
-        self.streams.key(stream, self.current_ordinal()).ok_or_else(|| self.misuse(call))
-    }
-
-    /// Queues copies that take the time of one.
-    fn enqueue(
-        &mut self,
-        call: Call,
-        stream: Stream,
-        copies: impl Iterator<Item = (Side, Side, u64)> + Clone,
-    ) -> Result<Mark> {
-        self.begin_in_context(call)?;
-        let key = self.stream_key(call, stream)?;
-        for (side, len) in copies.clone().flat_map(|(to, from, len)| [(to, len), (from, len)]) {
-            if self.locate(side, len).is_none() {
-                self.misuses += usize::from(matches!(side, Side::Host(_) | Side::Pinned(_)));
-                return Err(self.error(call, 1));
-            }
-        }
-        let mut polls = self.config.lateness;
-        for (to, from, len) in copies {
-            self.streams.push(key, Task::Copy { to, from, len }, std::mem::take(&mut polls));
-        }
-        Ok(self.streams.mark(key))
-    }
-
-    /// Lets time pass, and answers a query.
-    fn poll(&mut self, call: Call, mark: Option<Mark>) -> Result<bool> {
-        self.tick();
-        let passed = mark.is_none_or(|mark| self.streams.has_passed(mark));
-        self.sticky.map_or(Ok(passed), |code| Err(self.error(call, code)))
-    }
-}
-
-fn ends(copy: &CopyOp) -> (Side, Side, u64) {
-    (copy.to, copy.from, copy.len)
-}
 
 // SAFETY: device addresses are all in the arena, which `query` knows, and a task counts as finished
 // only after its bytes have moved or it has been dropped.
@@ -353,42 +312,6 @@ unsafe impl Driver for SimDriver {
         let ordinal = state.begin_in_context(Call::LoadKernel)?;
         let sim = self.this.upgrade().ok_or_else(|| state.error(Call::LoadKernel, 4))?;
         state.cards[ordinal as usize].kernels += 1;
-        Ok(Box::new(Kernel { sim, ordinal, running: VecDeque::new(), finished: 0 }))
-    }
-}
-
-#[derive(Debug)]
-struct Kernel {
-    sim: Arc<SimDriver>,
-    ordinal: u32,
-    running: VecDeque<Mark>,
-    finished: u64,
-}
-
-impl CopyKernel for Kernel {
-    unsafe fn launch(&mut self, stream: Stream, copies: &[CopyOp]) -> Result<usize> {
-        self.running.push_back(lock(&self.sim.state).enqueue(
-            Call::Launch,
-            stream,
-            copies.iter().map(ends),
-        )?);
-        Ok(copies.len())
-    }
-
-    fn finished(&mut self) -> u64 {
-        let mut state = lock(&self.sim.state);
-        state.tick();
-        while self.running.pop_front_if(|mark| state.streams.has_passed(*mark)).is_some() {
-            self.finished += 1;
-        }
-        self.finished
-    }
-
-    fn unload(&mut self) {
-        let mut state = self.sim.after_kernels();
-        match state.cards[self.ordinal as usize].kernels.checked_sub(1) {
-            Some(left) => state.cards[self.ordinal as usize].kernels = left,
-            None => state.misuses += 1,
-        }
+        Ok(Box::new(Kernel::new(sim, ordinal)))
     }
 }

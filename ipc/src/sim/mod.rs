@@ -27,6 +27,7 @@ mod memory;
 mod sharing;
 mod state;
 mod streams;
+mod work;
 
 use std::sync::{Arc, Mutex, Weak};
 
