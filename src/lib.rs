@@ -1,1 +1,66 @@
-//! nearwire.
+//! Moves any host or GPU buffer between processes on one Linux machine.
+//!
+//! Hand an [`Endpoint`] a buffer, and it arrives by the fastest [`Rung`] that is valid for the
+//! two buffers. A fast path that fails costs time, never the message.
+//!
+//! ```
+//! use nearwire::{Endpoint, from, to};
+//!
+//! # fn main() -> nearwire::Result<()> {
+//! // Each rank is usually a process that calls `Endpoint::join()` under `nearwire run`.
+//! let job = format!("doc-{}", std::process::id());
+//! std::thread::scope(|threads| {
+//!     let sender = threads.spawn(|| {
+//!         Endpoint::join_job(&job, 0, 2)?.send(&[1.5_f64, 2.5], to(1).tag(7))
+//!     });
+//!     let mut values = [0.0_f64; 2];
+//!     let status = Endpoint::join_job(&job, 1, 2)?.recv(&mut values, from(0).tag(7))?;
+//!     assert_eq!((values, status.len()), ([1.5, 2.5], 16));
+//!     sender.join().expect("the sender panicked").map(drop)
+//! })
+//! # }
+//! ```
+//!
+//! - [`Endpoint`] has tagged messages, with MPI's point-to-point rules.
+//! - [`SharedEndpoint`] is the same for many threads.
+//! - [`link::Link`] is the layer below, for embedders who do their own matching: records, put
+//!   and get.
+
+mod address;
+mod buffer;
+mod builder;
+mod counters;
+mod error;
+mod gpu;
+mod guard;
+pub mod link;
+mod service;
+mod settings;
+mod tagged;
+
+pub use address::Address;
+pub use buffer::{Buffer, BufferMut, OwnedBuffer, RawBuffer};
+pub use builder::Builder;
+pub use bytemuck::Pod;
+pub use counters::{Counters, Refusal};
+pub use error::{Error, ErrorKind, Result};
+pub use gpu::DeviceBuffer;
+pub use nearwire_fallback::{Rung, Why};
+#[cfg(feature = "cudarc")]
+pub use nearwire_ipc::cudarc;
+pub use settings::Setting;
+pub use tagged::{
+    Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from, from_any,
+    to,
+};
+
+/// Stand-ins for a GPU and for the machine, to test with. See [`Builder::simulated_gpu`].
+#[cfg(feature = "sim")]
+pub mod sim {
+    pub use nearwire_ipc::app::{Allocator, App};
+    pub use nearwire_ipc::sim::*;
+    pub use nearwire_shm::sim::{Machine, Process};
+}
+
+/// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
+pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;

@@ -46,12 +46,7 @@ fn a_command_that_cannot_start_is_named_once() {
         ended.stderr,
         "nearwire: cannot start \"no-such-program\" as rank 0: command not found\n"
     );
-    assert_eq!(
-        Running::start(launcher().args(["-n", "3", "/"]))
-            .finish()
-            .status,
-        126
-    );
+    assert_eq!(Running::start(launcher().args(["-n", "3", "/"])).finish().status, 126);
 }
 
 #[test]
@@ -79,24 +74,15 @@ fn ranks_are_bound_only_when_they_fit() {
         let mut command = launcher();
         command.args(["-n", &ranks.to_string()]).args(flags);
         command.args(["grep", "Cpus_allowed_list", "/proc/self/status"]);
-        Running::start(&mut command)
-            .finish()
-            .sorted_lines()
-            .into_iter()
-            .collect()
+        Running::start(&mut command).finish().sorted_lines().into_iter().collect()
     };
     let count = rustix::thread::sched_getaffinity(None).unwrap().count();
     let bound = cpus(count, &[]);
     assert_eq!(bound.len(), count as usize);
-    assert!(
-        bound.iter().all(|list| !list.contains([',', '-'])),
-        "{bound:?}"
-    );
+    assert!(bound.iter().all(|list| !list.contains([',', '-'])), "{bound:?}");
 
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let ours = status
-        .lines()
-        .filter(|line| line.starts_with("Cpus_allowed_list"));
+    let ours = status.lines().filter(|line| line.starts_with("Cpus_allowed_list"));
     let ours: HashSet<_> = ours.map(str::to_owned).collect();
     assert_eq!(cpus(count, &["--no-bind"]), ours);
     assert_eq!(cpus(count + 1, &[]), ours);
@@ -110,29 +96,19 @@ fn the_descriptor_limit_is_raised_or_explained() {
     assert_eq!(ended.stdout, b"500\n");
     let ended = shell("ulimit -n 100; exec \"$0\" run -n 200 true").finish();
     assert_eq!(ended.status, 1);
-    assert!(
-        ended.stderr.contains("hard limit is 100"),
-        "{}",
-        ended.stderr
-    );
+    assert!(ended.stderr.contains("hard limit is 100"), "{}", ended.stderr);
 }
 
 #[test]
 fn lines_written_in_pieces_stay_whole() {
     let script = "r=$NEARWIRE_RANK; for i in $(seq 300); do printf $r; printf $r; echo $r; done";
-    let expected = ["000", "111", "222", "333"]
-        .map(|line| vec![line; 300])
-        .concat();
+    let expected = ["000", "111", "222", "333"].map(|line| vec![line; 300]).concat();
     assert_eq!(ranks(4, script).finish().sorted_lines(), expected);
 }
 
 #[test]
 fn lines_longer_than_any_buffer_stay_whole() {
-    let ended = ranks(
-        3,
-        "head -c 500000 /dev/zero | tr '\\0' $NEARWIRE_RANK; echo",
-    )
-    .finish();
+    let ended = ranks(3, "head -c 500000 /dev/zero | tr '\\0' $NEARWIRE_RANK; echo").finish();
     assert!(ended.sorted_lines() == ["0", "1", "2"].map(|digit| digit.repeat(500_000)));
 }
 
@@ -146,9 +122,8 @@ fn unfinished_last_lines_survive_apart() {
 
 #[test]
 fn binary_input_passes_through_rank_zero_alone() {
-    let bytes: Vec<u8> = (0..1_000_003u32)
-        .map(|i| (i.wrapping_mul(2_654_435_761) >> 13) as u8)
-        .collect();
+    let bytes: Vec<u8> =
+        (0..1_000_003u32).map(|i| (i.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
     let mut job = ranks(3, "cat; echo done >&2");
     let (mut stdin, input) = (job.stdin(), bytes.clone());
     std::thread::spawn(move || stdin.write_all(&input));
@@ -170,10 +145,7 @@ fn a_terminal_feeds_rank_zero_and_interrupts_all() {
     let master =
         pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
     pty::unlockpt(&master).unwrap();
-    let name = pty::ptsname(&master, Vec::new())
-        .unwrap()
-        .into_string()
-        .unwrap();
+    let name = pty::ptsname(&master, Vec::new()).unwrap().into_string().unwrap();
     let script = "trap 'echo interrupted; exit 0' INT; test -t 0 && read word; echo ready $word; while :; do sleep 0.1; done";
     // A session leader that opens a terminal makes it its controlling one.
     let mut command = support::command("setsid");
@@ -191,19 +163,13 @@ fn a_terminal_feeds_rank_zero_and_interrupts_all() {
     master.write_all(b"typed\n").unwrap();
     job.wait_for("ready", 2);
     master.write_all(b"\x03").unwrap();
-    assert_eq!(
-        job.finish().sorted_lines(),
-        ["interrupted", "interrupted", "ready", "ready typed"]
-    );
+    assert_eq!(job.finish().sorted_lines(), ["interrupted", "interrupted", "ready", "ready typed"]);
 }
 
 #[test]
 fn a_closed_output_ends_the_job_quietly() {
     let ended = shell("{ \"$0\" run -n 2 yes; echo $? >&2; } | head -n 1").finish();
-    assert_eq!(
-        (ended.stdout.as_slice(), ended.stderr.as_str()),
-        (&b"y\n"[..], "141\n")
-    );
+    assert_eq!((ended.stdout.as_slice(), ended.stderr.as_str()), (&b"y\n"[..], "141\n"));
 }
 
 #[test]
@@ -216,24 +182,16 @@ fn a_full_disk_is_a_failure() {
 #[test]
 fn a_reader_that_stalls_does_not_hold_up_a_signal() {
     let (reader, writer) = std::io::pipe().unwrap();
-    let job = Running::start(
-        launcher()
-            .args(["-n", "2", "yes"])
-            .stdout(Stdio::from(writer)),
-    );
-    until("output", || {
-        rustix::io::ioctl_fionread(&reader).unwrap() > 0
-    });
+    let job = Running::start(launcher().args(["-n", "2", "yes"]).stdout(Stdio::from(writer)));
+    until("output", || rustix::io::ioctl_fionread(&reader).unwrap() > 0);
     kill_process(job.pid(), Signal::TERM).unwrap();
     assert_eq!(job.finish().status, 143);
 }
 
 #[test]
 fn the_first_failure_ends_even_ranks_that_ignore_sigterm() {
-    let mut job = ranks(
-        3,
-        "trap '' TERM; echo $$; if read go; then echo why >&2; exit 7; fi; sleep 600",
-    );
+    let mut job =
+        ranks(3, "trap '' TERM; echo $$; if read go; then echo why >&2; exit 7; fi; sleep 600");
     let pids = job.pids(3);
     job.stdin().write_all(b"\n").unwrap();
     let ended = job.finish();
@@ -258,10 +216,7 @@ fn keep_going_lets_the_others_finish() {
     let script = "[ $NEARWIRE_RANK = 0 ] && exit 5; sleep 2; echo finished";
     let ended =
         Running::start(launcher().args(["-n", "2", "--keep-going", "sh", "-c", script])).finish();
-    assert_eq!(
-        (ended.status, ended.stdout.as_slice()),
-        (5, &b"finished\n"[..])
-    );
+    assert_eq!((ended.status, ended.stdout.as_slice()), (5, &b"finished\n"[..]));
 }
 
 #[test]
@@ -279,25 +234,12 @@ fn signals_reach_every_rank() {
         );
         // `env` undoes a `nohup` that the tests themselves may run under.
         let mut command = support::command("env");
-        command.args([
-            "--default-signal=HUP",
-            NEARWIRE,
-            "run",
-            "-n",
-            "2",
-            "sh",
-            "-c",
-            &script,
-        ]);
+        command.args(["--default-signal=HUP", NEARWIRE, "run", "-n", "2", "sh", "-c", &script]);
         let job = Running::start(&mut command);
         job.wait_for("ready", 2);
         kill_process(job.pid(), signal).unwrap();
         let ended = job.finish();
-        assert_eq!(
-            ended.sorted_lines(),
-            ["caught", "caught", "ready", "ready"],
-            "{name}"
-        );
+        assert_eq!(ended.sorted_lines(), ["caught", "caught", "ready", "ready"], "{name}");
         assert_eq!(ended.status, 0, "{name}");
     }
 }
@@ -308,13 +250,9 @@ fn the_job_stops_and_continues_as_one() {
     let mut pids = job.pids(2);
     pids.push(job.pid());
     kill_process(job.pid(), Signal::TSTP).unwrap();
-    until("all stop", || {
-        pids.iter().all(|&pid| state(pid) == Some('T'))
-    });
+    until("all stop", || pids.iter().all(|&pid| state(pid) == Some('T')));
     kill_process(job.pid(), Signal::CONT).unwrap();
-    until("all continue", || {
-        pids.iter().all(|&pid| state(pid) == Some('S'))
-    });
+    until("all continue", || pids.iter().all(|&pid| state(pid) == Some('S')));
 }
 
 #[test]
@@ -329,15 +267,7 @@ fn a_finished_job_leaves_nothing() {
 fn a_killed_launcher_leaves_nothing() {
     for kill in [kill_process, kill_process_group] {
         let mut command = support::command("setsid");
-        command.args([
-            NEARWIRE,
-            "run",
-            "-n",
-            "2",
-            "sh",
-            "-c",
-            &format!("{FAMILY} $PPID; wait"),
-        ]);
+        command.args([NEARWIRE, "run", "-n", "2", "sh", "-c", &format!("{FAMILY} $PPID; wait")]);
         let job = Running::start(&mut command);
         let pids = job.pids(2);
         until("the supervisor leaves the group", || {

@@ -96,6 +96,8 @@ impl std::ops::BitOr for Routes {
 pub struct Limits {
     /// The rungs that are on. [`Rung::Staged`] always is.
     pub rungs: Rungs,
+    /// The longest message for [`Rung::Inline`].
+    pub inline_max: u64,
     /// Whether a kernel copy may write into the other process.
     pub kernel_push: bool,
     /// The shortest message for [`Rung::KernelCopy`].
@@ -183,7 +185,7 @@ fn need(condition: bool, otherwise: Why) -> Result<(), Why> {
 /// Only a sender can choose it, before the ladder is asked.
 fn inline(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.source.class.is_host(), Why::GpuMemory)?;
-    Err(if facts.len > 1024 { Why::TooLarge } else { Why::Announced })
+    Err(if facts.len > facts.limits.inline_max { Why::TooLarge } else { Why::Announced })
 }
 
 fn local(facts: &Facts) -> Result<Copiers, Why> {
@@ -203,11 +205,10 @@ fn kernel_copy(facts: &Facts) -> Result<Copiers, Why> {
 fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {
     let Facts { source, target, refused, .. } = *facts;
     // A process whose own buffer is plain host memory is never asked to copy on a GPU.
-    let opens = |copier: End, other: End| copier.class != Class::Host && other.exportable;
     need(source.class != Class::Host && target.class != Class::Host, Why::HostMemory)?;
     need(!source.class.is_host() || !target.class.is_host(), Why::HostMemory)?;
     need(facts.len <= facts.limits.gpu_ipc_max, Why::TooLarge)?;
-    let (pull, push) = (opens(target, source), opens(source, target));
+    let (pull, push) = (source.exportable, target.exportable);
     let was_refused = refused.has(Route::GpuPull) || refused.has(Route::GpuPush);
     need(pull || push, if was_refused { Why::Refused } else { Why::NotExportable })?;
     // A process cannot open its own handle.

@@ -170,12 +170,6 @@ impl<M: Memory> Entry<M> {
         self.shift(MATCHED, DELIVERED | u64::from(note & NOTE) << NOTE_SHIFT)
     }
 
-    /// Owner: shuts the gate if no receive has matched, which [`withdraw`](Self::withdraw) must
-    /// follow.
-    pub fn shut_unmatched(&self) -> bool {
-        self.shift(OPEN, 0)
-    }
-
     /// Owner: ends the offer and stops new claims. Returns the receiver's note if it had been
     /// delivered. The buffer is free once [`is_held`](Self::is_held) is false.
     pub fn withdraw(&self) -> Option<u8> {
@@ -334,9 +328,10 @@ impl<M: Memory> Seat<M> {
         self.update(|state| Some(state.0 & !role.busy() | flags));
     }
 
-    /// Fails the attempt without having claimed, unless no chunk is left.
-    pub fn decline(&self) {
-        self.update(|state| (state.unclaimed() != 0).then_some(state.0 | FAILED | CLOSED));
+    /// Fails the attempt without having claimed. False if there was nothing left to claim.
+    pub fn decline(&self) -> bool {
+        let open = |state: SeatState| state.unclaimed() != 0 && !state.is_closed();
+        self.update(|state| open(state).then_some(state.0 | FAILED | CLOSED)).is_some()
     }
 
     /// Stops new claims.

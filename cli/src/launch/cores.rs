@@ -16,33 +16,18 @@ pub fn choose(ranks: usize) -> Vec<usize> {
 
 /// A name that the hyperthreads of one core share.
 fn physical_core(cpu: usize) -> String {
-    fs::read_to_string(format!(
-        "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-    ))
-    .unwrap_or_else(|_| cpu.to_string())
+    fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        .unwrap_or_else(|_| cpu.to_string())
 }
 
 /// Takes one thread of every core before the second thread of any.
 fn spread(cpus: impl Iterator<Item = (usize, String)>, ranks: usize) -> Vec<usize> {
     let mut threads_seen = HashMap::new();
     let mut order: Vec<_> = cpus
-        .map(|(cpu, core)| {
-            (
-                *threads_seen
-                    .entry(core)
-                    .and_modify(|n| *n += 1)
-                    .or_insert(0),
-                cpu,
-            )
-        })
+        .map(|(cpu, core)| (*threads_seen.entry(core).and_modify(|n| *n += 1).or_insert(0), cpu))
         .collect();
     order.sort_unstable();
-    order
-        .get(..ranks)
-        .unwrap_or_default()
-        .iter()
-        .map(|&(_, cpu)| cpu)
-        .collect()
+    order.get(..ranks).unwrap_or_default().iter().map(|&(_, cpu)| cpu).collect()
 }
 
 #[cfg(test)]
@@ -51,11 +36,7 @@ mod tests {
 
     #[test]
     fn cores_come_before_their_siblings() {
-        let cpus = || {
-            [1, 2, 3, 4, 5]
-                .into_iter()
-                .map(|cpu| (cpu, (cpu / 2).to_string()))
-        };
+        let cpus = || [1, 2, 3, 4, 5].into_iter().map(|cpu| (cpu, (cpu / 2).to_string()));
         assert_eq!(spread(cpus(), 3), [1, 2, 4]);
         assert_eq!(spread(cpus(), 5), [1, 2, 4, 3, 5]);
         assert!(spread(cpus(), 6).is_empty());

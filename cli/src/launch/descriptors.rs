@@ -18,22 +18,13 @@ pub fn make_room(ranks: u32) -> Result<Rlimit> {
         "{ranks} ranks need {ours} open files, but the hard limit is {hard}; raise it (ulimit -Hn) or start fewer"
     );
     // All of the hard limit, since any number of descriptors may have been inherited.
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: limit.maximum,
-            ..limit
-        },
-    )
-    .context("cannot raise the limit on open files")?;
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        .context("cannot raise the limit on open files")?;
 
     let theirs = u64::from(ranks) + SPARE;
     if theirs <= soft {
         return Ok(limit);
     }
     // Added to the old limit, so that the program keeps room for its own files.
-    Ok(Rlimit {
-        current: Some((soft + theirs).min(hard)),
-        ..limit
-    })
+    Ok(Rlimit { current: Some((soft + theirs).min(hard)), ..limit })
 }

@@ -60,10 +60,8 @@ impl Job {
         descendants::check_visible()?;
         set_child_subreaper(Some(getpid())).context("cannot adopt orphaned processes")?;
         let mut relay = Relay::new().context("cannot catch signals")?;
-        let mut supervisor = self
-            .supervisor(stdout)
-            .spawn()
-            .context("cannot start the supervisor")?;
+        let mut supervisor =
+            self.supervisor(stdout).spawn().context("cannot start the supervisor")?;
 
         let pid = Pid::from_child(&supervisor);
         let handle = relay.handle();
@@ -79,10 +77,7 @@ impl Job {
             descendants::kill_all();
             bail!("the supervisor was killed by signal {signal}, so all ranks were ended");
         }
-        Ok(Outcome {
-            status: shell_status(status),
-            stdout,
-        })
+        Ok(Outcome { status: shell_status(status), stdout })
     }
 
     fn supervisor(&self, stdout: Stdout) -> Command {

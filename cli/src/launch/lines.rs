@@ -97,10 +97,7 @@ impl Lines {
         if bytes.ends_with(b"\n") {
             self.open = None;
         } else {
-            self.open.get_or_insert(Open {
-                writer,
-                until: now + PATIENCE,
-            });
+            self.open.get_or_insert(Open { writer, until: now + PATIENCE });
         }
         bytes
     }

@@ -18,14 +18,8 @@ use rustix::stdio::{stderr, stdout};
 use super::lines::{CAPACITY, Held, Lines};
 
 /// How often held bytes are looked at again.
-const TICK: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 25_000_000,
-};
-const AT_ONCE: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 0,
-};
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
+const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// What the output thread tells the supervisor.
 pub enum Report {
@@ -61,16 +55,9 @@ impl Output {
 
     /// Takes over the pipes of a rank.
     pub fn add(&self, rank: Child) {
-        let pipes = [
-            rank.stdout.map(OwnedFd::from),
-            rank.stderr.map(OwnedFd::from),
-        ];
+        let pipes = [rank.stdout.map(OwnedFd::from), rank.stderr.map(OwnedFd::from)];
         for (pipe, stream) in pipes.into_iter().zip([Stream::Out, Stream::Err]) {
-            self.request(Request::Copy(Source {
-                pipe,
-                stream,
-                held: Held::default(),
-            }));
+            self.request(Request::Copy(Source { pipe, stream, held: Held::default() }));
         }
     }
 
@@ -160,20 +147,13 @@ impl Copier {
             self.write_due(report);
 
             if !messages.is_empty() {
-                let mut source = Source {
-                    pipe: None,
-                    stream: Stream::Err,
-                    held: Held::default(),
-                };
+                let mut source = Source { pipe: None, stream: Stream::Err, held: Held::default() };
                 source.held.push(messages.as_bytes(), self.clock);
                 self.sources.push(source);
                 self.write_due(report);
             }
             if finishing
-                && self
-                    .sources
-                    .iter()
-                    .all(|source| source.pipe.is_none() && source.held.len() == 0)
+                && self.sources.iter().all(|source| source.pipe.is_none() && source.held.len() == 0)
             {
                 return;
             }
@@ -229,11 +209,7 @@ impl Copier {
                     lines.release(index);
                 }
                 let broken = &mut self.broken[*stream as usize];
-                let file = if *stream == Stream::Out {
-                    stdout()
-                } else {
-                    stderr()
-                };
+                let file = if *stream == Stream::Out { stdout() } else { stderr() };
                 if !*broken && let Err(error) = write_all(file, &bytes) {
                     *broken = true;
                     report(Report::Failed(error));

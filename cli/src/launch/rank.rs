@@ -30,33 +30,21 @@ impl<'a> Starter<'a> {
         Ok(Self {
             job,
             name: format!("run-{:016x}", u64::from_ne_bytes(random)),
-            cores: if job.no_bind {
-                Vec::new()
-            } else {
-                cores::choose(job.ranks as usize)
-            },
+            cores: if job.no_bind { Vec::new() } else { cores::choose(job.ranks as usize) },
             open_files: descriptors::make_room(job.ranks)?,
         })
     }
 
     /// Starts `rank` with its output piped. The rank is killed when the calling thread ends.
     pub fn start(&self, rank: u32) -> io::Result<Child> {
-        let (program, arguments) = self
-            .job
-            .command
-            .split_first()
-            .ok_or(io::ErrorKind::NotFound)?;
+        let (program, arguments) = self.job.command.split_first().ok_or(io::ErrorKind::NotFound)?;
         let mut command = Command::new(program);
         command
             .args(arguments)
             .env("NEARWIRE_JOB", &self.name)
             .env("NEARWIRE_RANK", rank.to_string())
             .env("NEARWIRE_SIZE", self.job.ranks.to_string())
-            .stdin(if rank == 0 {
-                Stdio::inherit()
-            } else {
-                Stdio::null()
-            })
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
 

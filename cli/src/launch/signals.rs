@@ -56,10 +56,7 @@ impl Relay {
         }
         let caught = SignalsInfo::new(signals)?;
         between_jobs.store(false, Ordering::SeqCst);
-        Ok(Self {
-            caught,
-            between_jobs,
-        })
+        Ok(Self { caught, between_jobs })
     }
 
     /// Closing this ends [`Self::pass_on`].

@@ -121,9 +121,7 @@ impl<'a> Supervisor<'a> {
             ErrorKind::NotFound => (127, "command not found".to_owned()),
             _ => (126, error.to_string()),
         };
-        self.output.say(&format!(
-            "cannot start {program:?} as rank {rank}: {reason}"
-        ));
+        self.output.say(&format!("cannot start {program:?} as rank {rank}: {reason}"));
         self.failure.get_or_insert(status);
         self.end_after(Duration::ZERO);
     }
@@ -137,13 +135,10 @@ impl<'a> Supervisor<'a> {
             if self.running.is_empty() {
                 self.end_after(GRACE);
             }
-            let overdue = self
-                .term_at
-                .and_then(|at| Instant::now().checked_duration_since(at));
+            let overdue = self.term_at.and_then(|at| Instant::now().checked_duration_since(at));
             match overdue {
                 Some(late) if late > KILL_PATIENCE => {
-                    self.output
-                        .say("some processes of the job cannot be killed");
+                    self.output.say("some processes of the job cannot be killed");
                     self.failure.get_or_insert(1);
                     return;
                 }
@@ -155,11 +150,7 @@ impl<'a> Supervisor<'a> {
                 Some(late) if late > TERM_GRACE => descendants::signal(getpid(), Signal::KILL),
                 _ => {}
             }
-            self.take_events(if self.term_at.is_some() {
-                KILL_ROUND
-            } else {
-                Duration::MAX
-            });
+            self.take_events(if self.term_at.is_some() { KILL_ROUND } else { Duration::MAX });
         }
     }
 
@@ -187,8 +178,7 @@ impl<'a> Supervisor<'a> {
                     if error.kind() == ErrorKind::BrokenPipe {
                         self.failure.get_or_insert(128 + libc::SIGPIPE as u8);
                     } else {
-                        self.output
-                            .say(&format!("cannot write the ranks' output: {error}"));
+                        self.output.say(&format!("cannot write the ranks' output: {error}"));
                         self.failure.get_or_insert(1);
                     }
                     self.end_after(Duration::ZERO);

@@ -18,10 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(
-            start.elapsed() < DEADLINE,
-            "timed out waiting until: {what}"
-        );
+        assert!(start.elapsed() < DEADLINE, "timed out waiting until: {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }
@@ -29,10 +26,7 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
 /// A command with all three streams piped.
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(program);
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
@@ -80,11 +74,7 @@ pub struct Ended {
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
-        Self {
-            stdout: collect(child.stdout.take()),
-            stderr: collect(child.stderr.take()),
-            child,
-        }
+        Self { stdout: collect(child.stdout.take()), stderr: collect(child.stderr.take()), child }
     }
 
     pub fn pid(&self) -> Pid {
@@ -110,9 +100,7 @@ impl Running {
 
     #[track_caller]
     pub fn finish(mut self) -> Ended {
-        until("the command exits", || {
-            self.child.try_wait().unwrap().is_some()
-        });
+        until("the command exits", || self.child.try_wait().unwrap().is_some());
         // Each collecting thread lets go of its buffer at the end of its pipe.
         until("its output ends", || {
             Arc::strong_count(&self.stdout) + Arc::strong_count(&self.stderr) == 2
@@ -138,10 +126,8 @@ impl Drop for Running {
 
 impl Ended {
     pub fn sorted_lines(&self) -> Vec<String> {
-        let mut lines: Vec<_> = String::from_utf8_lossy(&self.stdout)
-            .lines()
-            .map(str::to_owned)
-            .collect();
+        let mut lines: Vec<_> =
+            String::from_utf8_lossy(&self.stdout).lines().map(str::to_owned).collect();
         lines.sort();
         lines
     }

@@ -58,6 +58,8 @@ pub struct Mailbox<M> {
     borrowers: Vec<usize>,
     /// The lanes whose `Pair::wanted_at` may be set.
     wanting: Vec<usize>,
+    /// Whether one of those has had room made since `take_new_room`.
+    new_room: bool,
     /// The loans of muted peers.
     muted: Vec<(usize, Run)>,
 }
@@ -112,6 +114,7 @@ impl<M: Memory> Mailbox<M> {
             pool: Pool::new(layout.staging_units),
             borrowers: Vec::new(),
             wanting: Vec::new(),
+            new_room: false,
             muted: Vec::new(),
             inbox: inbox.slice(0, layout.bytes()),
         }
@@ -199,10 +202,10 @@ impl<M: Memory> Mailbox<M> {
         self.pair(lane).map_or(0, |pair| pair.inbox.load(self.layout.notice(), Relaxed))
     }
 
-    /// A word that both ends may use as they like: the one in our inbox, or the one in theirs.
-    pub fn pair_word(&self, lane: usize, ours: bool) -> Option<M> {
+    /// Eight words that both ends may use as they like: those in our inbox, or those in theirs.
+    pub fn pair_words(&self, lane: usize, ours: bool) -> Option<M> {
         let pair = self.pair(lane)?;
-        Some(if ours { &pair.rx_flags } else { &pair.tx_flags }.0.slice(watch::PAIR_WORD, 8))
+        Some(if ours { &pair.rx_flags } else { &pair.tx_flags }.0.slice(watch::PAIR_WORDS, 64))
     }
 
     #[inline(always)]

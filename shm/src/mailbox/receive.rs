@@ -177,6 +177,12 @@ impl<M: Memory> Mailbox<M> {
         false
     }
 
+    /// Prepares to sleep until there is news, leaving records where they are. False if some
+    /// came first.
+    pub fn arm_for_news(&mut self, how: Sleep) -> bool {
+        !self.answer_doorbell() && self.doorbell.arm(how)
+    }
+
     /// Prepares to sleep until a record, space for a refused one, or a
     /// [`notify`](Self::notify) comes. Words that peers notify about must be read again between
     /// this and sleeping. The next [`poll`](Self::poll) ends the arming.
@@ -185,15 +191,7 @@ impl<M: Memory> Mailbox<M> {
             pair.tx_flags.set_starved();
         }
         let fenced = self.unwatch(|_| true);
-        let mut work = self.active.iter().any(|&lane| self.has_record(lane));
-        self.wanting.retain(|&lane| {
-            self.pairs[lane].as_mut().is_some_and(|pair| {
-                let moved = pair.wanted_at != Some(pair.tx.refresh());
-                pair.wanted_at.take_if(|_| moved);
-                work |= moved;
-                !moved
-            })
-        });
+        let work = self.active.iter().any(|&lane| self.has_record(lane)) | self.look_for_room();
         match !work && self.doorbell.arm(how) {
             false => Armed::Work,
             true if fenced => Armed::Sleep,

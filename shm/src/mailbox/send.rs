@@ -88,7 +88,7 @@ impl<M: Memory> Mailbox<M> {
         Ok(staged)
     }
 
-    /// Finds room for a record.
+    /// Finds room for a record: in the lane if its body fits there, or else in staging buffers.
     #[inline]
     pub fn reserve(
         &mut self,
@@ -96,7 +96,27 @@ impl<M: Memory> Mailbox<M> {
         head_len: usize,
         body_len: usize,
     ) -> Result<Space<M>, Full> {
-        let staged = body_len > self.max_inline();
+        self.reserve_where(lane, head_len, body_len, body_len > self.max_inline())
+    }
+
+    /// Finds room for a record whose body goes in staging buffers, however short it is.
+    pub fn reserve_staged(
+        &mut self,
+        lane: usize,
+        head_len: usize,
+        body_len: usize,
+    ) -> Result<Space<M>, Full> {
+        self.reserve_where(lane, head_len, body_len, true)
+    }
+
+    #[inline]
+    fn reserve_where(
+        &mut self,
+        lane: usize,
+        head_len: usize,
+        body_len: usize,
+        staged: bool,
+    ) -> Result<Space<M>, Full> {
         if head_len > MAX_HEAD || (staged && body_len > self.max_body()) {
             return Err(Full::Never);
         }
@@ -109,7 +129,7 @@ impl<M: Memory> Mailbox<M> {
             let body = frame.slice(head_len, body_len);
             return Ok(Space { lane, frame, body, head_len, run: None });
         }
-        let run = self.borrow(lane, body_len.div_ceil(self.layout.staging_unit))?;
+        let run = self.borrow(lane, body_len.div_ceil(self.layout.staging_unit).max(1))?;
         let body = self.staging.slice(run.first() * self.layout.staging_unit, body_len);
         Ok(Space { lane, frame, body, head_len, run: Some(run) })
     }
@@ -182,6 +202,26 @@ impl<M: Memory> Mailbox<M> {
             None if self.borrowers.contains(&lane) => Err(self.want_space(lane)),
             None => Err(Full::Staging),
         }
+    }
+
+    /// Whether a peer has made room since a record for it found none. Each such time is
+    /// reported once.
+    pub fn take_new_room(&mut self) -> bool {
+        self.look_for_room();
+        std::mem::take(&mut self.new_room)
+    }
+
+    /// Returns whether it has found any just now.
+    pub(super) fn look_for_room(&mut self) -> bool {
+        let before = self.wanting.len();
+        self.wanting.retain(|&lane| {
+            self.pairs[lane].as_mut().is_some_and(|pair| {
+                let head = pair.tx.refresh();
+                pair.wanted_at.take_if(|then| *then != head).is_none()
+            })
+        });
+        self.new_room |= self.wanting.len() != before;
+        self.wanting.len() != before
     }
 
     #[cold]

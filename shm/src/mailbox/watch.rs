@@ -13,8 +13,8 @@ use crate::layout::APART;
 const WATCH: usize = APART;
 /// Set by a producer that sleeps until there is space, and cleared by the consumer that wakes it.
 const STARVED: usize = APART + 8;
-/// For the layer above: see `Mailbox::pair_word`.
-pub(super) const PAIR_WORD: usize = APART + 16;
+/// For the layer above: see `Mailbox::pair_words`.
+pub(super) const PAIR_WORDS: usize = APART + 64;
 
 /// How a consumer looks after a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

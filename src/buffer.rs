@@ -1,0 +1,252 @@
+//! What can be sent, and what can be received into.
+#![allow(unsafe_code, reason = "the traits promise things about raw memory")]
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use nearwire_ipc::Stream;
+
+/// What the caller has said about a buffer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stated {
+    Nothing,
+    Host,
+    Gpu,
+}
+
+/// A pointer and a length, in any kind of host or GPU memory.
+///
+/// Unless the kind is stated, the driver is asked what it is, once for each operation.
+#[derive(Clone, Copy, Debug)]
+pub struct RawBuffer {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) stated: Stated,
+    pub(crate) stream: Option<Stream>,
+}
+
+impl RawBuffer {
+    /// The `len` bytes at `ptr`, which may be null if `len` is zero.
+    ///
+    /// # Safety
+    /// From the start of each operation that is given this buffer until that operation has been
+    /// seen to end, or its endpoint has been dropped, the bytes must stay allocated. During a send
+    /// nobody may write them. During a receive they must be writable, and nobody may touch them.
+    #[inline]
+    pub unsafe fn new(ptr: *const c_void, len: usize) -> Self {
+        Self { address: ptr as u64, len, stated: Stated::Nothing, stream: None }
+    }
+
+    /// States that it is host memory, which saves asking the driver.
+    ///
+    /// # Safety
+    /// The CPU must be able to touch it.
+    #[inline]
+    #[must_use]
+    pub unsafe fn host(self) -> Self {
+        Self { stated: Stated::Host, ..self }
+    }
+
+    /// States that a GPU driver allocated it. A freed GPU pointer is then an error; unstated, it
+    /// looks like host memory to the driver, and using it crashes as any dangling pointer would.
+    #[inline]
+    #[must_use]
+    pub fn gpu(self) -> Self {
+        Self { stated: Stated::Gpu, ..self }
+    }
+
+    /// Has each operation start only after the work that is queued on this `CUstream` or
+    /// `hipStream_t` when the operation is called. Null is the default stream.
+    ///
+    /// # Safety
+    /// The stream must be alive at each such call, and belong to the buffer's driver.
+    #[inline]
+    #[must_use]
+    pub unsafe fn after_stream(self, stream: *mut c_void) -> Self {
+        // SAFETY: the same promise.
+        Self { stream: Some(unsafe { Stream::from_raw(stream) }), ..self }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.address as *mut c_void
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Part of the buffer, or `None` if `range` does not lie within it.
+    pub fn slice(&self, range: std::ops::Range<usize>) -> Option<Self> {
+        (range.start <= range.end && range.end <= self.len).then(|| Self {
+            address: self.address.wrapping_add(range.start as u64),
+            len: range.len(),
+            ..*self
+        })
+    }
+
+    /// Whether it is known to be plain host memory that is ready.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.stated == Stated::Host && self.stream.is_none() && self.address != 0
+    }
+
+    #[inline(always)]
+    fn of_slice<T: Pod>(slice: *const [T]) -> Self {
+        let len = slice.len() * size_of::<T>();
+        Self { address: slice.cast::<T>() as u64, len, stated: Stated::Host, stream: None }
+    }
+}
+
+/// Memory that can be sent: slices, arrays and vectors of plain data, text, a [`RawBuffer`], a
+/// [`DeviceBuffer`](crate::DeviceBuffer) and, with the feature `cudarc`, that crate's slices.
+///
+/// # Safety
+/// The bytes that `raw` names must stay allocated and unchanged while `self` is borrowed.
+pub unsafe trait Buffer {
+    /// Its bytes, to be read.
+    fn raw(&self) -> RawBuffer;
+}
+
+/// Memory that can be received into.
+///
+/// # Safety
+/// While `self` is mutably borrowed, the bytes that `raw_mut` names must stay allocated, be
+/// reachable in no other way, and accept any values.
+pub unsafe trait BufferMut: Buffer {
+    /// Its bytes, to be written.
+    fn raw_mut(&mut self) -> RawBuffer;
+}
+
+/// A buffer that a [`Request`](crate::Request) can own.
+///
+/// # Safety
+/// Moving or leaking the value must leave its bytes where they are, with the promises of
+/// [`Buffer`] and [`BufferMut`] intact until it is used or dropped.
+pub unsafe trait OwnedBuffer: Buffer + Send + 'static {}
+
+macro_rules! slice_buffers {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        // SAFETY: it derefs to a slice of plain data, which the borrow holds still.
+        unsafe impl<$($generics)*> Buffer for $type {
+            #[inline(always)]
+            fn raw(&self) -> RawBuffer {
+                RawBuffer::of_slice::<T>(&self[..])
+            }
+        }
+        // SAFETY: as above, and plain data accepts any bytes.
+        unsafe impl<$($generics)*> BufferMut for $type {
+            #[inline(always)]
+            fn raw_mut(&mut self) -> RawBuffer {
+                RawBuffer::of_slice::<T>(&raw mut self[..])
+            }
+        }
+    )*};
+}
+slice_buffers!([T: Pod] [T], [T: Pod, const N: usize] [T; N], [T: Pod] Vec<T>, [T: Pod] Box<[T]>);
+
+macro_rules! read_only_buffers {
+    ($([$($generics:tt)*] $type:ty => |$it:ident| $inner:expr),*) => {$(
+        // SAFETY: it passes on to a buffer that it holds a shared borrow or a share of.
+        unsafe impl<$($generics)*> Buffer for $type {
+            #[inline(always)]
+            fn raw(&self) -> RawBuffer {
+                let $it = self;
+                $inner.raw()
+            }
+        }
+    )*};
+}
+read_only_buffers!(
+    [] str => |text| text.as_bytes(),
+    [] String => |text| text.as_bytes(),
+    [B: Buffer + ?Sized] Arc<B> => |shared| **shared,
+    [B: Buffer + ?Sized] &B => |borrowed| **borrowed
+);
+
+// SAFETY: whoever made it has promised all of this.
+unsafe impl Buffer for RawBuffer {
+    #[inline(always)]
+    fn raw(&self) -> RawBuffer {
+        *self
+    }
+}
+// SAFETY: as above.
+unsafe impl BufferMut for RawBuffer {
+    #[inline(always)]
+    fn raw_mut(&mut self) -> RawBuffer {
+        *self
+    }
+}
+// SAFETY: as above.
+unsafe impl OwnedBuffer for RawBuffer {}
+// SAFETY: the bytes are on the heap.
+unsafe impl<T: Pod + Send> OwnedBuffer for Vec<T> {}
+// SAFETY: the bytes are on the heap.
+unsafe impl<T: Pod + Send> OwnedBuffer for Box<[T]> {}
+// SAFETY: the bytes are on the heap.
+unsafe impl OwnedBuffer for String {}
+// SAFETY: `B` is on the heap, and stays borrowed for as long as this share exists.
+unsafe impl<B: Buffer + Send + Sync + ?Sized + 'static> OwnedBuffer for Arc<B> {}
+// SAFETY: `B` is borrowed for ever.
+unsafe impl<B: Buffer + Sync + ?Sized> OwnedBuffer for &'static B {}
+
+#[cfg(feature = "cudarc")]
+mod cudarc_slices {
+    use nearwire_ipc::cudarc::driver::{
+        CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+    };
+
+    use super::{Buffer, BufferMut, OwnedBuffer, Pod, RawBuffer};
+
+    /// cudarc makes the slice's stream wait for the slice's last users, and we wait for that
+    /// stream. Its later users come after our operation has ended, because of the borrow.
+    macro_rules! raw {
+        ($slice:expr, $pointer:ident) => {{
+            let (stream, len) =
+                (DeviceSlice::stream($slice).clone(), DeviceSlice::num_bytes($slice));
+            let (address, _record) = $slice.$pointer(&stream);
+            // SAFETY: the slice holds the memory and the stream.
+            unsafe {
+                RawBuffer::new(address as _, len).gpu().after_stream(stream.cu_stream().cast())
+            }
+        }};
+    }
+
+    macro_rules! readable {
+        ($($type:ty),*) => {$(
+            // SAFETY: safe cudarc needs a mutable borrow to free a slice or write to it.
+            unsafe impl<T: Pod> Buffer for $type {
+                fn raw(&self) -> RawBuffer {
+                    raw!(self, device_ptr)
+                }
+            }
+        )*};
+    }
+    readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+
+    macro_rules! writable {
+        ($($type:ty),*) => {$(
+            // SAFETY: the mutable borrow is the only way to it, and plain data accepts any bytes.
+            unsafe impl<T: Pod> BufferMut for $type {
+                fn raw_mut(&mut self) -> RawBuffer {
+                    raw!(self, device_ptr_mut)
+                }
+            }
+        )*};
+    }
+    writable!(CudaSlice<T>, CudaViewMut<'_, T>);
+
+    // SAFETY: the bytes are on the device.
+    unsafe impl<T: Pod + Send> OwnedBuffer for CudaSlice<T> {}
+}

@@ -1,0 +1,116 @@
+//! Opening an endpoint with settings of the caller's own.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nearwire_ipc::Gpus;
+use nearwire_shm::linux::fork::PerProcess;
+use nearwire_shm::{Job, Launch, System};
+
+use crate::link::{Core, Link};
+use crate::settings::Settings;
+use crate::{Endpoint, Error, Result};
+
+/// How many times this process has joined its launch.
+static JOINS: PerProcess<Mutex<u64>> = PerProcess::new();
+
+#[derive(Clone, Debug, Default)]
+enum Membership {
+    #[default]
+    None,
+    Launch,
+    Named(String, usize, usize),
+}
+
+/// Opens an [`Endpoint`] or a [`Link`].
+///
+/// ```
+/// let endpoint = nearwire::Endpoint::builder().set("eager_limit", "4k").open()?;
+/// assert_eq!((endpoint.rank(), endpoint.size()), (0, 1));
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    chosen: Vec<(String, OsString)>,
+    membership: Membership,
+    gpus: Option<Arc<Gpus>>,
+    system: Option<Arc<dyn System>>,
+}
+
+impl Builder {
+    /// A builder of an endpoint that is in no job, with the settings of the environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a [`Setting`](crate::Setting) a value. `name` is its variable, with or without
+    /// `NEARWIRE_` and in any letter case. Opening reports a bad name or value.
+    pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.chosen.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Joins the ranks that this process's launcher started on this machine: `nearwire run`,
+    /// `mpirun`, `mpiexec`, `srun` or `torchrun`. A process's second such join meets the second
+    /// of the others, and so on.
+    pub fn launch(self) -> Self {
+        Self { membership: Membership::Launch, ..self }
+    }
+
+    /// Joins the `size` endpoints of this user that give this `name`, as number `rank`.
+    pub fn job(self, name: &str, rank: usize, size: usize) -> Self {
+        Self { membership: Membership::Named(name.to_owned(), rank, size), ..self }
+    }
+
+    /// Uses a simulated GPU driver in place of the real ones. The endpoints that one process
+    /// opens on one driver should come from clones of one builder, and then share their imports.
+    #[cfg(feature = "sim")]
+    pub fn simulated_gpu(self, driver: Arc<crate::sim::SimDriver>) -> Self {
+        Self { gpus: Some(Gpus::with_driver(driver)), ..self }
+    }
+
+    /// Opens on a simulated machine, with no sockets, threads or real time.
+    #[cfg(feature = "sim")]
+    pub fn simulated_process(self, process: crate::sim::Process) -> Self {
+        Self { system: Some(Arc::new(process)), ..self }
+    }
+
+    /// Opens an endpoint. In a job this returns once every rank is connected.
+    pub fn open(self) -> Result<Endpoint> {
+        self.open_core().map(Endpoint::new)
+    }
+
+    /// Opens a link, likewise. Its peers must be links too.
+    pub fn open_link(self) -> Result<Link> {
+        self.open_core().map(Link::new)
+    }
+
+    fn open_core(self) -> Result<Core> {
+        let settings = Settings::read(&self.chosen)?;
+        let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
+            let job = job.transpose().map_err(Error::of_system)?;
+            Core::open(self.system, self.gpus.unwrap_or_else(Gpus::system), settings, job)
+        };
+        match &self.membership {
+            Membership::None => open(None),
+            Membership::Named(name, rank, size) => open(Some(Job::new(name, *rank, *size))),
+            Membership::Launch => {
+                let mut joins = JOINS.get().lock().unwrap_or_else(PoisonError::into_inner);
+                let job = Launch::from_env().and_then(|job| match *joins {
+                    0 => Ok(job),
+                    n => Job::new(&format!("{}#{n}", job.name()), job.rank(), job.size()),
+                });
+                open(Some(job)).inspect(|_| *joins += 1)
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("Builder");
+        builder.field("set", &self.chosen).field("job", &self.membership).finish_non_exhaustive()
+    }
+}

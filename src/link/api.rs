@@ -1,0 +1,389 @@
+//! The public face of the link.
+#![allow(unsafe_code, reason = "a key is an address that the caller vouches for")]
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use nearwire_shm::{Full, Mapped, Record};
+
+use super::core::{Core, CoreEvent, Ended, Turn};
+use super::key::Key;
+use super::record::{Payload, Reservation, Room};
+use super::transfer::TransferId;
+use super::wait::Waiter;
+use super::wire::{self, Corrupt, kind};
+use crate::guard::Guarded;
+use crate::{Address, Counters, Error, ErrorKind, RawBuffer, Result, Rung};
+
+/// What [`Link::poll`] has found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A record has come. Its bytes are the link's [`payload`](Link::payload).
+    #[non_exhaustive]
+    Record {
+        /// Who sent it.
+        peer: usize,
+        /// The label that it was committed with.
+        label: u64,
+    },
+    /// A put or a get has finished with the caller's buffer.
+    #[non_exhaustive]
+    Transferred {
+        /// What the call was given.
+        context: u64,
+        /// The rung that carried it.
+        result: Result<Rung>,
+    },
+    /// A [`flush`](Link::flush) has ended.
+    #[non_exhaustive]
+    Flushed {
+        /// What the call was given.
+        context: u64,
+        /// The first failure among the puts that had completed here but not yet landed.
+        result: Result<()>,
+    },
+    /// A buffer that was withdrawn is the caller's again.
+    #[non_exhaustive]
+    Withdrawn {
+        /// What [`Link::expose`] was given.
+        context: u64,
+    },
+    /// An endpoint outside the job has connected, whichever side began it.
+    #[non_exhaustive]
+    Connected {
+        /// Its number.
+        peer: usize,
+    },
+    /// A peer has exited, closed or been cut off. All of its records came before this.
+    #[non_exhaustive]
+    Lost {
+        /// Its number, which is never used again.
+        peer: usize,
+        /// What happened.
+        error: Error,
+    },
+}
+
+/// What peers may do with an exposed buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Get from it.
+    Read,
+    /// Get from it, and put into it.
+    ReadWrite,
+}
+
+/// A buffer that peers can reach, until it is [withdrawn](Link::withdraw) or the link is dropped.
+#[derive(Debug)]
+#[must_use = "the buffer stays exposed until it is withdrawn"]
+pub struct Exposure {
+    index: usize,
+    key: Key,
+}
+
+impl Exposure {
+    /// What a peer needs for its put or get.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+}
+
+/// A put or a get, for [`Link::cancel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operation(TransferId);
+
+/// Records, put and get between endpoints. [`Builder::open_link`](crate::Builder::open_link)
+/// makes one, and the [module](super) has an example.
+///
+/// Dropping it withdraws what is unclaimed, and waits for claimed copies to end.
+pub struct Link {
+    core: Guarded<Core>,
+    /// The record that the last poll gave.
+    current: Option<Record<Mapped>>,
+    /// Whether a reservation has found no room since the last wait.
+    refused: bool,
+    address: Address,
+    place: (usize, usize),
+}
+
+impl Link {
+    /// The most bytes in one record.
+    pub const MAX_RECORD: usize = 64 << 10;
+
+    pub(crate) fn new(core: Core) -> Self {
+        let (address, place) = (core.address(), (core.rank, core.size));
+        Self { core: Guarded::new(core), current: None, refused: false, address, place }
+    }
+
+    /// Its number in its job, which is also the peer number that reaches itself.
+    pub fn rank(&self) -> usize {
+        self.place.0
+    }
+
+    /// The number of ranks in its job; 1 if it is in none.
+    pub fn size(&self) -> usize {
+        self.place.1
+    }
+
+    /// What another link needs to connect to this one.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Connects, unless that is done already, and returns the peer's number. The other side need
+    /// not be polling.
+    pub fn connect(&mut self, address: &Address) -> Result<usize> {
+        self.core.get_mut()?.connect(address)
+    }
+
+    /// Ends a connection, and releases the current record.
+    pub fn disconnect(&mut self, peer: usize) -> Result<()> {
+        self.release();
+        self.core.get_mut()?.disconnect(peer)
+    }
+
+    /// Finds room for a record of `len` bytes. `None` means that the peer has yet to read earlier
+    /// ones: poll, and try again. [`wait`](Self::wait) returns when it has.
+    #[inline]
+    pub fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<Reservation<'_>>> {
+        let core = self.core.get_mut()?;
+        let Some(lane) = core.clear_lane(peer) else {
+            self.refused = true;
+            return core.reach(peer).map(|_| None);
+        };
+        let space = match core.settings.rungs.has(Rung::Inline) {
+            true => core.mailbox.reserve(lane, size_of::<u64>(), len),
+            false => core.mailbox.reserve_staged(lane, size_of::<u64>(), len),
+        };
+        let room = match space {
+            Ok(space) => Room::Shared(space),
+            Err(Full::Lane) => {
+                self.refused = true;
+                return Ok(None);
+            }
+            Err(Full::Staging) => Room::Private(vec![0; len]),
+            Err(Full::Never) => {
+                let text = format!("a record has at most {} bytes, not {len}", Self::MAX_RECORD);
+                return Err(Error::new(ErrorKind::Limit, text));
+            }
+        };
+        Ok(Some(Reservation { core, lane, room: Some(room) }))
+    }
+
+    /// Reserves, fills and commits. False if there was no room.
+    #[inline]
+    pub fn send(&mut self, peer: usize, label: u64, bytes: &[u8]) -> Result<bool> {
+        let Some(mut record) = self.reserve(peer, bytes.len())? else { return Ok(false) };
+        record.write(0, bytes);
+        record.commit(label);
+        Ok(true)
+    }
+
+    /// Releases the current record, makes progress, and returns the next event. It never blocks.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        self.step().map(|(event, _)| event)
+    }
+
+    /// Also says whether anything moved.
+    #[inline]
+    fn step(&mut self) -> Result<(Option<Event>, bool)> {
+        self.release();
+        let core = self.core.get_mut()?;
+        if let Some(event) = core.next_event() {
+            return Ok((Some(translate(core, event)), true));
+        }
+        let record = match core.turn() {
+            Turn::Record(record) => record,
+            Turn::Moved => return Ok((core.next_event().map(|it| translate(core, it)), true)),
+            Turn::Idle => return Ok((None, false)),
+        };
+        let label = wire::head(&record).ok().filter(|_| record.kind == kind::USER);
+        let Some(label) = label else {
+            core.release(&record);
+            core.cut_off(record.lane, Corrupt("it is not a link, or sent a malformed record"));
+            return Ok((None, true));
+        };
+        core.counters.count_received(if record.staged { Rung::Staged } else { Rung::Inline });
+        self.current = Some(record);
+        Ok((Some(Event::Record { peer: core.sender(record.lane), label }), true))
+    }
+
+    /// Polls until there is an event. It returns `None` when the time is up, and may do so sooner
+    /// once a record that found no room could be tried again.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        let mut waiter = Waiter::until(self.core.get()?.deadline(timeout));
+        loop {
+            let (event, moved) = self.step()?;
+            let core = self.core.get_mut()?;
+            if event.is_some() || !core.carry_on(&mut waiter, moved) {
+                return Ok(event);
+            }
+            if self.refused && (moved || core.mailbox.take_new_room()) {
+                self.refused = false;
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The bytes of the current record: that of the last event, until it is released.
+    #[inline]
+    pub fn payload(&self) -> Payload<'_> {
+        let current = self.current.as_ref().filter(|_| self.core.get().is_ok());
+        Payload(current.map_or(&Mapped::EMPTY, |record| &record.body))
+    }
+
+    /// Gives the current record's room back to its sender, without waiting for the next poll.
+    #[inline]
+    pub fn release(&mut self) {
+        if let (Some(record), Ok(core)) = (self.current.take(), self.core.get_mut()) {
+            core.release(&record);
+        }
+    }
+
+    /// Lets every peer that is given the key reach a buffer. It is in use until
+    /// [`Event::Withdrawn`] comes with `context`.
+    pub fn expose(&mut self, buffer: RawBuffer, access: Access, context: u64) -> Result<Exposure> {
+        let core = self.core.get_mut()?;
+        let region = core.admit(&buffer)?;
+        let (index, key) = core.expose(region, access == Access::ReadWrite, None, context)?;
+        Ok(Exposure { index, key })
+    }
+
+    /// Takes an exposed buffer back, without any peer's help. Transfers that are under way fail,
+    /// once their claimed copies have ended.
+    pub fn withdraw(&mut self, exposure: Exposure) -> Result<()> {
+        let core = self.core.get_mut()?;
+        if !core.is_exposure(exposure.index, exposure.key.fixed.generation) {
+            return Err(Error::invalid("this exposure belongs to another link"));
+        }
+        core.withdraw(exposure.index, None);
+        Ok(())
+    }
+
+    /// Starts filling `buffer` from `offset` in a peer's exposed buffer.
+    ///
+    /// # Safety
+    /// `key` must be one that a link made, unaltered. `buffer` must be writable, and is in use
+    /// until [`Event::Transferred`] comes with `context`.
+    pub unsafe fn get(
+        &mut self,
+        peer: usize,
+        key: &Key,
+        offset: u64,
+        buffer: RawBuffer,
+        context: u64,
+    ) -> Result<Operation> {
+        self.transfer(peer, (key, offset), buffer, false, context)
+    }
+
+    /// Starts copying `buffer` to `offset` in a peer's exposed buffer. The event says only that
+    /// `buffer` is free; [`flush`](Self::flush) says that the bytes have landed.
+    ///
+    /// # Safety
+    /// `key` must be one that a link made, unaltered. `buffer` is in use until
+    /// [`Event::Transferred`] comes with `context`.
+    pub unsafe fn put(
+        &mut self,
+        peer: usize,
+        key: &Key,
+        offset: u64,
+        buffer: RawBuffer,
+        context: u64,
+    ) -> Result<Operation> {
+        if !key.has(Key::WRITABLE) {
+            return Err(Error::invalid("that buffer was exposed for reading only"));
+        }
+        self.transfer(peer, (key, offset), buffer, true, context)
+    }
+
+    fn transfer(
+        &mut self,
+        peer: usize,
+        (key, offset): (&Key, u64),
+        buffer: RawBuffer,
+        put: bool,
+        context: u64,
+    ) -> Result<Operation> {
+        let core = self.core.get_mut()?;
+        let (lane, len) = (core.reach(peer)?, buffer.len as u64);
+        if offset.checked_add(len).is_none_or(|end| end > key.len()) {
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} run past the exposed buffer, which has {}",
+                key.len()
+            )));
+        }
+        let region = core.admit(&buffer)?;
+        Ok(Operation(core.transfer(lane, (key.clone(), offset), region, put, context)))
+    }
+
+    /// Withdraws the unclaimed part of a put or a get. Its event comes as usual.
+    pub fn cancel(&mut self, operation: Operation) -> Result<()> {
+        let why = Error::new(ErrorKind::Cancelled, "the transfer was cancelled");
+        self.core.get_mut().map(|core| core.stop_transfer(operation.0, why))
+    }
+
+    /// Has [`Event::Flushed`] come once every earlier put to this peer has landed, and every
+    /// earlier record can be read there even if this process exits.
+    pub fn flush(&mut self, peer: usize, context: u64) -> Result<()> {
+        let core = self.core.get_mut()?;
+        core.reach(peer).map(|_| core.flush(peer, context))
+    }
+
+    /// A descriptor for event loops. See [`arm`](Self::arm).
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.core.get()?.port.descriptor().map_err(Error::of_system)
+    }
+
+    /// Has the [`descriptor`](Self::descriptor) become readable when there is something to poll
+    /// for. Returns the longest that the caller may wait on it, if there is a limit: zero if there
+    /// is work already, and short while a GPU copy, which cannot signal, is under way.
+    pub fn arm(&mut self) -> Result<Option<Duration>> {
+        self.release();
+        self.core.get_mut()?.arm_descriptor()
+    }
+
+    /// What it has carried, and what was refused.
+    pub fn counters(&self) -> Result<&Counters> {
+        Ok(&self.core.get()?.counters)
+    }
+}
+
+fn translate(core: &mut Core, event: CoreEvent) -> Event {
+    match event {
+        CoreEvent::Connected(peer) => Event::Connected { peer },
+        CoreEvent::Lost(peer, error) => Event::Lost { peer, error },
+        CoreEvent::Done { context, what: Ended::Exposure, .. } => Event::Withdrawn { context },
+        CoreEvent::Done { context, what: Ended::Flush, result } => {
+            Event::Flushed { context, result: result.map(drop) }
+        }
+        CoreEvent::Done { context, what, result } => {
+            let result = result.map(|verdict| verdict.rung());
+            match result {
+                Ok(rung) if what == Ended::Put => core.counters.count_sent(rung),
+                Ok(rung) => core.counters.count_received(rung),
+                Err(_) => {}
+            }
+            Event::Transferred { context, result }
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.release();
+        if let Some(mut core) = self.core.take() {
+            core.begin_closing(&Error::new(ErrorKind::Withdrawn, "the link was closed"));
+            core.drain(None);
+            core.print_stats();
+        }
+    }
+}
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Link").field("rank", &self.rank()).finish_non_exhaustive()
+    }
+}

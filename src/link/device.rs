@@ -1,0 +1,244 @@
+//! The link's use of GPUs: asking what a buffer is, handles, and copies in flight.
+#![allow(unsafe_code, reason = "queues copies between raw addresses")]
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use nearwire_fallback::Rung;
+use nearwire_ipc::{Buffer, Copier, CopyOp, Gpus, Handle, Import, ImportOptions, Place, Side};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::carrier::{Carrier, Carriers};
+use super::core::Core;
+use crate::buffer::Stated;
+use crate::settings::Settings;
+use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
+
+/// Marks the copier's tokens that stand for the caller's earlier work, not for a copy.
+const FENCE: u64 = 1 << 63;
+
+/// A caller's buffer whose kind is known.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Region {
+    pub buffer: Buffer,
+    /// The caller's earlier work on it, if that had not finished when the buffer was given.
+    pub fence: Option<u64>,
+}
+
+impl Region {
+    #[inline(always)]
+    pub fn host(address: u64, len: u64) -> Self {
+        Self { buffer: Buffer::host(address, len), fence: None }
+    }
+
+    /// Whether the CPU may touch it now.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.fence.is_none() && super::key::class_of(self.buffer.kind()).is_host()
+    }
+}
+
+/// What a copy in flight is for.
+#[derive(Debug)]
+pub(super) enum Purpose {
+    /// A claimed chunk of a direct transfer.
+    Direct,
+    /// Filling this chunk of a feed.
+    Fill(u64),
+    /// Emptying a buffer of ours into the caller's, or the caller's own bytes.
+    Land(Option<Carrier>),
+    /// Emptying the peer's buffer with this loan number.
+    LandLoan(u64),
+}
+
+#[derive(Debug)]
+pub(super) struct Job {
+    pub transfer: usize,
+    pub purpose: Purpose,
+    /// Kept open until the copy has ended.
+    pub import: Option<Import>,
+}
+
+pub(super) struct Device {
+    /// First, so that copies drain before anything that they touch is dropped.
+    copier: Copier,
+    jobs: Slab<Job>,
+    pub carriers: Carriers,
+    /// The fences that are pending, and those that failed.
+    fences: FxHashMap<u64, Result<()>>,
+    /// The exposures that wait for one.
+    pub waiting: Vec<usize>,
+    options: ImportOptions,
+    /// When this endpoint was last known to be in the library, once it has seen GPU memory.
+    pub last_seen: Option<Duration>,
+    /// How often it has come back from a long absence.
+    pub absences: u64,
+    pub gpus: Arc<Gpus>,
+}
+
+impl Device {
+    pub fn new(gpus: Arc<Gpus>, settings: &Settings) -> Self {
+        Self {
+            copier: Copier::new(Arc::clone(&gpus)),
+            jobs: Slab::new(),
+            carriers: Carriers::default(),
+            fences: FxHashMap::default(),
+            waiting: Vec::new(),
+            options: ImportOptions {
+                cache: settings.gpu_cache,
+                max_entries: settings.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
+                max_bytes: settings.gpu_cache_bytes,
+            },
+            last_seen: None,
+            absences: 0,
+            gpus,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        !self.copier.is_idle()
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        self.copier.flush();
+    }
+
+    /// The fence again if it is still pending, or its failure.
+    #[inline]
+    pub fn pending(&self, fence: Option<u64>) -> Result<Option<u64>> {
+        match fence.and_then(|fence| self.fences.get(&fence)) {
+            None => Ok(None),
+            Some(state) => state.clone().map(|()| fence),
+        }
+    }
+}
+
+impl Core {
+    /// Finds out what a caller's buffer is, and notes the work that it must wait for.
+    #[inline]
+    pub fn admit(&mut self, raw: &RawBuffer) -> Result<Region> {
+        if raw.is_plain() || raw.len == 0 {
+            return Ok(Region::host(raw.address, raw.len as u64));
+        }
+        self.ask_driver(raw)
+    }
+
+    fn ask_driver(&mut self, raw: &RawBuffer) -> Result<Region> {
+        let (address, len) = (raw.address, raw.len as u64);
+        if address == 0 || address.checked_add(len).is_none_or(|end| end > isize::MAX as u64) {
+            let text = format!("there can be no buffer of {len} bytes at {address:#x}");
+            return Err(Error::new(ErrorKind::BadBuffer, text));
+        }
+        let buffer = match raw.stated {
+            Stated::Gpu => self.device.gpus.classify_device(address, len),
+            Stated::Host | Stated::Nothing => self.device.gpus.classify(address, len),
+        };
+        let buffer = buffer.map_err(Error::of_driver)?;
+        if buffer.place().is_none() {
+            return Ok(Region { buffer, fence: None });
+        }
+        self.note_return();
+        let fence = FENCE | self.next_serial();
+        if self.device.copier.prepare(&buffer, raw.stream, fence).map_err(Error::of_driver)? {
+            return Ok(Region { buffer, fence: None });
+        }
+        self.device.fences.insert(fence, Ok(()));
+        Ok(Region { buffer, fence: Some(fence) })
+    }
+
+    /// A handle to one of our buffers. A failure is counted as a refusal.
+    pub(super) fn export(&mut self, buffer: &Buffer) -> Option<Handle> {
+        let handle = self.device.gpus.export(buffer);
+        if buffer.is_exportable() {
+            self.port.request_chores();
+        }
+        handle
+            .map_err(|it| self.counters.count_refusal(Rung::GpuIpc, None, &Error::of_driver(it)))
+            .ok()
+    }
+
+    /// Opens a peer's handle. After `Pending` it must be called again.
+    pub(super) fn import(
+        &mut self,
+        lane: usize,
+        handle: &Handle,
+        place: Place,
+    ) -> Poll<Result<Import, nearwire_ipc::Error>> {
+        let (connection, device) = (&self.peer(lane).connection, &self.device);
+        let fetch = &mut |token| connection.line.fetch(token);
+        let import = device.gpus.import(connection.process, handle, place, &device.options, fetch);
+        if device.gpus.has_retired() {
+            self.port.request_chores();
+        }
+        self.restless |= import.is_pending();
+        import
+    }
+
+    /// Queues a device copy for a transfer with the peer on `lane`.
+    ///
+    /// # Safety
+    /// Both sides must be `len` bytes long, and stay valid until the transfer is told of the end.
+    pub(super) unsafe fn copy(
+        &mut self,
+        lane: usize,
+        [to, from]: [Side; 2],
+        len: u64,
+        place: Place,
+        job: Job,
+    ) {
+        self.peer_mut(lane).copies += 1;
+        let token = self.device.jobs.insert(job) as u64;
+        // SAFETY: the caller's promise.
+        unsafe { self.device.copier.push(CopyOp { to, from, len, place, token }) };
+    }
+
+    /// Passes finished copies to their transfers.
+    pub(super) fn poll_device(&mut self) -> bool {
+        let mut moved = false;
+        while let Some((token, result)) = self.device.copier.poll() {
+            moved = true;
+            let result = result.map_err(Error::of_driver);
+            if token & FENCE == 0 {
+                let Job { transfer, purpose, import } = self.device.jobs.remove(token as usize);
+                // With the cache off this closes the handle, which must come before the peer hears.
+                drop(import);
+                self.copied(transfer, purpose, result);
+                continue;
+            }
+            self.ready_exposures(token, &result);
+            match result {
+                Ok(()) => self.device.fences.remove(&token),
+                Err(_) => self.device.fences.insert(token, result),
+            };
+        }
+        if moved {
+            self.note_presence();
+        }
+        moved
+    }
+
+    pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
+        let gpus = &self.device.gpus;
+        let memory = gpus.place(gpu).and_then(|place| gpus.alloc(place, len as u64));
+        memory.map(DeviceBuffer).map_err(Error::of_driver)
+    }
+
+    pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
+        self.device.gpus.make_pool_exportable(gpu).map_err(Error::of_driver)
+    }
+
+    /// Has peers close what they have open of the allocation at `address`, and of freed ones.
+    pub fn release_device(&self, address: u64) {
+        let mut ids = self.device.gpus.release(address);
+        ids.extend(self.device.gpus.sweep());
+        self.port.announce_freed(&ids);
+    }
+
+    pub fn describe_gpus(&self) -> String {
+        self.device.gpus.describe()
+    }
+}

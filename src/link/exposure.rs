@@ -1,0 +1,315 @@
+//! Exposed buffers, from the owner's side, and the receipts that end an offer.
+//!
+//! An *offer* is an exposure for one peer and one message, which ends by itself when that peer
+//! has taken the message.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use bytemuck::bytes_of;
+use nearwire_fallback::{Class, Rung, Verdict};
+use nearwire_ipc::{Buffer, Handle};
+use nearwire_shm::claim::{Entry, Readiness};
+use nearwire_shm::{Layout, Mapped, Memory, Record};
+
+use super::core::{Core, CoreEvent, Ended};
+use super::device::Region;
+use super::key::{Fixed, Key, class_of};
+use super::wire::{self, Checked, Corrupt, Receipt, kind};
+use crate::{Error, ErrorKind, Result};
+
+/// The table gets memory for this many entries at a time.
+const RESERVE_STEP: usize = 64;
+/// The pair's word in which the sender of receipts counts those that found the lane full.
+const MISSED_RECEIPTS: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct Exposed {
+    pub buffer: Buffer,
+    pub entry: Entry<Mapped>,
+    generation: u64,
+    writable: bool,
+    context: u64,
+    /// The lane that it is offered to.
+    audience: Option<usize>,
+    /// The caller's work that it waits for, or how that failed.
+    fence: Result<Option<u64>>,
+    /// Our own transfers that use it.
+    pub users: usize,
+    /// Set once it is being withdrawn.
+    outcome: Option<Result<Verdict>>,
+}
+
+impl Core {
+    /// Exposes a region, and returns the exposure's index. Its end is an event with `context`.
+    pub fn expose(
+        &mut self,
+        region: Region,
+        writable: bool,
+        audience: Option<usize>,
+        context: u64,
+    ) -> Result<(usize, Key)> {
+        let Region { buffer, fence } = region;
+        let fence = self.device.pending(fence)?;
+        let index = self.exposures.vacant_key();
+        if index >= self.exposures_reserved {
+            self.reserve_entries()?;
+        }
+        let generation = self.next_serial();
+        let entry = Entry::new(&self.table, index as u32, generation).ok_or_else(too_many)?;
+        let (handle, refused) = self.export_for(&buffer, audience);
+        entry.open(if fence.is_some() { Readiness::Waiting } else { Readiness::Ready });
+        self.device.waiting.extend(fence.map(|_| index));
+        let (fence, users, outcome) = (Ok(fence), 0, None);
+        let flags = [
+            (writable, Key::WRITABLE),
+            (refused, Key::REFUSED),
+            (!matches!(fence, Ok(None)), Key::WAITING),
+        ];
+        self.exposures.insert(Exposed {
+            buffer,
+            entry,
+            generation,
+            writable,
+            context,
+            audience,
+            fence,
+            users,
+            outcome,
+        });
+        if let Some(lane) = audience {
+            self.peer_mut(lane).offers += 1;
+            if self.peer(lane).offers == 1 && !self.offering.contains(&lane) {
+                self.offering.push(lane);
+            }
+        }
+        let fixed = Fixed {
+            generation,
+            address: buffer.address(),
+            len: buffer.len(),
+            exposure: index as u32,
+            class: Key::class_code(class_of(buffer.kind())),
+            flags: flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum(),
+        };
+        Ok((index, Key { fixed, handle: handle.map(Box::new) }))
+    }
+
+    #[cold]
+    fn reserve_entries(&mut self) -> Result<()> {
+        let (table, from) = (Layout::STANDARD.exposure_table(), self.exposures_reserved);
+        let range = [from, from + RESERVE_STEP].map(|n| table.start + Entry::<Mapped>::bytes(n));
+        if range[1] > table.end {
+            return Err(too_many());
+        }
+        self.port.reserve(range[0]..range[1]).map_err(Error::of_system)?;
+        self.exposures_reserved += RESERVE_STEP;
+        Ok(())
+    }
+
+    /// A handle, if a peer could use one, and whether the driver refused to give it.
+    fn export_for(&mut self, buffer: &Buffer, audience: Option<usize>) -> (Option<Handle>, bool) {
+        let wanted = class_of(buffer.kind()) == Class::Device
+            && !audience.is_some_and(|lane| self.peer(lane).same_process)
+            // Exporting with the rung off would defeat a user who switched it off to avoid that.
+            && self.settings.rungs.has(Rung::GpuIpc);
+        let handle = wanted.then(|| self.export(buffer)).flatten();
+        let refused = handle.is_none() && buffer.is_exportable();
+        (handle, refused)
+    }
+
+    /// Part of an exposure, for a transfer that a peer has begun. The inner error is the peer's.
+    pub(super) fn lend(
+        &self,
+        (index, generation): (u32, u64),
+        (offset, len): (u64, u64),
+        put: bool,
+    ) -> Checked<Result<Buffer>> {
+        let exposed = self.exposures.get(index as usize);
+        let Some(exposed) =
+            exposed.filter(|it| it.generation == generation && it.outcome.is_none())
+        else {
+            return Ok(Err(withdrawn()));
+        };
+        let part = exposed.buffer.slice(offset, len).filter(|_| exposed.writable || !put);
+        let part = part.ok_or(Corrupt("it asked for more of a buffer than was exposed"))?;
+        match &exposed.fence {
+            Ok(None) => Ok(Ok(part)),
+            Ok(Some(_)) => Err(Corrupt("it asked for a buffer that is not ready")),
+            Err(error) => Ok(Err(error.clone())),
+        }
+    }
+
+    /// The caller's work behind `fence` has ended.
+    pub(super) fn ready_exposures(&mut self, fence: u64, result: &Result<()>) {
+        for index in std::mem::take(&mut self.device.waiting) {
+            let Some(exposed) = self.exposures.get_mut(index) else { continue };
+            match exposed.fence {
+                Ok(Some(waited)) if waited == fence => {}
+                Ok(Some(_)) => {
+                    self.device.waiting.push(index);
+                    continue;
+                }
+                _ => continue,
+            }
+            exposed.fence = result.clone().map(|()| None);
+            exposed.entry.set_ready(result.is_ok());
+            let lanes = exposed.audience.map_or(0..self.peers.len(), |lane| lane..lane + 1);
+            lanes.for_each(|lane| self.mailbox.notify(lane));
+        }
+    }
+
+    pub(super) fn is_exposure(&self, index: usize, generation: u64) -> bool {
+        self.exposures.get(index).is_some_and(|exposed| exposed.generation == generation)
+    }
+
+    /// Takes a buffer back, once claimed copies have ended. It ends with `why`, if there is one,
+    /// unless it is an offer that has been delivered.
+    pub fn withdraw(&mut self, index: usize, why: Option<Error>) {
+        self.end_exposure(index, why.map_or(Ok(Verdict::of(Rung::Staged)), Err));
+    }
+
+    fn end_exposure(&mut self, index: usize, outcome: Result<Verdict>) {
+        let Some(exposed) = self.exposures.get_mut(index).filter(|it| it.outcome.is_none()) else {
+            return;
+        };
+        let delivered = exposed.entry.withdraw().map(|rung| Verdict::from_bits(rung.into()));
+        exposed.outcome = Some(outcome.or_else(|why| delivered.ok_or(why)));
+        // An initiator may be asleep, waiting for us to copy or for the buffer to be ready.
+        exposed.entry.seats().for_each(|seat| self.mailbox.notify(seat.lane()));
+        if !matches!(exposed.fence, Ok(None)) {
+            (0..self.peers.len()).for_each(|lane| self.mailbox.notify(lane));
+        }
+        if exposed.users != 0 {
+            self.stop_transfers(|transfer| transfer.serves(index), &withdrawn());
+        }
+        if !self.release_exposure(index) {
+            self.withdrawing.push(index);
+        }
+    }
+
+    fn release_exposure(&mut self, index: usize) -> bool {
+        let exposed = &self.exposures[index];
+        if exposed.users != 0 || exposed.entry.is_held() {
+            return false;
+        }
+        let Exposed { context, audience, outcome, .. } = self.exposures.remove(index);
+        if let Some(lane) = audience {
+            self.peer_mut(lane).offers -= 1;
+        }
+        let result = outcome.unwrap_or_else(|| Err(withdrawn()));
+        self.events.push_back(CoreEvent::Done { context, what: Ended::Exposure, result });
+        true
+    }
+
+    pub(super) fn check_withdrawals(&mut self) -> bool {
+        let mut waiting = std::mem::take(&mut self.withdrawing);
+        let before = waiting.len();
+        waiting.retain(|&index| !self.release_exposure(index));
+        self.withdrawing = waiting;
+        self.withdrawing.len() != before
+    }
+
+    fn offers_to(&self, lane: usize) -> Vec<usize> {
+        let offers = self.exposures.iter().filter(|(_, exposed)| exposed.audience == Some(lane));
+        offers.map(|(index, _)| index).collect()
+    }
+
+    pub(super) fn withdraw_offers(&mut self, lane: usize, why: &Error) {
+        for index in self.offers_to(lane) {
+            self.withdraw(index, Some(why.clone()));
+        }
+    }
+
+    /// Finds the deliveries whose receipts could not be sent.
+    pub(super) fn check_offers(&mut self) -> bool {
+        let (mut moved, mut at) = (false, 0);
+        while let Some(&lane) = self.offering.get(at) {
+            let peer = self.peer_mut(lane);
+            if peer.offers == 0 {
+                self.offering.swap_remove(at);
+                continue;
+            }
+            at += 1;
+            // Acquire: pairs with the Release in `acknowledge`, so we see the gates that it set.
+            let missed = peer.words[0].load(MISSED_RECEIPTS, Acquire);
+            if std::mem::replace(&mut peer.receipts_seen, missed) != missed {
+                for index in self.offers_to(lane) {
+                    if self.exposures[index].entry.readiness().is_none() {
+                        self.withdraw(index, Some(withdrawn()));
+                    }
+                }
+                moved = true;
+            }
+        }
+        moved
+    }
+
+    pub(super) fn on_receipt(&mut self, record: &Record<Mapped>) -> Checked {
+        let Receipt { generation, exposure, verdict } = wire::head(record)?;
+        let outcome = match record.kind {
+            kind::DELIVERED => Ok(Verdict::from_bits(verdict)),
+            _ => Err(wire::decode_error(record, self.sender(record.lane))?),
+        };
+        let index = exposure as usize;
+        if self.is_exposure(index, generation)
+            && self.exposures[index].audience == Some(record.lane)
+        {
+            self.end_exposure(index, outcome);
+        }
+        Ok(())
+    }
+
+    /// Says that a receive has matched an offer. False if its sender withdrew it first.
+    #[inline]
+    pub fn accept(&self, lane: usize, key: &Key) -> bool {
+        self.peer(lane).entry(key).is_some_and(|entry| entry.set_matched())
+    }
+
+    /// Whether an offer still stands.
+    pub fn is_offered(&self, lane: usize, key: &Key) -> bool {
+        self.peer(lane).entry(key).is_some_and(|entry| entry.readiness().is_some())
+    }
+
+    /// Undoes `accept`.
+    pub fn unaccept(&self, lane: usize, key: &Key) {
+        self.peer(lane).entry(key).inspect(|entry| _ = entry.unset_matched());
+    }
+
+    /// Ends an accepted offer as delivered. False if its sender withdrew it first.
+    pub fn acknowledge(&mut self, lane: usize, key: &Key, verdict: Verdict) -> bool {
+        if !self.peer(lane).entry(key).is_some_and(|it| it.set_delivered(verdict.rung() as u8)) {
+            return false;
+        }
+        let receipt = receipt(key, verdict.to_bits());
+        // A queued receipt would hold the sender up until we are next called, which may be never.
+        let sent = self.is_clear(lane)
+            && self.mailbox.send(lane, kind::DELIVERED, bytes_of(&receipt), &[]).is_ok();
+        let peer = self.peer_mut(lane);
+        if !sent && !peer.is_severed() {
+            peer.receipts_missed += 1;
+            // Release: pairs with the Acquire in `check_offers`.
+            peer.words[1].store(MISSED_RECEIPTS, peer.receipts_missed, Release);
+            self.mailbox.notify(lane);
+        }
+        true
+    }
+
+    /// Ends an accepted offer as failed.
+    pub fn reject(&mut self, lane: usize, key: &Key, why: &Error) {
+        self.post(lane, kind::REJECTED, bytes_of(&receipt(key, 0)), &wire::encode_error(why));
+    }
+}
+
+fn receipt(key: &Key, verdict: u32) -> Receipt {
+    Receipt { generation: key.fixed.generation, exposure: key.fixed.exposure, verdict }
+}
+
+pub(crate) fn withdrawn() -> Error {
+    Error::new(ErrorKind::Withdrawn, "the peer took its buffer back before the transfer had ended")
+}
+
+fn too_many() -> Error {
+    let most = Layout::STANDARD.exposures;
+    let text =
+        format!("an endpoint has at most {most} exposed buffers and sends that await a receive");
+    Error::new(ErrorKind::Limit, text)
+}

@@ -1,0 +1,303 @@
+//! The endpoint of one thread.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::calls::Calls;
+use super::engine::Engine;
+use crate::guard::Guarded;
+use crate::link::Core;
+use crate::{
+    Address, Buffer, BufferMut, Builder, Counters, DeviceBuffer, Error, Match, Message,
+    OwnedBuffer, Pod, Request, Result, Scope, SharedEndpoint, Status, To,
+};
+
+/// Sends and receives tagged messages, by MPI's point-to-point rules.
+///
+/// A message matches the oldest receive that takes its space, source and tag, and messages
+/// between two endpoints never overtake each other. A peer is a number: its rank, or what
+/// [`connect`](Self::connect) or a [`Status`] gave.
+///
+/// Work moves only during calls. An endpoint can pass between threads, and
+/// [`into_shared`](Self::into_shared) makes one that many can use at once. Dropping it withdraws
+/// pending operations; sends that have completed can still be received.
+pub struct Endpoint {
+    engine: Guarded<Engine>,
+    address: Address,
+    rank: usize,
+    size: usize,
+}
+
+impl Endpoint {
+    pub(crate) fn new(core: Core) -> Self {
+        let (address, rank, size) = (core.address(), core.rank, core.size);
+        Self { engine: Guarded::new(Engine::new(core)), address, rank, size }
+    }
+
+    #[inline(always)]
+    pub(super) fn engine(&mut self) -> Result<&mut Engine> {
+        self.engine.get_mut()
+    }
+
+    pub(super) fn into_engine(mut self) -> Result<Box<Engine>> {
+        self.engine.take().ok_or_else(crate::guard::forked)
+    }
+
+    /// Joins the ranks that this process's launcher started. See [`Builder::launch`].
+    pub fn join() -> Result<Self> {
+        Builder::new().launch().open()
+    }
+
+    /// Joins a job by name. See [`Builder::job`].
+    pub fn join_job(name: &str, rank: usize, size: usize) -> Result<Self> {
+        Builder::new().job(name, rank, size).open()
+    }
+
+    /// Opens an endpoint that is in no job, to [`connect`](Self::connect) by address.
+    pub fn open() -> Result<Self> {
+        Builder::new().open()
+    }
+
+    /// For other settings than those of the environment.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// Its number in its job, which is also the peer number that reaches itself.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in its job; 1 if it is in none.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What another endpoint needs to connect to this one.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Connects, unless that is done already, and returns the peer's number. The other side need
+    /// not be in the library, and need not connect in turn to receive or to answer.
+    pub fn connect(&mut self, address: &Address) -> Result<usize> {
+        self.engine()?.core.connect(address)
+    }
+
+    /// Ends a connection. Pending operations with that peer fail on both sides; sends that have
+    /// completed can still be received there.
+    pub fn disconnect(&mut self, peer: usize) -> Result<()> {
+        self.engine()?.disconnect(peer)
+    }
+
+    /// The numbers of the peers that are connected now, without its own.
+    pub fn peers(&mut self) -> Result<Vec<usize>> {
+        self.engine().map(Engine::peers)
+    }
+
+    /// Sends a message, and returns once the receiver can get it without this process. That is at
+    /// once for a short host message, and otherwise when a receive has taken it.
+    #[inline]
+    pub fn send<B: Buffer + ?Sized>(&mut self, buffer: &B, to: To) -> Result<Status> {
+        self.engine()?.send(&buffer.raw(), &to)
+    }
+
+    /// Receives a message into the start of `buffer`. A longer message fills the buffer and is
+    /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
+    #[inline]
+    pub fn recv<B: BufferMut + ?Sized>(&mut self, buffer: &mut B, from: Match) -> Result<Status> {
+        let (engine, raw) = (self.engine()?, buffer.raw_mut());
+        engine.receive_now(&raw, &from).map_or_else(|| engine.receive(&raw, &from), Ok)
+    }
+
+    /// Receives a message of any length into a new vector.
+    pub fn recv_vec<T: Pod>(&mut self, from: Match) -> Result<(Vec<T>, Status)> {
+        self.engine()?.receive_vec(&from)
+    }
+
+    /// Starts a send that owns its buffer. Any error is the request's result.
+    #[inline]
+    pub fn isend<B: OwnedBuffer>(&mut self, buffer: B, to: To) -> Request<B> {
+        Request::send(self.engine(), buffer, &to)
+    }
+
+    /// Starts a receive that owns its buffer. Any error is the request's result.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, from, to};
+    /// let mut endpoint = Endpoint::open()?;
+    /// let mut request = endpoint.irecv(vec![0_u32; 100_000], from(0));
+    /// endpoint.send(&vec![7_u32; 100_000], to(0))?;
+    /// endpoint.wait(&mut request)?;
+    /// assert_eq!(request.into_buffer().unwrap()[99_999], 7);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn irecv<B: OwnedBuffer + BufferMut>(&mut self, buffer: B, from: Match) -> Request<B> {
+        Request::receive(self.engine(), buffer, &from)
+    }
+
+    /// Waits for a request to end.
+    pub fn wait<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Result<Status> {
+        self.engine()?.finish_request(request)
+    }
+
+    /// Waits for a request for this long at most. After `None` it goes on.
+    pub fn wait_for<B: OwnedBuffer>(
+        &mut self,
+        request: &mut Request<B>,
+        timeout: Duration,
+    ) -> Option<Result<Status>> {
+        self.engine().map_or_else(|it| Some(Err(it)), |it| it.wait_request(request, Some(timeout)))
+    }
+
+    /// Waits until one of the requests has ended, and returns its index. `None` if the time is up
+    /// or there are no requests.
+    pub fn wait_any<B: OwnedBuffer>(
+        &mut self,
+        requests: &mut [Request<B>],
+        timeout: Option<Duration>,
+    ) -> Result<Option<usize>> {
+        self.engine()?.wait_any(requests, timeout)
+    }
+
+    /// Makes progress without waiting, and gives a request's result if it has ended.
+    pub fn test<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Option<Result<Status>> {
+        self.engine().map_or_else(|it| Some(Err(it)), |it| it.test_request(request))
+    }
+
+    /// Withdraws what is unclaimed of a request, without the peer's help. It then ends as
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), unless it was too late.
+    ///
+    /// A cancelled receive leaves its message for the next one. A send that is cancelled after a
+    /// receive has matched it fails that receive.
+    pub fn cancel<B: OwnedBuffer>(&mut self, request: &Request<B>) -> Result<()> {
+        self.engine()?.cancel_request(request)
+    }
+
+    /// Runs operations on borrowed buffers side by side. If `work` succeeds they are all waited
+    /// for, and the first error that it has not seen is returned. If it fails or panics they are
+    /// cancelled.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, from, to};
+    /// let mut endpoint = Endpoint::open()?;
+    /// let (mine, mut theirs) = (vec![1_u8; 1 << 20], vec![0_u8; 1 << 20]);
+    /// endpoint.scope(|scope| {
+    ///     scope.irecv(&mut theirs, from(0));
+    ///     scope.isend(&mine, to(0));
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(mine, theirs);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn scope<'env, T>(
+        &mut self,
+        work: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T>,
+    ) -> Result<T> {
+        let mut scope = Scope::new(self);
+        let value = work(&mut scope)?;
+        scope.wait_all().map(|()| value)
+    }
+
+    /// Waits for a message, and claims it without receiving it.
+    pub fn probe(&mut self, from: Match) -> Result<Message> {
+        self.engine()?.look_for("probe of", &from, Engine::claim)
+    }
+
+    /// Claims a message if one has come.
+    pub fn try_probe(&mut self, from: Match) -> Result<Option<Message>> {
+        self.engine()?.try_look_for(&from, Engine::claim)
+    }
+
+    /// Waits for a message, and leaves it for any receive.
+    pub fn peek(&mut self, from: Match) -> Result<Status> {
+        self.engine()?.look_for("probe of", &from, Engine::peek)
+    }
+
+    /// Says whether a message has come, and leaves it for any receive.
+    pub fn try_peek(&mut self, from: Match) -> Result<Option<Status>> {
+        self.engine()?.try_look_for(&from, Engine::peek)
+    }
+
+    /// Waits until every rank of the job has called this. It fails once a rank has been lost.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.engine()?.meet(None)
+    }
+
+    /// The same, for this long at most. After a timeout, the next call goes on with this barrier.
+    pub fn barrier_for(&mut self, timeout: Duration) -> Result<()> {
+        self.engine()?.meet(Some(timeout))
+    }
+
+    /// Moves pending operations on, without waiting.
+    pub fn progress(&mut self) -> Result<()> {
+        self.engine().map(Engine::settle)
+    }
+
+    /// A descriptor for event loops. See [`arm`](Self::arm).
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.engine.get()?.core.port.descriptor().map_err(Error::of_system)
+    }
+
+    /// Has the [`descriptor`](Self::descriptor) become readable when a call could make progress.
+    /// Call it last before waiting on that. Returns the longest that the caller may wait, if there
+    /// is a limit: zero if there is work already, and short while a GPU copy is under way.
+    pub fn arm(&mut self) -> Result<Option<Duration>> {
+        let engine = self.engine()?;
+        if engine.progress() { Ok(Some(Duration::ZERO)) } else { engine.core.arm_descriptor() }
+    }
+
+    /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The
+    /// application must have initialised its driver.
+    pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
+        self.engine.get()?.core.alloc_device(gpu, len)
+    }
+
+    /// Makes what `cudaMallocAsync` allocates on this GPU from now on exportable, so that it goes
+    /// by `gpu-ipc`. It replaces the device's current pool, for the whole process.
+    pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
+        self.engine.get()?.core.make_pool_exportable(gpu)
+    }
+
+    /// Has peers close, at once, what they keep open of the GPU allocation at `ptr` and of those
+    /// that have been freed. Without this they do so shortly after each free.
+    pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
+        self.engine.get().map(|engine| engine.core.release_device(ptr as u64))
+    }
+
+    /// Says which GPU drivers this process has, or what is missing.
+    pub fn describe_gpus(&self) -> Result<String> {
+        self.engine.get().map(|engine| engine.core.describe_gpus())
+    }
+
+    /// What it has carried, and what was refused.
+    pub fn counters(&self) -> Result<Counters> {
+        self.engine.get().map(|engine| engine.core.counters.clone())
+    }
+
+    /// Turns it into one that many threads can use at once. Its requests stay good.
+    pub fn into_shared(self) -> SharedEndpoint {
+        SharedEndpoint::new(self)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Some(engine) = self.engine.take() {
+            engine.close();
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,256 @@
+//! Where a message goes, which messages a receive takes, and what was found.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use nearwire_fallback::Verdict;
+
+use crate::{Rung, Why};
+
+/// The head of each record that begins a message.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Envelope {
+    pub tag: u64,
+    pub space: u32,
+    pub data: u32,
+}
+
+/// Where a message goes, and how. [`to`] makes one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct To {
+    pub(super) peer: usize,
+    pub(super) envelope: Envelope,
+    pub(super) synchronous: bool,
+    pub(super) timeout: Option<Duration>,
+}
+
+/// A message to `peer`, with tag 0 in space 0.
+#[inline(always)]
+pub const fn to(peer: usize) -> To {
+    To { peer, envelope: Envelope { tag: 0, space: 0, data: 0 }, synchronous: false, timeout: None }
+}
+
+impl To {
+    /// Its tag.
+    #[inline(always)]
+    pub const fn tag(mut self, tag: u64) -> Self {
+        self.envelope.tag = tag;
+        self
+    }
+
+    /// Its matching space. As with MPI's communicators, no wildcard reaches from one to another.
+    #[inline(always)]
+    pub const fn space(mut self, space: u32) -> Self {
+        self.envelope.space = space;
+        self
+    }
+
+    /// Bits that ride along to the receiver's [`Status::data`], and play no part in matching.
+    #[inline(always)]
+    pub const fn data(mut self, data: u32) -> Self {
+        self.envelope.data = data;
+        self
+    }
+
+    /// Has the send complete only once a receive has taken the message.
+    #[inline(always)]
+    pub const fn synchronous(mut self) -> Self {
+        self.synchronous = true;
+        self
+    }
+
+    /// Withdraws the message if it has not gone within this time.
+    #[inline(always)]
+    pub const fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+}
+
+const ANY: usize = usize::MAX;
+
+/// What a receive takes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Filter {
+    source: usize,
+    any_source: bool,
+    pub space: u32,
+    pub tag: u64,
+    pub ignore: u64,
+}
+
+impl Filter {
+    #[inline(always)]
+    pub fn takes(&self, source: usize, space: u32, tag: u64) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0
+            && self.space == space
+            && (self.any_source || self.source == source)
+    }
+
+    #[inline(always)]
+    pub fn source(&self) -> Option<usize> {
+        (!self.any_source).then_some(self.source)
+    }
+
+    pub fn of(to: &To) -> Self {
+        from(to.peer).space(to.envelope.space).tag(to.envelope.tag).filter
+    }
+}
+
+/// As in "rank 3 (tag 7)".
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.source() {
+            Some(rank) => write!(f, "rank {rank}")?,
+            None => f.write_str("any rank")?,
+        }
+        match self.ignore {
+            0 => write!(f, " (tag {}", self.tag)?,
+            u64::MAX => f.write_str(" (any tag")?,
+            ignore => write!(f, " (tag {:#x} ignoring {ignore:#x}", self.tag)?,
+        }
+        if self.space != 0 {
+            write!(f, " in space {}", self.space)?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// Which message a receive or a probe takes. [`from`] and [`from_any`] make one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Match {
+    pub(super) filter: Filter,
+    /// The arrival number of the probed message that it stands for.
+    pub(super) claim: Option<u64>,
+    pub(super) timeout: Option<Duration>,
+}
+
+/// A message from `peer`, with any tag, in space 0.
+#[inline(always)]
+pub const fn from(peer: usize) -> Match {
+    let filter = Filter { source: peer, any_source: false, space: 0, tag: 0, ignore: u64::MAX };
+    Match { filter, claim: None, timeout: None }
+}
+
+/// A message from any peer, with any tag, in space 0.
+#[inline(always)]
+pub const fn from_any() -> Match {
+    let mut any = from(ANY);
+    any.filter.any_source = true;
+    any
+}
+
+impl Match {
+    /// Only with this tag.
+    #[inline(always)]
+    pub const fn tag(self, tag: u64) -> Self {
+        self.masked_tag(tag, 0)
+    }
+
+    /// Only with a tag that equals this one in the bits that are not set in `ignore`.
+    #[inline(always)]
+    pub const fn masked_tag(mut self, tag: u64, ignore: u64) -> Self {
+        (self.filter.tag, self.filter.ignore) = (tag, ignore);
+        self
+    }
+
+    /// In this matching space.
+    #[inline(always)]
+    pub const fn space(mut self, space: u32) -> Self {
+        self.filter.space = space;
+        self
+    }
+
+    /// Gives up after this time. A message that had begun to arrive waits for another receive.
+    #[inline(always)]
+    pub const fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+}
+
+/// A message that was sent, received or found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub(super) peer: usize,
+    pub(super) tag: u64,
+    pub(super) len: usize,
+    pub(super) data: u32,
+    pub(super) verdict: Verdict,
+}
+
+impl Status {
+    #[inline(always)]
+    pub(super) fn new(peer: usize, envelope: &Envelope, len: usize, verdict: Verdict) -> Self {
+        Self { peer, tag: envelope.tag, len, data: envelope.data, verdict }
+    }
+
+    /// The other end: the source of a received message, and the destination of a sent one.
+    #[inline]
+    pub fn peer(&self) -> usize {
+        self.peer
+    }
+
+    /// Its tag.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// Its length in bytes, as it was sent.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether that length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// What the sender gave to [`To::data`].
+    #[inline]
+    pub fn data(&self) -> u32 {
+        self.data
+    }
+
+    /// The rung that carried it. For a message that has only been probed and is still with its
+    /// sender, this is [`Rung::Staged`], the one that is sure to work.
+    #[inline]
+    pub fn rung(&self) -> Rung {
+        self.verdict.rung()
+    }
+
+    /// The higher rungs that were considered and passed over, from the top, each with the reason.
+    pub fn passed_over(&self) -> impl Iterator<Item = (Rung, Why)> + use<> {
+        self.verdict.passed_over()
+    }
+}
+
+/// A message that a probe has claimed. No receive matches it but one that is given
+/// [`claimed`](Self::claimed), and it is kept until then or until its endpoint closes.
+#[derive(Clone, Copy, Debug)]
+#[must_use = "a claimed message waits until it is received"]
+pub struct Message {
+    pub(super) status: Status,
+    pub(super) space: u32,
+    pub(super) arrival: u64,
+}
+
+impl Message {
+    /// Its source, tag and length.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// What to receive it with.
+    pub fn claimed(&self) -> Match {
+        let like = from(self.status.peer).space(self.space).tag(self.status.tag);
+        Match { claim: Some(self.arrival), ..like }
+    }
+}

@@ -1,0 +1,23 @@
+//! Tagged messages with MPI's point-to-point rules, on top of the link.
+//!
+//! A short host message is sent *eagerly*, in one record. Any other is *announced*: its buffer is
+//! offered, and the receive that matches it gets it.
+
+mod barrier;
+mod calls;
+mod endpoint;
+mod engine;
+mod envelope;
+mod queue;
+mod receive;
+mod request;
+mod scope;
+mod send;
+mod shared;
+mod unexpected;
+
+pub use endpoint::Endpoint;
+pub use envelope::{Match, Message, Status, To, from, from_any, to};
+pub use request::Request;
+pub use scope::{Scope, Ticket};
+pub use shared::SharedEndpoint;

@@ -1,0 +1,214 @@
+//! Sending a message: eagerly if it can be, and otherwise by offering its buffer.
+#![allow(unsafe_code, reason = "reads the caller's buffer")]
+
+use bytemuck::bytes_of;
+use nearwire_fallback::Verdict;
+
+use super::engine::{Engine, Held, Op, Started, State};
+use super::envelope::{Envelope, Filter, Status, To};
+use super::unexpected::FLOODED;
+use crate::link::wire::{self, kind};
+use crate::link::{Sent, lane_of};
+use crate::{Error, ErrorKind, RawBuffer, Result, Rung, Why};
+
+/// A send that has not reached its peer's lane.
+#[derive(Debug)]
+pub(super) struct Outgoing {
+    held: Held,
+    envelope: Envelope,
+    len: usize,
+    synchronous: bool,
+}
+
+/// The verdict on an eager message.
+#[inline(always)]
+pub(super) fn eager_verdict(staged: bool, len: usize, max_inline: usize) -> Verdict {
+    match staged {
+        false => Verdict::of(Rung::Inline),
+        true if len > max_inline => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::TooLarge),
+        true => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::SwitchedOff),
+    }
+}
+
+impl Engine {
+    /// Sends a host message if that can be done at once, with no operation to keep.
+    #[inline(always)]
+    pub fn send_now(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
+        let lane = self.core.clear_lane(to.peer)?;
+        let short = raw.len <= self.core.max_inline() && self.core.settings.rungs.has(Rung::Inline);
+        if !(raw.is_plain()
+            && short
+            && self.blocked.is_empty()
+            && self.is_eager(lane, raw.len, to.synchronous))
+        {
+            return None;
+        }
+        // SAFETY: it is host memory that the caller has given us to read.
+        let bytes = unsafe { std::slice::from_raw_parts(raw.address as *const u8, raw.len) };
+        (self.core.send(lane, kind::EAGER, bytes_of(&to.envelope), bytes) == Sent::Inline).then(
+            || {
+                self.core.counters.count_sent(Rung::Inline);
+                Status::new(to.peer, &to.envelope, raw.len, Verdict::of(Rung::Inline))
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn is_eager(&self, lane: usize, len: usize, synchronous: bool) -> bool {
+        len < self.eager_below && !synchronous && self.core.notice(lane) != FLOODED
+    }
+
+    #[inline(always)]
+    pub fn start_send(&mut self, raw: &RawBuffer, to: &To, owned: bool) -> Started {
+        match self.send_now(raw, to) {
+            Some(status) => Started::Done(Ok(status)),
+            None => self.begin_send(raw, to, owned),
+        }
+    }
+
+    #[inline(never)]
+    fn begin_send(&mut self, raw: &RawBuffer, to: &To, owned: bool) -> Started {
+        let filter = Filter::of(to);
+        let lane = match self.core.reach(to.peer) {
+            Ok(lane) => lane,
+            Err(error) => return Started::Done(self.outcome(true, &filter, Err(error))),
+        };
+        let held = Held::new(&mut self.core, raw);
+        let outgoing =
+            Outgoing { held, envelope: to.envelope, len: raw.len, synchronous: to.synchronous };
+        let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
+        let index = self.ops.vacant_key();
+        let state = match first.then(|| self.try_send(to.peer, &outgoing, index)).flatten() {
+            Some(State::Done(result)) => return Started::Done(self.outcome(true, &filter, result)),
+            Some(state) => state,
+            None => State::Queued(outgoing),
+        };
+        if !matches!(state, State::Offered(..)) {
+            if self.sends.len() <= lane {
+                self.sends.resize_with(lane + 1, Default::default);
+            }
+            if !self.blocked.contains(&lane) {
+                self.blocked.push(lane);
+            }
+            self.sends[lane].push_back(index);
+        }
+        let deadline = self.core.deadline(to.timeout);
+        Started::Pending(self.ops.insert(Op {
+            state,
+            filter,
+            is_send: true,
+            owned,
+            deadline,
+            parked: None,
+        }))
+    }
+
+    /// The next state of a send that is first in line, or `None` if it must wait for room.
+    fn try_send(&mut self, peer: usize, outgoing: &Outgoing, index: usize) -> Option<State> {
+        let (Outgoing { envelope, len, .. }, lane) = (outgoing, lane_of(peer));
+        let (head, max_inline) = (bytes_of(envelope), self.core.max_inline());
+        let status =
+            |staged| Status::new(peer, envelope, *len, eager_verdict(staged, *len, max_inline));
+        let plain =
+            outgoing.held.plain().filter(|_| self.is_eager(lane, *len, outgoing.synchronous));
+        let Some((address, _)) = plain else {
+            let offered = self.announce(lane, outgoing, index);
+            return Some(
+                offered.map_or_else(
+                    |why| State::Done(Err(why)),
+                    |it| State::Offered(it, status(true)),
+                ),
+            );
+        };
+        self.core.clear_lane(peer)?;
+        // SAFETY: it is host memory that the caller has given us to read. It is null only if empty.
+        let bytes = if *len == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(address as *const u8, *len) }
+        };
+        let sent = match self.core.settings.rungs.has(Rung::Inline) {
+            true => self.core.send(lane, kind::EAGER, head, bytes),
+            false => self.core.send_staged(lane, kind::EAGER, head, bytes),
+        };
+        match sent {
+            Sent::Inline | Sent::Staged => Some(State::Done(Ok(status(sent == Sent::Staged)))),
+            Sent::Trickling => Some(State::Trickling(status(true))),
+            Sent::Full => None,
+        }
+    }
+
+    fn announce(&mut self, lane: usize, outgoing: &Outgoing, index: usize) -> Result<usize> {
+        let head = bytes_of(&outgoing.envelope);
+        self.core.claim_turn(lane);
+        let region = outgoing.held.region();
+        match region.and_then(|region| self.core.expose(region, false, Some(lane), index as u64)) {
+            Ok((exposure, key)) => {
+                key.with_bytes(|key| self.core.post(lane, kind::ANNOUNCE, head, key));
+                Ok(exposure)
+            }
+            // The caller can send it again once some of its other sends have ended.
+            Err(why) if why.kind() == ErrorKind::Limit => Err(why),
+            Err(why) => {
+                // The receive that waits for this message is told too.
+                self.core.post(lane, kind::SPOILT, head, &wire::encode_error(&why));
+                Err(why)
+            }
+        }
+    }
+
+    /// Moves the sends that wait for room, and returns whether any did.
+    pub fn flush_sends(&mut self) -> bool {
+        let (mut moved, mut at) = (false, 0);
+        while let Some(&lane) = self.blocked.get(at) {
+            match self.sends[lane].front().copied() {
+                None => drop(self.blocked.swap_remove(at)),
+                Some(index) if self.advance(lane, index) => moved = true,
+                Some(_) => at += 1,
+            }
+        }
+        moved
+    }
+
+    /// Moves on the first send in a lane's queue, and returns whether it did.
+    fn advance(&mut self, lane: usize, index: usize) -> bool {
+        // The sends to a peer that is lost fail with the event that says so.
+        let peer = self.ops[index].filter.source().filter(|peer| self.core.reach(*peer).is_ok());
+        let Some(peer) = peer else { return false };
+        let (next, moved) = match std::mem::replace(&mut self.ops[index].state, State::Moving) {
+            State::Queued(outgoing) => match self.try_send(peer, &outgoing, index) {
+                Some(next) => (next, true),
+                None => (State::Queued(outgoing), false),
+            },
+            State::Trickling(status) if !self.core.is_trickling(lane) => {
+                (State::Done(Ok(status)), true)
+            }
+            other => (other, false),
+        };
+        if matches!(next, State::Done(_) | State::Offered(..)) {
+            self.sends[lane].pop_front();
+        }
+        match next {
+            State::Done(result) => self.complete(index, result),
+            next => self.ops[index].state = next,
+        }
+        moved
+    }
+
+    /// Takes a send out of its peer's queue.
+    pub fn unqueue(&mut self, index: usize, why: Error) {
+        let Some(peer) = self.ops[index].filter.source() else { return };
+        let mut result = Err(why);
+        if let (State::Trickling(status), Ok(lane)) =
+            (&self.ops[index].state, self.core.reach(peer))
+        {
+            match self.core.is_trickling(lane) {
+                true => self.core.stop_trickling(lane),
+                false => result = Ok(*status),
+            }
+        }
+        let queue = &mut self.sends[lane_of(peer)];
+        queue.iter().position(|other| *other == index).and_then(|at| queue.remove(at));
+        self.complete(index, result);
+    }
+}

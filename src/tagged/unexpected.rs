@@ -1,0 +1,191 @@
+//! Messages that have come before their receives, and the cap on their memory.
+
+use rustc_hash::FxHashMap;
+
+use super::envelope::{Filter, Message, Status};
+use super::queue::{Bucket, Entry, Place, Queue};
+use crate::Error;
+use crate::link::{Core, Key, lane_of};
+
+/// What a kept message costs beside its bytes: its entry, its index and the allocator's share.
+const OVERHEAD: u64 = 192;
+/// The notice by which a receiver has its senders announce everything.
+pub(super) const FLOODED: u64 = 1;
+
+#[derive(Debug)]
+pub(super) enum Body {
+    Eager(Vec<u8>),
+    /// Its bytes are still with the sender.
+    Offer(Key),
+    /// It cannot be delivered, and fails the receive that it matches.
+    Spoilt(Error),
+}
+
+/// A message whose first record has come.
+#[derive(Debug)]
+pub(super) struct Arrived {
+    pub status: Status,
+    pub space: u32,
+    pub arrival: u64,
+    pub body: Body,
+    /// Whether a probe has claimed it.
+    pub claimed: bool,
+}
+
+impl Arrived {
+    fn cost(&self) -> u64 {
+        OVERHEAD + if let Body::Eager(bytes) = &self.body { bytes.len() as u64 } else { 0 }
+    }
+
+    /// Whether its sender has cancelled it.
+    pub fn is_withdrawn(&self, core: &Core) -> bool {
+        matches!(&self.body, Body::Offer(key) if !core.is_offered(lane_of(self.status.peer), key))
+    }
+
+    /// Keeps its sender from cancelling it unnoticed. False if that has happened already.
+    pub fn accept(&self, core: &Core) -> bool {
+        match &self.body {
+            Body::Offer(key) if !self.claimed => core.accept(lane_of(self.status.peer), key),
+            _ => true,
+        }
+    }
+}
+
+impl Entry for Arrived {
+    fn bucket(&self) -> Bucket {
+        Some((self.space, self.status.tag))
+    }
+
+    fn order(&self) -> u64 {
+        self.arrival
+    }
+}
+
+/// Every offer in here is from a peer that is still attached: see [`Unexpected::lose`].
+#[derive(Debug, Default)]
+pub(super) struct Unexpected {
+    queue: Queue<Arrived>,
+    claimed: FxHashMap<u64, Arrived>,
+    bytes: u64,
+    flooded: bool,
+    /// Offers kept since withdrawn ones were last looked for, less the entries left then.
+    churn: i64,
+}
+
+impl Unexpected {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Tells senders of a change. They go on announcing until a quarter of the cap is free.
+    pub fn account(&mut self, core: &Core, added: u64, removed: u64) {
+        self.bytes = self.bytes + added - removed;
+        let cap = core.settings.unexpected_limit;
+        let flooded = self.bytes >= if self.flooded { cap - cap / 4 } else { cap };
+        if std::mem::replace(&mut self.flooded, flooded) != flooded {
+            core.post_notice(if flooded { FLOODED } else { 0 });
+        }
+    }
+
+    /// Keeps a message that has just come.
+    pub fn keep(&mut self, core: &Core, message: Arrived) {
+        self.churn += i64::from(matches!(message.body, Body::Offer(_)));
+        self.account(core, message.cost(), 0);
+        self.queue.push(message);
+        // A sender that keeps timing out would otherwise fill the queue.
+        if self.churn > 1024 {
+            self.purge(core, |_| true);
+        }
+    }
+
+    /// Keeps a message that a receive has given back, or that a probe has claimed.
+    pub fn restore(&mut self, core: &Core, message: Arrived) {
+        self.account(core, message.cost(), 0);
+        match message.claimed {
+            true => drop(self.claimed.insert(message.arrival, message)),
+            false => self.queue.insert(message),
+        }
+    }
+
+    fn remove(&mut self, core: &Core, place: Place) -> Arrived {
+        let message = self.queue.remove(place);
+        self.account(core, 0, message.cost());
+        message
+    }
+
+    /// The oldest match that `stands`. Those that do not are dropped.
+    #[inline]
+    fn find(
+        &mut self,
+        core: &Core,
+        filter: &Filter,
+        stands: impl Fn(&Arrived) -> bool,
+    ) -> Option<Place> {
+        let exact = [Some((filter.space, filter.tag))];
+        let buckets = if filter.ignore == 0 { &exact[..] } else { &[] };
+        loop {
+            let place = self
+                .queue
+                .find(buckets, |it| filter.takes(it.status.peer, it.space, it.status.tag))?;
+            if stands(self.queue.get(place)) {
+                return Some(place);
+            }
+            self.remove(core, place);
+        }
+    }
+
+    /// Takes out the oldest match, accepted.
+    #[inline]
+    pub fn take(&mut self, core: &Core, filter: &Filter) -> Option<Arrived> {
+        let place = self.find(core, filter, |message| message.accept(core))?;
+        Some(self.remove(core, place))
+    }
+
+    pub fn peek(&mut self, core: &Core, filter: &Filter) -> Option<Status> {
+        let place = self.find(core, filter, |message| !message.is_withdrawn(core))?;
+        Some(self.queue.get(place).status)
+    }
+
+    pub fn claim(&mut self, core: &Core, filter: &Filter) -> Option<Message> {
+        let message = self.take(core, filter)?;
+        let arrival = message.arrival;
+        self.restore(core, Arrived { claimed: true, ..message });
+        self.claimed(arrival)
+    }
+
+    pub fn claimed(&self, arrival: u64) -> Option<Message> {
+        self.claimed.get(&arrival).map(|it| Message { status: it.status, space: it.space, arrival })
+    }
+
+    pub fn take_claimed(&mut self, core: &Core, arrival: u64) -> Option<Arrived> {
+        self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost()))
+    }
+
+    fn purge(&mut self, core: &Core, chosen: impl Fn(&Arrived) -> bool) {
+        self.churn = 0;
+        for place in self.queue.places().collect::<Vec<_>>() {
+            let message = self.queue.get(place);
+            if chosen(message) && message.is_withdrawn(core) {
+                self.remove(core, place);
+            } else {
+                self.churn -= 1;
+            }
+        }
+    }
+
+    /// A peer is lost. Its eager messages can still be received. An offer that it had not
+    /// withdrawn keeps its place, so that no later message overtakes it, and fails its receive.
+    pub fn lose(&mut self, core: &Core, peer: usize, why: &Error) {
+        self.purge(core, |message| message.status.peer == peer);
+        let spoil = |message: &mut Arrived| {
+            if message.status.peer == peer && matches!(message.body, Body::Offer(_)) {
+                message.body = Body::Spoilt(why.clone());
+            }
+        };
+        for place in self.queue.places().collect::<Vec<_>>() {
+            spoil(self.queue.get_mut(place));
+        }
+        self.claimed.values_mut().for_each(spoil);
+    }
+}
