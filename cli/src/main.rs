@@ -1,7 +1,9 @@
 //! The `nearwire` command.
 
+mod bench;
+mod demo;
 mod launch;
-mod run;
+mod memory;
 
 use std::process::ExitCode;
 
@@ -19,13 +21,19 @@ struct Cli {
 enum Command {
     /// Start N ranks of a command on this machine
     Run(launch::Job),
+    /// Exchange checked messages of every kind of buffer, and show how each travelled
+    Demo(demo::Demo),
+    /// Time one kind of buffer in one pattern of traffic
+    Bench(bench::Bench),
     #[command(name = launch::SUPERVISE, hide = true)]
     Supervise(launch::Supervise),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Run(job) => run::main(&job),
+        Command::Run(job) => job.run().map(ExitCode::from),
+        Command::Demo(demo) => demo.main(),
+        Command::Bench(bench) => bench.main(),
         Command::Supervise(arguments) => launch::supervise(&arguments),
     };
     result.unwrap_or_else(|error| {

@@ -1,9 +1,8 @@
 //! What to start, and the launcher's side of running it.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +12,7 @@ use super::signals::Relay;
 use super::{SUPERVISE, descendants};
 
 /// The most ranks that a job may have.
-pub const MAX_RANKS: u32 = 4096;
+pub const MAX_RANKS: u32 = nearwire::MAX_RANKS as u32;
 
 /// A command and how many ranks of it to start.
 #[derive(Clone, Debug, clap::Args)]
@@ -32,42 +31,30 @@ pub struct Job {
     pub command: Vec<OsString>,
 }
 
-/// Where the ranks' standard output goes. Their standard error is always passed on.
-#[derive(Clone, Copy, Debug)]
-pub enum Stdout {
-    /// To our own standard output.
-    PassOn,
-    /// Into [`Outcome::stdout`].
-    #[allow(dead_code, reason = "for subcommands that read what their ranks print")]
-    Capture,
-}
-
-/// How a job ended.
-#[derive(Debug)]
-pub struct Outcome {
-    /// Zero, or the first failure as a shell would give it. The reason is already on standard error.
-    pub status: u8,
-    /// The ranks' lines, merged in the order of arrival; empty unless captured.
-    #[allow(dead_code, reason = "for subcommands that read what their ranks print")]
-    pub stdout: Vec<u8>,
-}
-
 impl Job {
-    /// Runs the job, and returns when none of its processes is left.
+    /// Ranks that run this very command line, with `--as-rank` after its subcommand.
+    pub fn of_this_command(ranks: u32) -> Result<Self> {
+        let mut command: Vec<_> = std::env::args_os().collect();
+        command[0] = std::env::current_exe().context("cannot find this program's file")?.into();
+        command.insert(2, "--as-rank".into());
+        Ok(Self { ranks, keep_going: false, no_bind: false, command })
+    }
+
+    /// Runs the job, and returns when none of its processes is left: zero, or the first failure as
+    /// a shell would give it, whose reason is already on standard error.
     ///
     /// Meanwhile this process's signals go to the ranks, so run one job at a time.
-    pub fn run(&self, stdout: Stdout) -> Result<Outcome> {
+    pub fn run(&self) -> Result<u8> {
         descendants::check_visible()?;
         set_child_subreaper(Some(getpid())).context("cannot adopt orphaned processes")?;
         let mut relay = Relay::new().context("cannot catch signals")?;
-        let mut supervisor =
-            self.supervisor(stdout).spawn().context("cannot start the supervisor")?;
+        let mut supervisor = self.supervisor().spawn().context("cannot start the supervisor")?;
 
         let pid = Pid::from_child(&supervisor);
         let handle = relay.handle();
-        let (status, stdout) = thread::scope(|scope| {
+        let status = thread::scope(|scope| {
             scope.spawn(|| relay.pass_on(pid));
-            let ended = collect(&mut supervisor);
+            let ended = supervisor.wait();
             handle.close();
             ended
         })
@@ -77,10 +64,10 @@ impl Job {
             descendants::kill_all();
             bail!("the supervisor was killed by signal {signal}, so all ranks were ended");
         }
-        Ok(Outcome { status: shell_status(status), stdout })
+        Ok(shell_status(status))
     }
 
-    fn supervisor(&self, stdout: Stdout) -> Command {
+    fn supervisor(&self) -> Command {
         // This name still works after the file has been replaced by a new build.
         let mut command = Command::new("/proc/self/exe");
         command
@@ -91,21 +78,9 @@ impl Job {
             .args(self.keep_going.then_some("--keep-going"))
             .args(self.no_bind.then_some("--no-bind"))
             .arg("--")
-            .args(&self.command)
-            .stdout(match stdout {
-                Stdout::PassOn => Stdio::inherit(),
-                Stdout::Capture => Stdio::piped(),
-            });
+            .args(&self.command);
         command
     }
-}
-
-fn collect(supervisor: &mut Child) -> std::io::Result<(ExitStatus, Vec<u8>)> {
-    let mut stdout = Vec::new();
-    if let Some(mut pipe) = supervisor.stdout.take() {
-        pipe.read_to_end(&mut stdout)?;
-    }
-    Ok((supervisor.wait()?, stdout))
 }
 
 /// The exit code, or 128 plus the signal.
@@ -114,7 +89,8 @@ pub(super) fn shell_status(status: ExitStatus) -> u8 {
     code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
 }
 
-fn parse_ranks(text: &str) -> Result<u32, String> {
+/// Reads a number of ranks.
+pub fn parse_ranks(text: &str) -> Result<u32, String> {
     text.parse()
         .ok()
         .filter(|ranks| (1..=MAX_RANKS).contains(ranks))

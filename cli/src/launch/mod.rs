@@ -23,5 +23,5 @@ mod rank;
 mod signals;
 mod supervisor;
 
-pub use job::{Job, Stdout};
+pub use job::{Job, parse_ranks};
 pub use supervisor::{SUPERVISE, Supervise, supervise};

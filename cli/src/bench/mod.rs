@@ -1,0 +1,164 @@
+//! `nearwire bench`: the work of `benches/mpibench.c`, through the public API.
+
+mod rounds;
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use nearwire::{Endpoint, Rung, from, to};
+use nearwire_ipc::app::Allocator;
+
+use crate::launch::{Job, parse_ranks};
+use crate::memory::{Kind, Memory, pattern, real_gpu};
+use rounds::{Mode, Rounds};
+
+const SAMPLES: usize = 5;
+const SECONDS_PER_SAMPLE: f64 = 0.03;
+const CONTROL_TAG: u64 = 9;
+
+/// The arguments of `bench`.
+#[derive(Debug, clap::Args)]
+pub struct Bench {
+    /// How many ranks to start; only halo takes more than two
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 2, value_parser = parse_ranks)]
+    ranks: u32,
+    /// Print JSON, with every sample and the rung
+    #[arg(long)]
+    json: bool,
+    /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware transport
+    #[arg(long)]
+    stage_by_hand: bool,
+    #[arg(long, hide = true)]
+    as_rank: bool,
+    /// host, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
+    #[arg(value_parser = Kind::parse)]
+    kind: Kind,
+    /// The pattern of traffic
+    #[arg(ignore_case = true)]
+    mode: Mode,
+    /// Bytes in each message, as in 8, 4096, 4k or 1m
+    #[arg(value_name = "SIZE", required = true, value_parser = parse_size)]
+    sizes: Vec<usize>,
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let lower = text.trim().to_lowercase();
+    let bare = lower.strip_suffix("ib").or_else(|| lower.strip_suffix('b')).unwrap_or(&lower);
+    let scaled = [('k', 1 << 10), ('m', 1 << 20)]
+        .into_iter()
+        .find_map(|(unit, by)| Some((bare.strip_suffix(unit)?, by)));
+    let (number, factor) = scaled.unwrap_or((bare, 1));
+    let size = number.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(factor));
+    size.filter(|size| *size != 0)
+        .ok_or_else(|| "write a size above zero, such as 4096, 4k or 1MiB".to_owned())
+}
+
+impl Bench {
+    /// Starts the ranks, or is one of them.
+    pub fn main(&self) -> Result<ExitCode> {
+        if self.as_rank {
+            return self.measure().map(|()| ExitCode::SUCCESS);
+        }
+        let most = self.capacity() / 2;
+        if let Some(size) = self.sizes.iter().find(|size| **size > most) {
+            bail!("a {} message may have {most} bytes at most, not {size}", self.kind);
+        }
+        if self.ranks < 2 || (self.ranks > 2 && self.mode != Mode::Halo) {
+            bail!("halo takes two ranks or more, and the other modes two, not {}", self.ranks);
+        }
+        if self.stage_by_hand && (self.kind == Kind::Host || self.mode == Mode::Bw) {
+            bail!("--stage-by-hand is for GPU kinds, in the modes lat, work and halo");
+        }
+        Job::of_this_command(self.ranks)?.run().map(ExitCode::from)
+    }
+
+    /// The bytes of each of a rank's two buffers.
+    fn capacity(&self) -> usize {
+        if self.kind == Kind::Gpu(Allocator::Managed) { 4 << 20 } else { 64 << 20 }
+    }
+
+    fn measure(&self) -> Result<()> {
+        let gpu = (self.kind != Kind::Host).then(real_gpu).transpose()?;
+        let mut endpoint = Endpoint::join()?;
+        let allocate = || Memory::new(self.kind, self.capacity(), gpu.as_ref());
+        let mut buffers = [allocate()?, allocate()?];
+        let (prints, mut out, mut rows) = (endpoint.rank() == 0, std::io::stdout(), Vec::new());
+        let (unit, digits) = if self.mode == Mode::Bw { ("MB/s", 1) } else { ("us", 3) };
+        if prints && !self.json {
+            write!(out, "{} {} ({unit}):", self.kind, self.mode.name())?;
+        }
+        for &len in &self.sizes {
+            let rung = check(&mut endpoint, &mut buffers, len)?;
+            let mut rounds =
+                Rounds::new(self.mode, &mut buffers, len, self.capacity(), self.stage_by_hand);
+            let samples = time(&mut endpoint, &mut rounds)?.map(|seconds| match self.mode {
+                Mode::Bw => len as f64 / seconds / 1e6,
+                _ => seconds * 1e6,
+            });
+            let median = samples[SAMPLES / 2];
+            rows.push(serde_json::json!({ "bytes": len, "median": median, "samples": samples, "rung": rung.map(Rung::name) }));
+            if prints && !self.json {
+                write!(out, " {len}={median:.digits$}").and_then(|()| out.flush())?;
+            }
+        }
+        match (prints, self.json) {
+            (true, true) => {
+                let (kind, mode, ranks) = (self.kind.to_string(), self.mode.name(), self.ranks);
+                writeln!(
+                    out,
+                    "{}",
+                    serde_json::json!({ "kind": kind, "mode": mode, "ranks": ranks, "unit": unit, "sizes": rows })
+                )?;
+            }
+            (true, false) => writeln!(out)?,
+            (false, _) => {}
+        }
+        Ok(endpoint.barrier()?)
+    }
+}
+
+/// Sends one message from rank 0 to rank 1 and checks every byte. Those two learn its rung.
+fn check(
+    endpoint: &mut Endpoint,
+    [ours, theirs]: &mut [Memory; 2],
+    len: usize,
+) -> Result<Option<Rung>> {
+    let status = match endpoint.rank() {
+        0 => {
+            ours.write(&pattern(len))?;
+            endpoint.send(&ours.raw(0..len), to(1).tag(CONTROL_TAG))?
+        }
+        1 => {
+            let status = endpoint.recv(&mut theirs.raw(0..len), from(0).tag(CONTROL_TAG))?;
+            theirs.check(len)?;
+            status
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(status.rung()))
+}
+
+/// The seconds for each message in each sample, from the least.
+fn time(endpoint: &mut Endpoint, rounds: &mut Rounds<'_>) -> Result<[f64; SAMPLES]> {
+    rounds.run(endpoint, 3)?;
+    let started = Instant::now();
+    rounds.run(endpoint, 5)?;
+    let mut count = [(SECONDS_PER_SAMPLE / (started.elapsed().as_secs_f64() / 5.0)) as u64 + 2];
+    if endpoint.rank() == 0 {
+        for rank in 1..endpoint.size() {
+            endpoint.send(&count, to(rank).tag(CONTROL_TAG))?;
+        }
+    } else {
+        endpoint.recv(&mut count, from(0).tag(CONTROL_TAG))?;
+    }
+    let mut samples = [0.0; SAMPLES];
+    for sample in &mut samples {
+        let started = Instant::now();
+        let messages = rounds.run(endpoint, count[0])?;
+        *sample = started.elapsed().as_secs_f64() / messages as f64;
+    }
+    samples.sort_by(f64::total_cmp);
+    Ok(samples)
+}

@@ -1,0 +1,139 @@
+//! The buffers of `demo` and `bench`, in host memory or from any GPU allocator.
+#![allow(unsafe_code, reason = "hands the library raw GPU pointers")]
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use nearwire::RawBuffer;
+use nearwire_ipc::app::{self, Allocator, App};
+
+const PAGE: usize = 4096;
+
+/// Where a buffer comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The program's own heap.
+    Host,
+    /// A GPU driver.
+    Gpu(Allocator),
+}
+
+impl Kind {
+    /// Every kind.
+    pub fn all() -> impl Iterator<Item = Self> {
+        std::iter::once(Self::Host).chain(Allocator::ALL.map(Self::Gpu))
+    }
+
+    /// The kind with this name.
+    pub fn parse(name: &str) -> Result<Self, String> {
+        Self::all().find(|kind| kind.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names: Vec<_> = Self::all().map(|kind| kind.to_string()).collect();
+            format!("the kinds are {}", names.join(", "))
+        })
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.pad("host"),
+            Self::Gpu(allocator) => allocator.fmt(f),
+        }
+    }
+}
+
+/// Starts this machine's GPU driver, as an application would.
+pub fn real_gpu() -> Result<Arc<dyn App>> {
+    match app::cuda().or_else(|cuda| app::hip().map_err(|hip| format!("{cuda}; {hip}"))) {
+        Ok(gpu) if gpu.gpu_count() != 0 => Ok(gpu),
+        Ok(_) => bail!("the GPU driver shows no device"),
+        Err(why) => bail!("this machine has no usable GPU: {why}"),
+    }
+}
+
+/// Bytes that differ with their offset and with the length of the whole.
+pub fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at.wrapping_mul(2_654_435_761).wrapping_add(len) >> 13) as u8).collect()
+}
+
+/// A page-aligned buffer that lasts as long as the process, so its raw views are always valid.
+#[derive(Debug)]
+pub struct Memory {
+    address: u64,
+    len: usize,
+    gpu: Option<Arc<dyn App>>,
+}
+
+impl Memory {
+    /// Allocates `len` bytes of host memory.
+    pub fn host(len: usize) -> Self {
+        let bytes = vec![1_u8; len + PAGE].leak();
+        Self { address: (bytes.as_mut_ptr() as u64).next_multiple_of(PAGE as u64), len, gpu: None }
+    }
+
+    /// Allocates `len` bytes of any kind. Only host memory needs no `gpu`.
+    pub fn new(kind: Kind, len: usize, gpu: Option<&Arc<dyn App>>) -> Result<Self> {
+        let Kind::Gpu(allocator) = kind else { return Ok(Self::host(len)) };
+        let gpu = Arc::clone(gpu.context("there is no GPU")?);
+        let address = gpu.alloc(allocator, len as u64);
+        let address = address.with_context(|| format!("cannot allocate {kind} memory"))?;
+        Ok(Self { address, len, gpu: Some(gpu) })
+    }
+
+    /// Part of it, for a send or a receive. Host memory is stated to be so, as a Rust slice
+    /// would be. The library has to find out what GPU memory is.
+    pub fn raw(&self, range: Range<usize>) -> RawBuffer {
+        assert!(range.end <= self.len, "a view runs past its buffer");
+        // SAFETY: the memory is never freed, and callers touch it only between operations.
+        unsafe {
+            let raw = RawBuffer::new((self.address + range.start as u64) as _, range.len());
+            if self.gpu.is_none() { raw.host() } else { raw }
+        }
+    }
+
+    /// The start of host memory.
+    pub fn host_bytes(&mut self, len: usize) -> &mut [u8] {
+        assert!(self.gpu.is_none(), "the CPU may not touch this memory");
+        // SAFETY: this is leaked host memory, `raw` checks the length, and no operation is pending.
+        unsafe { std::slice::from_raw_parts_mut(self.raw(0..len).as_ptr().cast(), len) }
+    }
+
+    /// Overwrites its start.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        match &self.gpu {
+            Some(gpu) => gpu.write(self.address, bytes)?,
+            None => self.host_bytes(bytes.len()).copy_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    /// Copies out its start.
+    pub fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
+        match &self.gpu {
+            Some(gpu) => gpu.read(self.address, bytes)?,
+            None => bytes.copy_from_slice(self.host_bytes(bytes.len())),
+        }
+        Ok(())
+    }
+
+    /// Fails unless it starts with the [`pattern`] of `len`.
+    pub fn check(&mut self, len: usize) -> Result<()> {
+        let mut found = vec![0; len];
+        self.read(&mut found)?;
+        if found != pattern(len) {
+            bail!("wrong data at {len} bytes");
+        }
+        Ok(())
+    }
+
+    /// What an application does before it sends: it fills host memory, or runs a kernel.
+    pub fn produce(&mut self, len: usize, round: u64) -> Result<()> {
+        match &self.gpu {
+            Some(gpu) => gpu.touch(self.address)?,
+            None => self.host_bytes(len).fill(round as u8),
+        }
+        Ok(())
+    }
+}
