@@ -2,16 +2,14 @@
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nearwire::sim::SimDriver;
 use nearwire::{Endpoint, Rung, Status, Why, from, to};
-use nearwire_ipc::app::{Allocator, App};
+use nearwire_ipc::app::Allocator;
 
 use crate::launch::Job;
-use crate::memory::{Kind, Memory, pattern, real_gpu};
+use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};
 
 const SIZES: [(usize, &str); 4] =
     [(8, "8 B"), (4 << 10, "4 KiB"), (1 << 20, "1 MiB"), (16 << 20, "16 MiB")];
@@ -35,15 +33,10 @@ impl Demo {
         if !self.as_rank {
             return Job::of_this_command(2)?.run().map(ExitCode::from);
         }
-        let mut builder = Endpoint::builder().launch();
         let real = (!self.simulate).then(real_gpu).and_then(Result::ok);
         let label = if real.is_some() { "" } else { " (simulated)" };
-        let gpu: Arc<dyn App> = real.unwrap_or_else(|| {
-            let driver = SimDriver::builder().build();
-            builder = builder.clone().simulated_gpu(Arc::clone(&driver));
-            driver
-        });
-        let mut endpoint = builder.open()?;
+        let (builder, gpu) = real.map_or_else(simulated_gpu, |gpu| (Endpoint::builder(), gpu));
+        let mut endpoint = builder.launch().open()?;
         let mut out: Box<dyn Write> = match endpoint.rank() {
             0 => Box::new(std::io::stdout()),
             _ => Box::new(std::io::sink()),

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use nearwire::RawBuffer;
+use nearwire::sim::SimDriver;
+use nearwire::{Builder, RawBuffer};
 use nearwire_ipc::app::{self, Allocator, App};
 
 const PAGE: usize = 4096;
@@ -51,6 +52,12 @@ pub fn real_gpu() -> Result<Arc<dyn App>> {
         Ok(_) => bail!("the GPU driver shows no device"),
         Err(why) => bail!("this machine has no usable GPU: {why}"),
     }
+}
+
+/// Makes a simulated driver, and a builder of endpoints that use it.
+pub fn simulated_gpu() -> (Builder, Arc<dyn App>) {
+    let driver = SimDriver::builder().build();
+    (Builder::new().simulated_gpu(Arc::clone(&driver)), driver)
 }
 
 /// Bytes that differ with their offset and with the length of the whole.

@@ -108,6 +108,11 @@ impl Direct {
         self.copying = copying;
     }
 
+    /// Whether it has begun and not ended.
+    pub fn is_copying(&self) -> bool {
+        self.copying
+    }
+
     /// Withdraws what is unclaimed.
     pub fn stop(&mut self) {
         self.stopping = true;

@@ -2,6 +2,9 @@
 
 use crate::{Rung, Rungs, Verdict, Why};
 
+/// The shortest message for [`Rung::GpuBounce`] when an end is managed memory.
+const MANAGED_BOUNCE_MIN: u64 = 256 << 10;
+
 /// What the ladder needs to know of a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -219,7 +222,11 @@ fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {
 
 fn gpu_bounce(facts: &Facts) -> Result<Copiers, Why> {
     need(!facts.source.class.is_host() && !facts.target.class.is_host(), Why::HostMemory)?;
-    need(facts.len >= facts.limits.gpu_bounce_min, Why::TooSmall)?;
+    // The rung costs a shared GPU one change of process, and so does any copy of managed memory.
+    let managed = [facts.source, facts.target].iter().any(|end| end.class == Class::Managed);
+    let least =
+        facts.limits.gpu_bounce_min.min(if managed { MANAGED_BOUNCE_MIN } else { u64::MAX });
+    need(facts.len >= least, Why::TooSmall)?;
     need(facts.len <= facts.limits.gpu_ipc_max, Why::TooLarge)?;
     // It opens a handle too, so it is off wherever that rung is.
     need(facts.limits.rungs.has(Rung::GpuIpc), Why::SwitchedOff)?;

@@ -6,7 +6,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 use nearwire_fallback::Rung;
-use nearwire_ipc::{Buffer, Copier, CopyOp, Gpus, Handle, Import, ImportOptions, Place, Side};
+use nearwire_ipc::{
+    Buffer, Copier, CopyOp, Gpus, Handle, Import, ImportOptions, Kind, Place, Side,
+};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -71,6 +73,8 @@ pub(super) struct Device {
     /// The exposures that wait for one.
     pub waiting: Vec<usize>,
     options: ImportOptions,
+    /// The last kind of memory that could not be exported, with the reason.
+    unexportable: Option<(Kind, Error)>,
     /// When this endpoint was last known to be in the library, once it has seen GPU memory.
     pub last_seen: Option<Duration>,
     /// How often it has come back from a long absence.
@@ -91,6 +95,7 @@ impl Device {
                 max_entries: settings.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
                 max_bytes: settings.gpu_cache_bytes,
             },
+            unexportable: None,
             last_seen: None,
             absences: 0,
             gpus,
@@ -152,13 +157,39 @@ impl Core {
 
     /// A handle to one of our buffers. A failure is counted as a refusal.
     pub(super) fn export(&mut self, buffer: &Buffer) -> Option<Handle> {
-        let handle = self.device.gpus.export(buffer);
+        let Device { gpus, unexportable, .. } = &mut self.device;
+        if let Some((kind, why)) = unexportable
+            && *kind == buffer.kind()
+            && !buffer.is_exportable()
+        {
+            self.counters.count_refusal(Rung::GpuIpc, None, why);
+            return None;
+        }
+        let handle = gpus.export(buffer).map_err(Error::of_driver);
         if buffer.is_exportable() {
             self.port.request_chores();
         }
-        handle
-            .map_err(|it| self.counters.count_refusal(Rung::GpuIpc, None, &Error::of_driver(it)))
-            .ok()
+        if let Err(why) = &handle {
+            self.counters.count_refusal(Rung::GpuIpc, None, why);
+            if !buffer.is_exportable() {
+                *unexportable = Some((buffer.kind(), why.clone()));
+            }
+        }
+        handle.ok()
+    }
+
+    /// Posts a record whose body is a handle, or nothing.
+    pub(super) fn post_with_handle(
+        &mut self,
+        lane: usize,
+        kind: u8,
+        head: &[u8],
+        handle: Option<&Handle>,
+    ) {
+        let Some(handle) = handle else { return self.post(lane, kind, head, &[]) };
+        let mut body = [0; Handle::MAX_BYTES];
+        let len = handle.encode(&mut body);
+        self.post(lane, kind, head, &body[..len]);
     }
 
     /// Opens a peer's handle. After `Pending` it must be called again.

@@ -1,6 +1,7 @@
 //! The rungs that take one copy: `local`, `kernel-copy` and `gpu-ipc`.
 #![allow(unsafe_code, reason = "copies between the two buffers of a transfer")]
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ enum Far {
     /// In the peer's host memory, at this address.
     Kernel(u64),
     /// At this offset of the range that a handle names.
-    Handle(Box<Handle>, u64),
+    Handle(Arc<Handle>, u64),
 }
 
 #[derive(Debug)]
@@ -94,18 +95,20 @@ impl Core {
         let Goal::Remote(key, offset) = &quest.goal else { return Ok(Stepped::Ended) };
         let (ours, theirs) = match (choice.copiers, outbound) {
             (Copiers::Both, _) => (Duty::Always, Duty::Always),
+            // We are polling now, so with the turn we need not give the owner a chance.
+            (Copiers::Either, _) if self.keeps_turn(lane, outbound) => (Duty::Always, Duty::Never),
             (Copiers::Either, _) => (Duty::OnTurn, Duty::OnTurn),
             (Copiers::Source, false) | (Copiers::Target, true) => (Duty::Never, Duty::Always),
             _ => (Duty::Always, Duty::Never),
         };
         let (address, len) = (key.fixed.address + offset, buffer.len());
-        let (mut handle, mut handle_len) = ([0; Handle::MAX_BYTES], 0);
+        let mut handle = None;
         if rung == Rung::GpuIpc && theirs != Duty::Never {
-            let Some(exported) = self.export(&buffer) else {
+            handle = self.export(&buffer);
+            if handle.is_none() {
                 transfer.exclude(false);
                 return Ok(Stepped::Moved);
-            };
-            handle_len = exported.encode(&mut handle);
+            }
         }
         let far = match (rung, &key.handle) {
             _ if ours == Duty::Never => Far::Unreached,
@@ -150,13 +153,13 @@ impl Core {
                 rung: rung as u8,
                 on_turn: (theirs == Duty::OnTurn).into(),
             };
-            self.post(lane, kind::ASSIST, bytes_of(&assist), &handle[..handle_len]);
+            self.post_with_handle(lane, kind::ASSIST, bytes_of(&assist), handle.as_ref());
         }
         transfer.phase =
             Phase::Direct(DirectRun::new(Direct::initiator(ours), seat, chunks, len, far));
-        // Copying waits for the next pass, so that the peer first hears of every transfer that
-        // the records at hand begin.
-        Ok(Stepped::Moved)
+        // A device copy is only queued. Any other waits for the next pass, so that the peer first
+        // hears of every transfer that the records at hand begin.
+        Ok(if rung == Rung::GpuIpc { self.step_direct(transfer) } else { Stepped::Moved })
     }
 
     pub(super) fn on_assist(&mut self, record: &Record<Mapped>) -> Checked {
@@ -177,7 +180,7 @@ impl Core {
                 let handle = Handle::decode(wire::body(record, &mut [0; Handle::MAX_BYTES])?).ok();
                 handle
                     .filter(|handle| handle.len() == len)
-                    .map(|handle| Far::Handle(Box::new(handle), 0))
+                    .map(|handle| Far::Handle(Arc::new(handle), 0))
             }
             _ => None,
         };
@@ -215,6 +218,7 @@ impl Core {
                 failed: state.has_failed(),
             });
             match run.machine.step(seen, gone) {
+                Step::Wait if run.machine.is_copying() => return Stepped::Parked,
                 Step::Wait => return stepped,
                 Step::Close => {
                     run.seat.close();

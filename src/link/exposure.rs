@@ -90,7 +90,7 @@ impl Core {
             class: Key::class_code(class_of(buffer.kind())),
             flags: flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum(),
         };
-        Ok((index, Key { fixed, handle: handle.map(Box::new) }))
+        Ok((index, Key { fixed, handle: handle.map(std::sync::Arc::new) }))
     }
 
     #[cold]

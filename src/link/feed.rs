@@ -4,7 +4,7 @@
 use bytemuck::bytes_of;
 use nearwire_fallback::Rung;
 use nearwire_fallback::piped::{Drain, Feed, State};
-use nearwire_ipc::{Buffer, Handle, Side};
+use nearwire_ipc::{Buffer, Side};
 use nearwire_shm::{Full, Mapped, Memory, Record};
 
 use super::carrier::{BOUNCE_UNIT, Carrier, Shortage, WIDE_UNIT, wide_of};
@@ -36,7 +36,8 @@ impl Via {
     fn chunk(self, len: u64) -> u64 {
         match self {
             Self::Narrow => (len / 16).next_power_of_two().clamp(8 << 10, 32 << 10),
-            Self::Wide => (len / 4).next_multiple_of(WIDE_UNIT).clamp(WIDE_UNIT, 2 << 20),
+            // Each costs the two copy engines about 5 µs.
+            Self::Wide => (len / 3).next_multiple_of(WIDE_UNIT).clamp(WIDE_UNIT, 2 << 20),
             // A shared GPU changes process for each one.
             Self::Bounce => 32 * BOUNCE_UNIT,
         }
@@ -148,21 +149,18 @@ impl Core {
         let (lane, id) = (transfer.lane, transfer.outgoing_id());
         let Phase::Feed(feed, _) = &mut transfer.phase else { return false };
         let Some((offset, len, carrier)) = feed.ready() else { return false };
-        let (mut handle, mut handle_len) = ([0; Handle::MAX_BYTES], 0);
-        match carrier {
+        let handle = match carrier {
             Carrier::Private(chunk) => {
                 let rest = &chunk[chunk.len() - len as usize..];
                 let sent = self.send_data(lane, Data { id, offset }, rest);
                 feed.published(sent);
                 return sent != 0;
             }
-            Carrier::Bounce(index, _) => {
-                handle_len = self.device.carriers.bounce_handle(*index).encode(&mut handle)
-            }
-            Carrier::Wide(_) => {}
-        }
+            Carrier::Bounce(index, _) => Some(self.device.carriers.bounce_handle(*index).clone()),
+            Carrier::Wide(_) => None,
+        };
         let loan = Loan { id, offset, len, at: Self::offset_of(carrier), loan: self.next_serial() };
-        self.post(lane, kind::LOAN, bytes_of(&loan), &handle[..handle_len]);
+        self.post_with_handle(lane, kind::LOAN, bytes_of(&loan), handle.as_ref());
         self.peer_mut(lane).loans.extend(feed.published(len).map(|carrier| (loan.loan, carrier)));
         true
     }

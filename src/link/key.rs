@@ -1,5 +1,7 @@
 //! What a peer needs to reach an exposed buffer.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use nearwire_fallback::{Class, End};
 use nearwire_ipc::{Handle, Kind};
@@ -24,7 +26,7 @@ pub(super) struct Fixed {
 #[derive(Clone, Debug)]
 pub struct Key {
     pub(super) fixed: Fixed,
-    pub(super) handle: Option<Box<Handle>>,
+    pub(super) handle: Option<Arc<Handle>>,
 }
 
 pub(super) fn class_of(kind: Kind) -> Class {
@@ -72,7 +74,7 @@ impl Key {
             let fits = |handle: &Handle| handle.len() == fixed.len && class == Class::Device;
             let handle = match rest {
                 [] => None,
-                _ => Some(Box::new(Handle::decode(rest).ok().filter(fits)?)),
+                _ => Some(Arc::new(Handle::decode(rest).ok().filter(fits)?)),
             };
             Some(Self { fixed, handle })
         };

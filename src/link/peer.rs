@@ -78,6 +78,8 @@ pub(super) struct Peer {
     pub receipts_seen: u64,
     pub receipts_missed: u64,
     pub absences_seen: u64,
+    /// Transfers from it, many at a time, that we have left to it since we last had the turn.
+    pub streamed: u32,
     /// Our buffers that it has been told to read, by loan number.
     pub loans: VecDeque<(u64, Carrier)>,
     /// The wide and the bounce buffers that are being filled for it or are on loan to it.
@@ -120,6 +122,7 @@ impl Peer {
             receipts_seen: 0,
             receipts_missed: 0,
             absences_seen: 0,
+            streamed: 0,
             loans: VecDeque::new(),
             units: [0; 2],
             unlanded: BTreeSet::new(),

@@ -15,6 +15,9 @@ use super::core::Core;
 const SWITCH: Duration = Duration::from_micros(150);
 /// A kernel that had to wait for a switch takes longer than this.
 const ABSENCE: Duration = Duration::from_micros(100);
+/// A receiver takes the turn after this many transfers that each began beside this many others.
+const STREAM_REPAYS: u32 = 256;
+const STREAM_WINDOW: usize = 8;
 /// The pair's word that holds the turn: zero, or the mark of the side that has it.
 const TURN: usize = 0;
 
@@ -51,6 +54,25 @@ impl Core {
             let (words, mark) = self.turn_word(lane);
             words.store(TURN, mark, Relaxed);
         }
+    }
+
+    /// Whether we have the turn for a transfer that we are beginning. A receiver's own copies take
+    /// fewer records than a sender's, so it takes the turn once a stream of them would repay that.
+    pub(super) fn keeps_turn(&mut self, lane: usize, outbound: bool) -> bool {
+        let peer = self.peer_mut(lane);
+        let streaming = !outbound && peer.offers == 0 && peer.transfers > STREAM_WINDOW;
+        peer.streamed += u32::from(streaming);
+        let overdue = peer.streamed >= STREAM_REPAYS;
+        let (words, mark) = self.turn_word(lane);
+        let turn = words.load(TURN, Relaxed);
+        let keeps = turn == mark || turn == 0 || overdue;
+        if keeps {
+            if turn != mark {
+                words.store(TURN, mark, Relaxed);
+            }
+            self.peer_mut(lane).streamed = 0;
+        }
+        keeps
     }
 
     /// Whether to copy for a transfer that has lain since `since`, which this sets if need be.

@@ -11,7 +11,7 @@ use nearwire::{Endpoint, Rung, from, to};
 use nearwire_ipc::app::Allocator;
 
 use crate::launch::{Job, parse_ranks};
-use crate::memory::{Kind, Memory, pattern, real_gpu};
+use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};
 use rounds::{Mode, Rounds};
 
 const SAMPLES: usize = 5;
@@ -30,6 +30,9 @@ pub struct Bench {
     /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware transport
     #[arg(long)]
     stage_by_hand: bool,
+    /// Use the simulated GPU driver, whose times say nothing of a real one
+    #[arg(long)]
+    simulate: bool,
     #[arg(long, hide = true)]
     as_rank: bool,
     /// host, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
@@ -80,8 +83,15 @@ impl Bench {
     }
 
     fn measure(&self) -> Result<()> {
-        let gpu = (self.kind != Kind::Host).then(real_gpu).transpose()?;
-        let mut endpoint = Endpoint::join()?;
+        let (builder, gpu) = match (self.kind, self.simulate) {
+            (Kind::Host, _) => (Endpoint::builder(), None),
+            (_, false) => (Endpoint::builder(), Some(real_gpu()?)),
+            (_, true) => {
+                let (builder, gpu) = simulated_gpu();
+                (builder, Some(gpu))
+            }
+        };
+        let mut endpoint = builder.launch().open()?;
         let allocate = || Memory::new(self.kind, self.capacity(), gpu.as_ref());
         let mut buffers = [allocate()?, allocate()?];
         let (prints, mut out, mut rows) = (endpoint.rank() == 0, std::io::stdout(), Vec::new());

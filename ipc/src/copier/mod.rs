@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "copies take raw addresses")]
 
 mod backoff;
+mod crowd;
 mod events;
 mod queue;
 mod ready;
@@ -81,6 +82,8 @@ pub struct Routes {
     pub kernel: u64,
     /// The launches that carried those.
     pub launches: u64,
+    /// Within the device, but through the host, because other processes kept taking the GPU.
+    pub detours: u64,
 }
 
 /// What stations hand back to their copier.

@@ -6,6 +6,7 @@
 use std::{mem, ptr};
 
 use super::backoff::Backoff;
+use super::crowd::Crowd;
 use super::events::Events;
 use super::queue::{Queue, Signal, Started};
 use super::scratch::Scratch;
@@ -24,6 +25,9 @@ const KERNEL_MAX: u64 = 4 << 20;
 const LONE_MAX: u64 = 256 << 10;
 /// This many waiting copies are launched without waiting for the launch before.
 const WINDOW: usize = 64;
+/// The longest copy within the device that may go through the host, and how many at a time.
+const DETOUR_MAX: u64 = 256 << 10;
+const DETOUR_COPIES: usize = 6;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
 const GROUP_BYTES: u64 = 64 << 10;
 
@@ -60,6 +64,16 @@ impl Kernel {
     }
 }
 
+/// Whether all of these together would go through the host in less than a change of process.
+fn suit_detour(ops: &[CopyOp]) -> bool {
+    let suits = |op: &CopyOp| {
+        matches!((op.to, op.from), (Side::Device(_), Side::Device(_)))
+            && op.len <= DETOUR_MAX
+            && (op.len >= SMALL || op.len.is_multiple_of(2))
+    };
+    ops.len() <= DETOUR_COPIES && ops.iter().all(suits)
+}
+
 /// Starts the waiting copies of one queue, with its context current.
 pub(super) struct Starter<'a> {
     pub life: &'a Life,
@@ -75,9 +89,20 @@ pub(super) struct Starter<'a> {
 
 impl Starter<'_> {
     /// Leaves copies waiting only while others run, whose end brings the next call.
-    pub fn start(mut self, direction: Direction, use_rows: bool, kernel: &mut Kernel) {
+    pub fn start(
+        mut self,
+        direction: Direction,
+        use_rows: bool,
+        kernel: &mut Kernel,
+        crowd: &mut Crowd,
+    ) {
         let mut waiting = mem::take(&mut self.queue.waiting);
         let mut rest = &waiting[..];
+        let may_detour = use_rows && matches!(direction, Direction::Across) && suit_detour(rest);
+        let detour = may_detour && crowd.wants_detour() && self.scratch.is_available(self.life);
+        if may_detour && !detour && !self.queue.is_running() {
+            crowd.start_timing();
+        }
         while let [first, ..] = rest {
             if !self.queue.is_running() {
                 self.scratch.rewind();
@@ -86,6 +111,7 @@ impl Starter<'_> {
                 Direction::Up if use_rows => self.by_rows(first),
                 Direction::Up => self.plain(first),
                 Direction::Down => self.by_list(rest),
+                Direction::Across if detour => self.by_host(first, crowd),
                 Direction::Across => self.by_kernel(rest, kernel),
             };
             if taken == 0 || self.bytes >= GROUP_BYTES {
@@ -152,6 +178,38 @@ impl Starter<'_> {
             return self.plain(op);
         }
         self.report.routes.rows += 1;
+        self.note(op, outcome, None);
+        1
+    }
+
+    /// Down to scratch and up again, both on the copy engines. A small copy goes down in halves,
+    /// so that it can go up as two rows.
+    fn by_host(&mut self, op: &CopyOp, crowd: &mut Crowd) -> usize {
+        let (width, (to, from)) = (op.len / 2, (op.to.address(), op.from.address()));
+        let pitch = (width + 1).next_multiple_of(64);
+        let Some(via) = self.scratch.take(2 * pitch) else { return 0 };
+        let (driver, stream) = (self.driver, self.stream);
+        // SAFETY: `push` promised both ends, and each part lies within them. The scratch is long
+        // enough for both rows, and is ours until the queue runs empty.
+        let outcome = unsafe {
+            let down = |offset, via, len| {
+                let (to, from) = (Side::Pinned(via), Side::Device(from + offset));
+                driver.copy(stream, &CopyOp { to, from, len, ..*op })
+            };
+            if op.len < SMALL {
+                down(0, via, width)
+                    .and_then(|()| down(width, via + pitch, width))
+                    .and_then(|()| driver.copy_rows(stream, to, via, width, pitch))
+            } else {
+                let up = CopyOp { from: Side::Pinned(via), ..*op };
+                down(0, via, op.len).and_then(|()| driver.copy(stream, &up))
+            }
+        };
+        crowd.took_detour();
+        if outcome.is_err() {
+            return self.plain(op);
+        }
+        self.report.routes.detours += 1;
         self.note(op, outcome, None);
         1
     }

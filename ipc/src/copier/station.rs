@@ -1,5 +1,6 @@
 //! Everything that a copier keeps for one context.
 
+use super::crowd::Crowd;
 use super::events::Events;
 use super::queue::Queue;
 use super::ready::Readiness;
@@ -34,6 +35,7 @@ struct Work {
     held_back: bool,
     use_rows: bool,
     kernel: Kernel,
+    crowd: Crowd,
     events: Events,
     readiness: Readiness,
 }
@@ -114,16 +116,18 @@ impl Work {
             let (scratch, events) = (&mut self.scratch[direction as usize], &mut self.events);
             let starter =
                 Starter { life, driver, stream, queue, scratch, events, report, bytes: 0 };
-            starter.start(direction, self.use_rows, &mut self.kernel);
+            starter.start(direction, self.use_rows, &mut self.kernel, &mut self.crowd);
         }
         self.held_back = self.queues.iter().any(|queue| !queue.waiting.is_empty());
     }
 
     fn poll(&mut self, life: &Life, driver: &dyn Driver, report: &mut Report) {
         let before = report.finished.len();
+        let across = self.queues[Direction::Across as usize].started.len();
         for queue in &mut self.queues {
             queue.poll(driver, self.kernel.loaded(), &mut self.events, report);
         }
+        self.crowd.polled(self.queues[Direction::Across as usize].started.len() < across);
         if self.held_back && report.finished.len() > before {
             self.start(life, driver, report);
         }
