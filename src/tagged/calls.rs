@@ -268,6 +268,7 @@ impl Engine {
         wanted: &Match,
         find: fn(&mut Self, &Match) -> Option<T>,
     ) -> Option<Result<T>> {
+        self.adopt_orphans();
         self.take_events();
         find(self, wanted).map(Ok).or_else(|| match wanted.claim {
             Some(_) => Some(Err(super::receive::no_such_claim())),

@@ -157,9 +157,7 @@ impl Engine {
     /// Takes one turn, and returns whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        if self.orphans.has_any() {
-            self.adopt_orphans();
-        }
+        self.adopt_orphans();
         let moved = match self.core.turn() {
             Turn::Record(record) => {
                 self.take_record(&record);
@@ -350,18 +348,30 @@ impl Engine {
         }
     }
 
-    fn adopt_orphans(&mut self) {
+    /// Takes over the requests that have been dropped. It comes before any matching, so that the
+    /// message of a dropped receive is back in its place by then.
+    #[inline(always)]
+    pub fn adopt_orphans(&mut self) {
+        if self.orphans.has_any() {
+            self.adopt_dropped();
+        }
+    }
+
+    #[inline(never)]
+    fn adopt_dropped(&mut self) {
+        let mut matched = Vec::new();
         for (index, buffer) in self.orphans.take() {
             let op = &mut self.ops[index];
-            if matches!(op.state, State::Done(_)) {
-                self.ops.remove(index);
-                continue;
-            }
             op.parked = Some(buffer);
-            if !op.is_send {
-                self.abort(index, cancelled());
+            match op.state {
+                State::Done(_) => drop(self.ops.remove(index)),
+                State::Posted(..) => self.withdraw(index, cancelled()),
+                State::Receiving(_) => matched.push(index),
+                _ => {}
             }
         }
+        // Last, so that no message that is given back goes to another dropped receive.
+        matched.into_iter().for_each(|index| self.abandon(index));
     }
 
     /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.

@@ -4,7 +4,7 @@
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Memory, Record};
 
-use super::engine::{Engine, Held, Op, Started, State};
+use super::engine::{Engine, Held, Op, Started, State, cancelled};
 use super::envelope::{Envelope, Filter, Match, Status};
 use super::queue::{Bucket, Entry, Place};
 use super::send::eager_verdict;
@@ -39,6 +39,8 @@ pub(super) struct Receiving {
     /// Kept whole, to be given back if the receive is withdrawn.
     message: Arrived,
     room: usize,
+    /// Whether its request was dropped, and the message given back already.
+    abandoned: bool,
 }
 
 /// # Safety
@@ -61,7 +63,8 @@ impl Engine {
         if !(raw.is_plain()
             && self.posted.is_empty()
             && self.unexpected.is_empty()
-            && wanted.claim.is_none())
+            && wanted.claim.is_none()
+            && !self.orphans.has_any())
         {
             return None;
         }
@@ -106,6 +109,7 @@ impl Engine {
 
     #[inline(always)]
     pub fn start_receive(&mut self, raw: &RawBuffer, wanted: &Match, owned: bool) -> Started {
+        self.adopt_orphans();
         let (filter, held) = (wanted.filter, Held::new(&mut self.core, raw));
         let deadline = self.core.deadline(wanted.timeout);
         let op = |state| Op { state, filter, is_send: false, owned, deadline, parked: None };
@@ -264,7 +268,18 @@ impl Engine {
             },
             Body::Spoilt(_) => return,
         };
-        self.ops[index].state = State::Receiving(Box::new(Receiving { transfer, message, room }));
+        let receiving = Receiving { transfer, message, room, abandoned: false };
+        self.ops[index].state = State::Receiving(Box::new(receiving));
+    }
+
+    /// Gives back the message of a dropped receive. Nobody can wait for that receive to end, so
+    /// this does not wait for its claimed copies either: they only keep its buffer parked.
+    pub fn abandon(&mut self, index: usize) {
+        let State::Receiving(receiving) = &mut self.ops[index].state else { return };
+        receiving.abandoned = true;
+        let (transfer, message) = (receiving.transfer, receiving.message.clone());
+        self.core.stop_transfer(transfer, cancelled());
+        self.pass_on(message, &cancelled());
     }
 
     /// The transfer of a receive has ended.
@@ -274,7 +289,10 @@ impl Engine {
         else {
             return;
         };
-        let Receiving { message, room, .. } = *receiving;
+        let Receiving { message, room, abandoned, .. } = *receiving;
+        if abandoned {
+            return self.complete(index, Err(cancelled()));
+        }
         let mut status = message.status;
         let result = match (result, &message.body) {
             (Err(why), _) => return self.fail(index, message, why),
@@ -290,14 +308,18 @@ impl Engine {
         self.complete(index, result);
     }
 
-    /// Fails a receive. Its message waits for another, unless the sender can be told the cause.
-    fn fail(&mut self, index: usize, mut message: Arrived, why: Error) {
+    fn fail(&mut self, index: usize, message: Arrived, why: Error) {
+        self.complete(index, Err(why.clone().with_status(message.status)));
+        self.pass_on(message, &why);
+    }
+
+    /// The message of a failed receive waits for another, unless its sender can be told the cause.
+    fn pass_on(&mut self, mut message: Arrived, why: &Error) {
         let (lane, lost) =
             (lane_of(message.status.peer), self.core.reach(message.status.peer).err());
         let by_choice = matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
-        self.complete(index, Err(why.clone().with_status(message.status)));
         match (&message.body, lost) {
-            (Body::Offer(key), None) if !by_choice => return self.core.reject(lane, key, &why),
+            (Body::Offer(key), None) if !by_choice => return self.core.reject(lane, key, why),
             (Body::Offer(_), Some(_)) if !by_choice => return,
             (Body::Offer(_), Some(lost)) => message.body = Body::Spoilt(lost),
             _ => {}

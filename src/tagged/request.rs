@@ -88,8 +88,9 @@ enum Progress {
 /// A send or a receive in progress, with its buffer. [`Endpoint::wait`](crate::Endpoint::wait)
 /// gives its result, and then [`into_buffer`](Self::into_buffer) the buffer.
 ///
-/// Dropping a pending receive cancels it. A dropped send goes on for as long as its endpoint is
-/// used. Either way the endpoint frees the buffer when no copy can touch it any more.
+/// Dropping a pending receive cancels it, and leaves a message that is still arriving for the next
+/// one. A dropped send goes on for as long as its endpoint is used. Either way the endpoint frees
+/// the buffer when no copy can touch it any more.
 #[must_use = "a dropped receive is cancelled, and a dropped send's result is lost"]
 pub struct Request<B: OwnedBuffer> {
     /// `None` only while the request is taken apart.

@@ -12,7 +12,7 @@ const OVERHEAD: u64 = 192;
 /// The notice by which a receiver has its senders announce everything.
 pub(super) const FLOODED: u64 = 1;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Body {
     Eager(Vec<u8>),
     /// Its bytes are still with the sender.
@@ -22,7 +22,7 @@ pub(super) enum Body {
 }
 
 /// A message whose first record has come.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Arrived {
     pub status: Status,
     pub space: u32,
