@@ -80,6 +80,7 @@ fn advice(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE) => "; each peer takes one descriptor, so raise `ulimit -n`",
         Some(libc::EFBIG) => "; an inbox is a sparse file of 50 MiB, so raise `ulimit -f`",
+        Some(libc::EACCES) => "; if NEARWIRE_DIR is set, give each user a folder of its own",
         _ => "",
     }
 }

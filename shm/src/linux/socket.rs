@@ -63,10 +63,13 @@ impl Names {
         // A file that refuses connections was left by a killed process, unless its maker is
         // between `bind` and `listen`. The folder's lock rules that out.
         let _lock = self.0.as_deref().map(lock_folder).transpose()?;
-        if let Some(path) = &path
-            && self.connect(name).is_err_and(|error| error == Errno::CONNREFUSED)
-        {
-            fs::unlink(path)?;
+        if let Some(path) = &path {
+            match self.connect(name) {
+                Err(Errno::CONNREFUSED) => fs::unlink(path)?,
+                // It is another user's, and whether that one still lives cannot be known.
+                Err(Errno::ACCESS) => return Err(Errno::ACCESS),
+                _ => {}
+            }
         }
         net::bind(&socket, &address)?;
         let listener = Listener { socket, path };
