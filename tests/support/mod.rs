@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use nearwire::{Builder, Endpoint};
-use rustix::process::{Pid, Signal};
+use rustix::process::{PTracer, Pid, Signal};
 
 const ROLE: &str = "TEST_CAST_ROLE";
 const BOARD: &str = "TEST_CAST_BOARD";
@@ -53,13 +53,16 @@ pub struct Cast {
     vars: Vec<(String, String)>,
     deadline: Duration,
     mortal: Vec<usize>,
+    wrapper: Vec<String>,
 }
 
 impl Cast {
     pub fn new(size: usize) -> Self {
-        Self { size, vars: Vec::new(), deadline: Duration::from_secs(120), mortal: Vec::new() }
+        let (vars, mortal, wrapper) = Default::default();
+        Self { size, vars, deadline: Duration::from_secs(120), mortal, wrapper }
     }
 
+    /// In `value`, `{rank}`, `{job}` and `{board}` stand for those of each [`Rank`].
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.vars.push((name.into(), value.into()));
         self
@@ -67,6 +70,11 @@ impl Cast {
 
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Starts each rank through this command, such as `unshare`.
+    pub fn under(self, command: &[&str]) -> Self {
+        Self { wrapper: command.iter().map(|word| (*word).to_owned()).collect(), ..self }
     }
 
     /// Lets this rank end by SIGKILL.
@@ -86,6 +94,10 @@ impl Cast {
         let board = PathBuf::from(env::var_os(BOARD).unwrap());
         let job = board.file_name().unwrap().to_string_lossy().into_owned();
         let rank = Rank { rank: rank.parse().unwrap(), size: self.size, job, board };
+        if let Some(test) = rustix::process::getppid() {
+            // Under Yama this lets the test's ranks copy from each other. Without Yama it fails.
+            let _ = rustix::process::set_ptracer(PTracer::ProcessID(test));
+        }
         rank.post(&format!("pid-{}", rank.rank), std::process::id().to_string().as_bytes());
         body(&rank);
         std::process::exit(0)
@@ -116,17 +128,23 @@ impl Cast {
 
     #[allow(unsafe_code, reason = "ties the rank's life to the test's")]
     fn start(&self, test: &str, (cast, rank): (usize, usize), board: &Path, log: File) -> Child {
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut words = self.wrapper.iter().map(PathBuf::from).chain(env::current_exe());
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words);
         command.args([test, "--exact", "--include-ignored", "--nocapture", "--test-threads=2"]);
         for (name, _) in
             env::vars_os().filter(|var| var.0.to_string_lossy().starts_with("NEARWIRE_"))
         {
             command.env_remove(name);
         }
-        command
-            .envs(self.vars.iter().cloned())
-            .env(ROLE, format!("{cast} {rank}"))
-            .env(BOARD, board);
+        for (name, value) in &self.vars {
+            let value = value
+                .replace("{rank}", &rank.to_string())
+                .replace("{job}", &board.file_name().unwrap().to_string_lossy())
+                .replace("{board}", &board.to_string_lossy());
+            command.env(name, value);
+        }
+        command.env(ROLE, format!("{cast} {rank}")).env(BOARD, board);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         // SAFETY: the closure makes one system call and allocates nothing.
         unsafe {
@@ -134,7 +152,7 @@ impl Cast {
                 Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
             })
         };
-        command.spawn().unwrap()
+        command.spawn().unwrap_or_else(|error| panic!("could not start {command:?}: {error}"))
     }
 
     /// Waits for every rank, and says what went wrong first.

@@ -1,0 +1,27 @@
+//! The contracts of endpoints and links on host memory, between real processes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod as_root;
+mod bad_input;
+mod barrier;
+mod common;
+mod completion;
+mod containers;
+mod corruption;
+mod death;
+mod giving_up;
+mod joining;
+mod matching;
+mod pressure;
+mod process;
+mod records;
+mod requests;
+mod restrictions;
+mod scale;
+mod settings;
+mod strangers;
+mod threads;
+mod transfers;
+mod waiting;
