@@ -18,7 +18,7 @@ use self::mapping::{Mapping, Tally};
 use self::table::{Key, Table};
 use crate::backend::Life;
 use crate::error::Result;
-use crate::{Counts, Error, Gpus, Handle, Place, lock};
+use crate::{Buffer, Counts, Error, Gpus, Handle, Place, lock};
 
 /// Asks the exporter for the descriptor behind a token.
 type Fetch<'a> = dyn FnMut(u64) -> Poll<io::Result<OwnedFd>> + 'a;
@@ -125,6 +125,15 @@ impl Gpus {
         match mapping.transpose() {
             Some(mapping) => Poll::Ready(mapping.and_then(|mapping| Import::of(mapping, handle))),
             None => Poll::Pending,
+        }
+    }
+
+    /// Checks that copies at `place` really reach a buffer of this process. Between two GPUs the
+    /// first call proves that with a pattern.
+    pub fn check_reach(&self, place: Place, buffer: &Buffer) -> Result<()> {
+        match buffer.place.filter(|far| far.gpu != place.gpu) {
+            Some(far) => self.imports.proofs.prove(self, &self.life(place)?, far.gpu),
+            None => Ok(()),
         }
     }
 
