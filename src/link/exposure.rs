@@ -3,13 +3,11 @@
 //! An *offer* is an exposure for one peer and one message, which ends by itself when that peer
 //! has taken the message.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
-
 use bytemuck::bytes_of;
 use nearwire_fallback::{Class, Rung, Verdict};
 use nearwire_ipc::{Buffer, Handle};
 use nearwire_shm::claim::{Entry, Readiness};
-use nearwire_shm::{Layout, Mapped, Memory, Record};
+use nearwire_shm::{Layout, Mapped, Record};
 
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Region;
@@ -19,8 +17,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// The table gets memory for this many entries at a time.
 const RESERVE_STEP: usize = 64;
-/// The pair's word in which the sender of receipts counts those that found the lane full.
-const MISSED_RECEIPTS: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Exposed {
@@ -223,15 +219,12 @@ impl Core {
     pub(super) fn check_offers(&mut self) -> bool {
         let (mut moved, mut at) = (false, 0);
         while let Some(&lane) = self.offering.get(at) {
-            let peer = self.peer_mut(lane);
-            if peer.offers == 0 {
+            if self.peer(lane).offers == 0 {
                 self.offering.swap_remove(at);
                 continue;
             }
             at += 1;
-            // Acquire: pairs with the Release in `acknowledge`, so we see the gates that it set.
-            let missed = peer.words[0].load(MISSED_RECEIPTS, Acquire);
-            if std::mem::replace(&mut peer.receipts_seen, missed) != missed {
+            if self.mailbox.take_missed_receipts(lane) {
                 for index in self.offers_to(lane) {
                     if self.exposures[index].entry.readiness().is_none() {
                         self.withdraw(index, Some(withdrawn()));
@@ -283,12 +276,8 @@ impl Core {
         // A queued receipt would hold the sender up until we are next called, which may be never.
         let sent = self.is_clear(lane)
             && self.mailbox.send(lane, kind::DELIVERED, bytes_of(&receipt), &[]).is_ok();
-        let peer = self.peer_mut(lane);
-        if !sent && !peer.is_severed() {
-            peer.receipts_missed += 1;
-            // Release: pairs with the Acquire in `check_offers`.
-            peer.words[1].store(MISSED_RECEIPTS, peer.receipts_missed, Release);
-            self.mailbox.notify(lane);
+        if !sent {
+            self.mailbox.report_missed_receipt(lane);
         }
         true
     }
