@@ -13,6 +13,7 @@ fn the_page_has_every_setting_as_it_is_defined() {
     };
     let table: String = Setting::all().iter().map(row).collect();
     let page = include_str!("../docs/settings.md");
-    let found: String = page.split_inclusive('\n').filter(|it| it.starts_with("| `NEARWIRE_")).collect();
+    let found: String =
+        page.split_inclusive('\n').filter(|it| it.starts_with("| `NEARWIRE_")).collect();
     assert!(found == table, "docs/settings.md should have these rows:\n{table}");
 }

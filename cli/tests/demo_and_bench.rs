@@ -15,7 +15,8 @@ fn nearwire(line: &str) -> (i32, String, String) {
 fn the_demo_shows_each_kind_on_its_rung_and_says_what_is_simulated() {
     let (status, out, err) = nearwire("demo --simulate");
     assert_eq!((status, err.as_str()), (0, ""));
-    let rows: Vec<_> = out.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let rows: Vec<_> =
+        out.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for (start, reason) in [
         ("host 8 B inline", "the highest rung"),
         ("host 4 KiB staged", "inline: too large"),
@@ -25,7 +26,10 @@ fn the_demo_shows_each_kind_on_its_rung_and_says_what_is_simulated() {
         ("pool (simulated) 1 MiB staged", "gpu-bounce: too small"),
         ("pool (simulated) 16 MiB gpu-bounce", "gpu-ipc: not exportable"),
     ] {
-        assert!(rows.iter().any(|row| row.starts_with(start) && row.contains(reason)), "{start}\n{out}");
+        assert!(
+            rows.iter().any(|row| row.starts_with(start) && row.contains(reason)),
+            "{start}\n{out}"
+        );
     }
 }
 
@@ -75,11 +79,16 @@ fn bad_arguments_are_named() {
 #[test]
 fn a_bad_setting_is_named_and_stats_come_only_when_asked_for() {
     let run = |name, value| {
-        Running::start(command(NEARWIRE).args(["bench", "host", "lat", "8"]).env(name, value)).finish()
+        Running::start(command(NEARWIRE).args(["bench", "host", "lat", "8"]).env(name, value))
+            .finish()
     };
     let bad = run("NEARWIRE_EAGER_LIMIT", "4 kilo");
     assert_eq!(bad.status, 1);
     assert!(bad.stderr.contains("NEARWIRE_EAGER_LIMIT=\"4 kilo\" is not a size"), "{}", bad.stderr);
     let stats = run("NEARWIRE_STATS", "Yes").stderr;
-    assert_eq!(stats.lines().filter(|line| line.contains(" messages inline=")).count(), 2, "{stats}");
+    assert_eq!(
+        stats.lines().filter(|line| line.contains(" messages inline=")).count(),
+        2,
+        "{stats}"
+    );
 }

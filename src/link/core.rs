@@ -328,6 +328,9 @@ impl Core {
                 Turn::Idle => return,
             }
         }
+        for peer in self.peers.iter().flatten() {
+            self.forget_imports(peer.connection.process);
+        }
     }
 
     pub fn print_stats(&self) {

@@ -209,6 +209,14 @@ impl Core {
         import
     }
 
+    /// Closes what we have open of a process's memory, since it can no longer tell us of frees.
+    pub(super) fn forget_imports(&self, process: u128) {
+        self.device.gpus.forget_all(process);
+        if self.device.gpus.has_retired() {
+            self.port.request_chores();
+        }
+    }
+
     /// Queues a device copy for a transfer with the peer on `lane`.
     ///
     /// # Safety

@@ -10,8 +10,9 @@ use nearwire_shm::{Full, Mapped, Memory, Record};
 use super::carrier::{BOUNCE_UNIT, Carrier, Shortage, WIDE_UNIT, wide_of};
 use super::core::Core;
 use super::device::{Job, Purpose};
+use super::exposure::withdrawn;
 use super::key::class_of;
-use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
+use super::transfer::{Ending, Goal, Phase, Quest, Role, Stepped, Transfer};
 use super::wire::{self, Checked, Corrupt, Data, End, Loan, Pipe, TO_OWNER, kind};
 use crate::{Error, ErrorKind};
 
@@ -76,6 +77,22 @@ impl Core {
             }
         }
         Ok(())
+    }
+
+    /// Fails our piped transfers whose exposures have been withdrawn. Their owners say so too, but
+    /// only when they next poll.
+    pub(super) fn check_gates(&mut self) -> bool {
+        let is_shut = |transfer: &Transfer| match (&transfer.role, &transfer.phase) {
+            (
+                Role::Initiator(Quest { goal: Goal::Remote(key, _), .. }),
+                Phase::Drain(_) | Phase::Feed(..),
+            ) => transfer.ending.is_none() && !self.is_offered(transfer.lane, key),
+            _ => false,
+        };
+        let shut = self.transfers.iter().filter(|(_, it)| it.as_deref().is_some_and(is_shut));
+        let shut: Vec<_> = shut.map(|(index, _)| index).collect();
+        shut.iter().for_each(|index| self.stop_at(*index, withdrawn()));
+        !shut.is_empty()
     }
 
     pub(super) fn on_stop(&mut self, record: &Record<Mapped>) -> Checked {

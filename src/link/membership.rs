@@ -147,7 +147,7 @@ impl Core {
         let now = self.port.coarse_now();
         now >= self.next_pulse && {
             self.next_pulse = now + PULSE;
-            self.check_health()
+            self.check_health() | self.check_gates()
         }
     }
 
@@ -206,9 +206,8 @@ impl Core {
             let peer = self.peer_mut(lane);
             if peer.copies == 0 && !std::mem::replace(&mut peer.hung_up, true) {
                 peer.connection.line.hang_up();
-                // No notice of a free can come any more, and the peer may not answer for long.
                 let process = peer.connection.process;
-                self.close_imports_from(process);
+                self.forget_imports(process);
             }
             let peer = self.peer_mut(lane);
             if !peer.gone && peer.connection.line.health() == Health::Gone {
@@ -244,13 +243,5 @@ impl Core {
         self.mailbox.detach(lane);
         let Some(mut peer) = self.peers[lane].take() else { return };
         peer.loans.drain(..).for_each(|(_, carrier)| self.device.carriers.give(carrier));
-        // The service thread did this too, but we may have opened something since.
-        self.close_imports_from(peer.connection.process);
-    }
-
-    /// Those on a busy context are only retired here, and the service thread closes them later.
-    fn close_imports_from(&self, process: u128) {
-        self.device.gpus.forget_all(process);
-        self.port.request_chores();
     }
 }

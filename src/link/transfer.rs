@@ -358,7 +358,7 @@ impl Core {
         }
     }
 
-    fn stop_at(&mut self, index: usize, why: Error) {
+    pub(super) fn stop_at(&mut self, index: usize, why: Error) {
         if let Some(mut transfer) = self.transfers.get_mut(index).and_then(Option::take) {
             transfer.end(Ending::Failed(why));
             self.step(transfer);
