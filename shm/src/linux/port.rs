@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::handshake::{endpoint_name, rank_name};
 use super::line::Loopback;
@@ -106,8 +105,12 @@ impl LinuxPort {
     }
 }
 
-fn clock(id: ClockId) -> Duration {
-    let time = clock_gettime(id);
+/// Through the C library: rustix finds the vDSO by itself, which crashes under Valgrind.
+#[allow(unsafe_code, reason = "reads a clock")]
+fn clock(id: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable. It cannot fail for the clocks used here.
+    unsafe { libc::clock_gettime(id, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
@@ -144,11 +147,11 @@ impl Port for LinuxPort {
     }
 
     fn now(&self) -> Duration {
-        clock(ClockId::Monotonic)
+        clock(libc::CLOCK_MONOTONIC)
     }
 
     fn coarse_now(&self) -> Duration {
-        clock(ClockId::MonotonicCoarse)
+        clock(libc::CLOCK_MONOTONIC_COARSE)
     }
 
     fn yield_now(&self) {
