@@ -47,10 +47,10 @@ pub(super) struct Receiving {
 /// The range must be host memory that a caller has given us to write, or be empty.
 #[inline(always)]
 unsafe fn target<'a>(address: u64, len: usize) -> &'a mut [u8] {
-    // SAFETY: the caller's promise.
     if len == 0 {
         &mut []
     } else {
+        // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len) }
     }
 }

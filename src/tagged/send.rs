@@ -121,10 +121,10 @@ impl Engine {
             );
         };
         self.core.clear_lane(peer)?;
-        // SAFETY: it is host memory that the caller has given us to read. It is null only if empty.
         let bytes = if *len == 0 {
             &[]
         } else {
+            // SAFETY: it is host memory that the caller has given us to read, so it is not null.
             unsafe { std::slice::from_raw_parts(address as *const u8, *len) }
         };
         let sent = match self.core.settings.rungs.has(Rung::Inline) {
