@@ -159,8 +159,13 @@ fn a_flushed_record_that_had_to_trickle_outlives_its_sender() {
             1 => {
                 me.take("starved");
                 pull(&mut link, 0, 1, Link::MAX_RECORD);
+                me.tell("read");
+                me.await_exit(0);
             }
-            _ => me.await_exit(0),
+            _ => {
+                me.take("read");
+                me.await_exit(0);
+            }
         }
     });
 }
