@@ -5,7 +5,7 @@
 //! buffer takes a seat, and both ranks claim its chunks there. A claim is never revoked: closing
 //! a seat stops new claims, and whoever closed it waits for the ones that are held.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Memory;
 
@@ -185,8 +185,8 @@ impl<M: Memory> Entry<M> {
     pub fn seats(&self) -> impl Iterator<Item = Seat<M>> {
         (0..SEATS).filter_map(|index| {
             let word = self.seat_word(index);
-            // Acquire: pairs with the AcqRel in `Seat::update`. If a rank has left this seat, its
-            // copies are over.
+            // Acquire: pairs with the Release in `Seat::update`. If a rank has left this seat,
+            // its copies are over.
             let value = word.load(0, Acquire);
             (value & TAKEN != 0).then_some(Seat { word, index, identity: value & IDENTITY })
         })
@@ -286,7 +286,7 @@ impl<M: Memory> Seat<M> {
     /// The state, or `None` if the seat has been left.
     #[inline]
     pub fn state(&self) -> Option<SeatState> {
-        // Acquire: pairs with the AcqRel in `update`. A side that is no longer busy has finished
+        // Acquire: pairs with the Release in `update`. A side that is no longer busy has finished
         // its copy, and we see the bytes.
         let value = self.word.load(0, Acquire);
         (value & IDENTITY == self.identity).then_some(SeatState(value))
@@ -297,9 +297,9 @@ impl<M: Memory> Seat<M> {
     fn update(&self, change: impl Fn(SeatState) -> Option<u64>) -> Option<SeatState> {
         loop {
             let old = self.state()?;
-            // AcqRel: releases our finished copy to the Acquire in `state` and `Entry::seats`,
-            // and keeps a copy from starting before its claim.
-            if self.word.compare_exchange(0, old.0, change(old)?, AcqRel, Relaxed).is_ok() {
+            // Release: pairs with the Acquire in `state` and `Entry::seats`, which then see our
+            // finished copy. `state` has acquired this very value: a seat never repeats one.
+            if self.word.compare_exchange(0, old.0, change(old)?, Release, Relaxed).is_ok() {
                 return Some(old);
             }
         }

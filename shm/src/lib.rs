@@ -1,7 +1,8 @@
 //! The shared-memory half of nearwire: the mailbox, and the system that it rests on.
 //!
 //! - [`Mailbox`] moves records between inboxes. It and [`claim`] are generic over [`Memory`],
-//!   so the code that runs on mapped pages is the code that loom checks.
+//!   so the code that runs on mapped pages is the code that loom checks. With the feature
+//!   `loom`, the module `model` lets any crate do that.
 //! - [`System`] is everything asked of the operating system: joining, descriptors, kernel copy,
 //!   death, the clock and sleep. [`linux`] implements it, and so does `sim`.
 //!
@@ -16,6 +17,8 @@ mod layout;
 pub mod linux;
 mod mailbox;
 mod memory;
+#[cfg(feature = "loom")]
+pub mod model;
 mod pool;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -52,6 +52,14 @@ impl<M: Memory> Doorbell<M> {
         self.raise(1 << (word / WORDS_PER_GROUP))
     }
 
+    /// Clears a lane's bit for its next sender, after which the owner must look at the lane. A
+    /// sender that died between the bitmap and the summary has left it set, and no later ring
+    /// of that lane would get past it.
+    pub fn forget(&self, lane: usize) {
+        // Acquire: pairs with the Release in `ring`, since the bit may be the new sender's own.
+        self.0.fetch_and(BITMAP + 8 * (lane / 64), !(1 << (lane % 64)), Acquire);
+    }
+
     /// Rings for no lane in particular.
     pub fn ring_news(&self) -> Option<Sleep> {
         self.raise(NEWS)

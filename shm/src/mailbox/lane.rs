@@ -234,3 +234,60 @@ impl<M: Memory> Consumer<M> {
         due
     }
 }
+
+#[cfg(test)]
+#[allow(unsafe_code, reason = "lays a lane over a vector")]
+mod tests {
+    use std::collections::VecDeque;
+    use std::ptr::NonNull;
+
+    use super::*;
+    use crate::Mapped;
+
+    const SLOTS: usize = 64;
+
+    /// Each word that begins a slot is the stamp which that slot will await in the next lap.
+    fn forged_payload(position: u64, len: usize) -> Vec<u8> {
+        let awaited = |word: u64| mark(position.wrapping_add(word / 8 + SLOTS as u64));
+        (1..).flat_map(|word| u64::from(awaited(word)).to_ne_bytes()).take(len).collect()
+    }
+
+    /// Fills the lane with frames of every size and empties it, some laps over.
+    fn run_from(start: u64) {
+        let mut words = vec![0_u64; (LANE_CONTROL + SLOTS * SLOT) / 8];
+        let len = 8 * words.len();
+        // SAFETY: `words` outlives the view, and is reached only through it.
+        let lane = unsafe { Mapped::new(NonNull::from(&mut words[..]).cast(), len) };
+        // Relaxed: one thread plays both ends.
+        lane.store(HEAD, start, Relaxed);
+        let (mut producer, mut consumer) =
+            (Producer::new(&lane, start), Consumer::new(&lane, start));
+        let (mut sent, mut label) = (VecDeque::new(), 0_u16);
+        while producer.tail().wrapping_sub(start) < 12 * SLOTS as u64 {
+            loop {
+                let len = [0, 56, 57, 8, 200, max_frame(SLOTS), 56][usize::from(label) % 7];
+                let Some(frame) = producer.reserve(len) else { break };
+                let payload = forged_payload(producer.tail(), len);
+                frame.write(0, &payload);
+                producer.commit(len, label);
+                sent.push_back((label, payload));
+                label += 1;
+            }
+            assert!(!sent.is_empty(), "an empty lane from {start} has no room");
+            while let Some(frame) = consumer.peek().unwrap() {
+                let mut payload = vec![0; frame.bytes.len()];
+                frame.bytes.read(0, &mut payload);
+                consumer.release(payload.len(), false);
+                assert_eq!(Some((frame.label, payload)), sent.pop_front(), "from {start}");
+            }
+            assert!(sent.is_empty(), "a frame from {start} was lost");
+        }
+    }
+
+    #[test]
+    fn counters_pass_two_to_the_31_32_and_64() {
+        for limit in [1 << 31, 1 << 32, 0_u64] {
+            (0..3 * SLOTS as u64).for_each(|before| run_from(limit.wrapping_sub(before)));
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod doorbell;
 mod lane;
+mod receipts;
 mod receive;
 mod send;
 mod watch;
@@ -52,6 +53,8 @@ pub struct Mailbox<M> {
     watched: usize,
     polls: u32,
     heavy_fence: Option<Box<dyn Fn() -> bool + Send>>,
+    /// Whether that fence has failed since `arm` last asked for a nap.
+    nap_owed: bool,
     staging: M,
     pool: Pool,
     /// The lanes whose `Pair::loans` may not be empty.
@@ -89,6 +92,9 @@ struct Pair<M> {
     borrower: bool,
     /// The peer's head when we last found no space.
     wanted_at: Option<u64>,
+    /// Our receipts that found its lane full, and its count of the same when we last looked.
+    receipts_missed: u64,
+    receipts_seen: u64,
 }
 
 fn part<M: Memory>(inbox: &M, range: std::ops::Range<usize>) -> M {
@@ -110,6 +116,7 @@ impl<M: Memory> Mailbox<M> {
             watched: 0,
             polls: 0,
             heavy_fence: None,
+            nap_owed: false,
             staging: part(&inbox, layout.staging()),
             pool: Pool::new(layout.staging_units),
             borrowers: Vec::new(),
@@ -168,7 +175,10 @@ impl<M: Memory> Mailbox<M> {
             loaned: 0,
             borrower: false,
             wanted_at: None,
+            receipts_missed: 0,
+            receipts_seen: 0,
         }));
+        self.doorbell.forget(lane);
         // The peer may have rung before we knew it.
         self.visit(lane);
     }

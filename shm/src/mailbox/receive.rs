@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::lane::{Corrupt, Frame};
 use super::watch::Watch;
-use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, Mailbox, Pair, REFERENCE, Sleep};
+use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE, Sleep};
 use crate::Memory;
 
 /// Each watched lane costs every poll a load. Senders beyond these use the doorbell.
@@ -150,8 +150,8 @@ impl<M: Memory> Mailbox<M> {
     }
 
     /// Has the senders of the chosen lanes ring from now on. The lanes stay active, so they are
-    /// looked at once more after the fence. False if hot ones had to stay watched.
-    fn unwatch(&mut self, chosen: impl Fn(&Pair<M>) -> bool) -> bool {
+    /// looked at once more after the fence. Hot ones stay watched if the heavy fence fails.
+    fn unwatch(&mut self, chosen: impl Fn(&Pair<M>) -> bool) {
         let mut hot = Vec::new();
         for &lane in &self.active {
             let Some(pair) = &mut self.pairs[lane] else { continue };
@@ -165,16 +165,16 @@ impl<M: Memory> Mailbox<M> {
         M::fence(SeqCst);
         // Pairs with the light fence in `Flags::is_hot`.
         if hot.is_empty() || self.heavy_fence.as_ref().is_some_and(|fence| fence()) {
-            return true;
+            return;
         }
-        self.heavy_fence = None;
+        // A record that was sent with no fence may still be on its way, whenever we next sleep.
+        (self.heavy_fence, self.nap_owed) = (None, true);
         for lane in hot {
             if let Some(pair) = &mut self.pairs[lane] {
                 pair.set_watch(Watch::Warm);
                 self.watched += 1;
             }
         }
-        false
     }
 
     /// Prepares to sleep until there is news, leaving records where they are. False if some
@@ -190,12 +190,12 @@ impl<M: Memory> Mailbox<M> {
         for pair in self.wanting.iter().filter_map(|&lane| self.pairs[lane].as_ref()) {
             pair.tx_flags.set_starved();
         }
-        let fenced = self.unwatch(|_| true);
+        self.unwatch(|_| true);
         let work = self.active.iter().any(|&lane| self.has_record(lane)) | self.look_for_room();
         match !work && self.doorbell.arm(how) {
             false => Armed::Work,
-            true if fenced => Armed::Sleep,
-            true => Armed::Nap,
+            true if std::mem::take(&mut self.nap_owed) => Armed::Nap,
+            true => Armed::Sleep,
         }
     }
 }
@@ -205,7 +205,8 @@ impl<M: Memory> Pair<M> {
     fn peek(&mut self, lane: usize) -> Result<Option<Record<M>>, Corrupt> {
         let Some(Frame { label, bytes }) = self.rx.peek()? else { return Ok(None) };
         let head_len = usize::from((label & !LABEL_STAGED) >> LABEL_HEAD_SHIFT);
-        let rest = bytes.len().checked_sub(head_len).ok_or(Corrupt)?;
+        let rest =
+            bytes.len().checked_sub(head_len).filter(|_| head_len <= MAX_HEAD).ok_or(Corrupt)?;
         let staged = label & LABEL_STAGED != 0;
         let mut body = bytes.slice(head_len, rest);
         if staged {

@@ -13,6 +13,8 @@ use crate::layout::APART;
 const WATCH: usize = APART;
 /// Set by a producer that sleeps until there is space, and cleared by the consumer that wakes it.
 const STARVED: usize = APART + 8;
+/// Written by the producer: see `Mailbox::report_missed_receipt`.
+pub(super) const MISSED_RECEIPTS: usize = APART + 16;
 /// For the layer above: see `Mailbox::pair_words`.
 pub(super) const PAIR_WORDS: usize = APART + 64;
 
