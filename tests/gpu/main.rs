@@ -1,0 +1,50 @@
+//! GPU buffers from end to end, between real processes.
+//!
+//! Each case is written once and runs on the simulated driver and, where one card can show it, on
+//! CUDA. Those need no cargo: run this binary with `--ignored cuda`.
+
+/// Makes two tests of each case: `simulated::case` and `cuda::case`.
+macro_rules! on_both_drivers {
+    ($($case:ident),* $(,)?) => {
+        mod simulated {
+            $(#[test]
+            fn $case() {
+                super::$case(crate::rig::Gpu::Simulated);
+            })*
+        }
+        mod cuda {
+            $(#[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn $case() {
+                super::$case(crate::rig::Gpu::Cuda);
+            })*
+        }
+    };
+}
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod buf;
+mod rig;
+mod routes;
+mod rules;
+
+mod bad_input;
+mod contexts;
+mod crowds;
+mod failing_calls;
+mod founding;
+mod handles;
+mod interruptions;
+mod lifetimes;
+mod manual;
+mod matrix;
+mod put_get;
+mod readiness;
+mod refusals;
+mod several_gpus;
+mod shutdown;
+#[cfg(feature = "cudarc")]
+mod slices;
+mod stopped_peers;
