@@ -37,11 +37,12 @@ fn two_senders_wake_a_sleeper() {
 fn a_ring_publishes_the_records_of_a_lane_that_stays_unwatched() {
     explore(ALL, || {
         let [mut receiver, mut sender] = crowded();
-        send(&mut sender, 0, SHORT);
+        // It sets the bit with no record, whose release would fence.
+        sender.mailbox.notify(0);
         let sending = spawn(move || send(&mut sender, 1, SHORT));
         (0..3).for_each(|_| _ = receiver.poll());
         sending.join().unwrap();
-        assert_eq!(drain(&mut receiver), [record(16, 0, SHORT), record(16, 1, SHORT)]);
+        assert_eq!(drain(&mut receiver), [record(16, 1, SHORT)]);
     });
 }
 
