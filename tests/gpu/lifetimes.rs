@@ -241,13 +241,26 @@ fn a_rank_with_no_descriptor_to_spare_still_gets_its_message(gpu: Gpu) {
         assert_eq!(rig.pass(&mut endpoint, warm.all(), 0).rung(), Rung::Staged);
         for starved in [0, 1] {
             let buf = rig.ends(Mem::Vmm, Mem::Pool, KIB);
+            // The application's own driver calls may need descriptors, so they stay outside.
+            let part = buf.all();
+            if rig.rank == 0 {
+                part.fill(1)
+            } else {
+                part.blank()
+            }
             rig.meet();
             if rig.rank == starved {
                 limit_descriptors(0);
             }
-            let status = rig.pass(&mut endpoint, buf.all(), 1);
+            let result = match rig.rank {
+                0 => endpoint.send(&part.raw(), to(1)),
+                _ => endpoint.recv(&mut part.raw(), from(0)),
+            };
             limit_descriptors(256);
-            assert_eq!(status.rung(), Rung::Staged);
+            assert_eq!(result.unwrap().rung(), Rung::Staged);
+            if rig.rank == 1 {
+                part.check(1);
+            }
             assert!(rig.rank != starved || endpoint.counters().unwrap().refused() > 0);
             rig.meet();
         }
