@@ -29,7 +29,8 @@ fn main() -> Result<()> {
 }
 
 fn own(mut link: Link, table: &mut [u32]) -> Result<()> {
-    let exposure = link.expose(table.raw_mut(), Access::ReadWrite, 0)?;
+    // SAFETY: the table outlives the link, and is left alone until it has been withdrawn.
+    let exposure = link.expose(unsafe { table.raw_mut() }, Access::ReadWrite, 0)?;
     for peer in 1..link.size() {
         send(&mut link, peer, KEY, &exposure.key().to_bytes())?;
     }

@@ -24,6 +24,8 @@ pub struct RawBuffer {
     pub(crate) len: usize,
     pub(crate) stated: Stated,
     pub(crate) stream: Option<Stream>,
+    /// Whether the bytes are known to live as long as the value that they came from.
+    pub(crate) contained: bool,
 }
 
 impl RawBuffer {
@@ -33,9 +35,10 @@ impl RawBuffer {
     /// From the start of each operation that is given this buffer until that operation has been
     /// seen to end, or its endpoint has been dropped, the bytes must stay allocated. During a send
     /// nobody may write them. During a receive they must be writable, and nobody may touch them.
+    /// The same holds for an exposed buffer during a peer's get or put.
     #[inline]
     pub unsafe fn new(ptr: *const c_void, len: usize) -> Self {
-        Self { address: ptr as u64, len, stated: Stated::Nothing, stream: None }
+        Self { address: ptr as u64, len, stated: Stated::Nothing, stream: None, contained: false }
     }
 
     /// States that it is host memory, which saves asking the driver.
@@ -104,7 +107,13 @@ impl RawBuffer {
     #[inline(always)]
     fn of_slice<T: Pod>(slice: *const [T]) -> Self {
         let len = slice.len() * size_of::<T>();
-        Self { address: slice.cast::<T>() as u64, len, stated: Stated::Host, stream: None }
+        Self {
+            address: slice.cast::<T>() as u64,
+            len,
+            stated: Stated::Host,
+            stream: None,
+            contained: true,
+        }
     }
 }
 
@@ -115,7 +124,11 @@ impl RawBuffer {
 /// The bytes that `raw` names must stay allocated and unchanged while `self` is borrowed.
 pub unsafe trait Buffer {
     /// Its bytes, to be read.
-    fn raw(&self) -> RawBuffer;
+    ///
+    /// # Safety
+    /// The result is not tied to the borrow, so the caller makes the promises of
+    /// [`RawBuffer::new`], and must not have it written to.
+    unsafe fn raw(&self) -> RawBuffer;
 }
 
 /// Memory that can be received into.
@@ -125,29 +138,47 @@ pub unsafe trait Buffer {
 /// reachable in no other way, and accept any values.
 pub unsafe trait BufferMut: Buffer {
     /// Its bytes, to be written.
-    fn raw_mut(&mut self) -> RawBuffer;
+    ///
+    /// # Safety
+    /// The result is not tied to the borrow, so the caller makes the promises of
+    /// [`RawBuffer::new`].
+    unsafe fn raw_mut(&mut self) -> RawBuffer;
 }
 
 /// A buffer that a [`Request`](crate::Request) can own.
 ///
 /// # Safety
 /// Moving or leaking the value must leave its bytes where they are, with the promises of
-/// [`Buffer`] and [`BufferMut`] intact until it is used or dropped.
+/// [`Buffer`] and [`BufferMut`] intact until it is used or dropped. Dropping it must not panic.
 pub unsafe trait OwnedBuffer: Buffer + Send + 'static {}
+
+/// The bytes of a send. Every caller holds the borrow, or the value, until the send has ended.
+#[inline(always)]
+pub(crate) fn source<B: Buffer + ?Sized>(buffer: &B) -> RawBuffer {
+    // SAFETY: as this function's callers ensure.
+    unsafe { buffer.raw() }
+}
+
+/// The same for a receive.
+#[inline(always)]
+pub(crate) fn target<B: BufferMut + ?Sized>(buffer: &mut B) -> RawBuffer {
+    // SAFETY: as this function's callers ensure.
+    unsafe { buffer.raw_mut() }
+}
 
 macro_rules! slice_buffers {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         // SAFETY: it derefs to a slice of plain data, which the borrow holds still.
         unsafe impl<$($generics)*> Buffer for $type {
             #[inline(always)]
-            fn raw(&self) -> RawBuffer {
+            unsafe fn raw(&self) -> RawBuffer {
                 RawBuffer::of_slice::<T>(&self[..])
             }
         }
         // SAFETY: as above, and plain data accepts any bytes.
         unsafe impl<$($generics)*> BufferMut for $type {
             #[inline(always)]
-            fn raw_mut(&mut self) -> RawBuffer {
+            unsafe fn raw_mut(&mut self) -> RawBuffer {
                 RawBuffer::of_slice::<T>(&raw mut self[..])
             }
         }
@@ -160,9 +191,10 @@ macro_rules! read_only_buffers {
         // SAFETY: it passes on to a buffer that it holds a shared borrow or a share of.
         unsafe impl<$($generics)*> Buffer for $type {
             #[inline(always)]
-            fn raw(&self) -> RawBuffer {
+            unsafe fn raw(&self) -> RawBuffer {
                 let $it = self;
-                $inner.raw()
+                // SAFETY: the caller's promise.
+                unsafe { $inner.raw() }
             }
         }
     )*};
@@ -177,15 +209,15 @@ read_only_buffers!(
 // SAFETY: whoever made it has promised all of this.
 unsafe impl Buffer for RawBuffer {
     #[inline(always)]
-    fn raw(&self) -> RawBuffer {
-        *self
+    unsafe fn raw(&self) -> RawBuffer {
+        Self { contained: false, ..*self }
     }
 }
 // SAFETY: as above.
 unsafe impl BufferMut for RawBuffer {
     #[inline(always)]
-    fn raw_mut(&mut self) -> RawBuffer {
-        *self
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
+        source(self)
     }
 }
 // SAFETY: as above.
@@ -227,7 +259,7 @@ mod cudarc_slices {
         ($($type:ty),*) => {$(
             // SAFETY: safe cudarc needs a mutable borrow to free a slice or write to it.
             unsafe impl<T: Pod> Buffer for $type {
-                fn raw(&self) -> RawBuffer {
+                unsafe fn raw(&self) -> RawBuffer {
                     raw!(self, device_ptr)
                 }
             }
@@ -239,7 +271,7 @@ mod cudarc_slices {
         ($($type:ty),*) => {$(
             // SAFETY: the mutable borrow is the only way to it, and plain data accepts any bytes.
             unsafe impl<T: Pod> BufferMut for $type {
-                fn raw_mut(&mut self) -> RawBuffer {
+                unsafe fn raw_mut(&mut self) -> RawBuffer {
                     raw!(self, device_ptr_mut)
                 }
             }

@@ -99,7 +99,7 @@ impl Counters {
     }
 
     pub(crate) fn count_refusal(&mut self, rung: Rung, peer: Option<usize>, cause: &Error) {
-        tracing::debug!(%rung, peer, %cause, "refused");
+        crate::trace::event!(DEBUG, %rung, peer, %cause, "refused");
         self.refused += 1;
         let key = (rung, peer, cause.call(), cause.code());
         let room = self.refusals.len() < MAX_REFUSALS;

@@ -31,16 +31,16 @@ impl DeviceBuffer {
 
 // SAFETY: it owns the memory, which safe code can reach in no other way.
 unsafe impl Buffer for DeviceBuffer {
-    fn raw(&self) -> RawBuffer {
+    unsafe fn raw(&self) -> RawBuffer {
         // SAFETY: as above.
-        unsafe { RawBuffer::new(self.as_ptr(), self.len()) }.gpu()
+        RawBuffer { contained: true, ..unsafe { RawBuffer::new(self.as_ptr(), self.len()) }.gpu() }
     }
 }
 
 // SAFETY: as above.
 unsafe impl BufferMut for DeviceBuffer {
-    fn raw_mut(&mut self) -> RawBuffer {
-        self.raw()
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
+        crate::buffer::source(self)
     }
 }
 

@@ -37,6 +37,7 @@ pub mod link;
 mod service;
 mod settings;
 mod tagged;
+mod trace;
 
 pub use address::Address;
 pub use buffer::{Buffer, BufferMut, OwnedBuffer, RawBuffer};

@@ -46,7 +46,16 @@ impl Core {
     ) -> TransferId {
         let (serial, fence) = (self.next_serial(), region.fence);
         let (excluded, verdict) = (Routes::default(), Verdict::of(Rung::Staged));
-        let quest = Quest { goal, serial, context, fence, excluded, verdict, reported: false };
+        let quest = Quest {
+            goal,
+            serial,
+            context,
+            fence,
+            excluded,
+            verdict,
+            reported: false,
+            last_chance: None,
+        };
         if put {
             self.peer_mut(lane).unlanded.insert(serial);
         }
@@ -68,6 +77,7 @@ impl Core {
     fn try_attempt(&mut self, transfer: &mut Transfer) -> Result<Stepped> {
         let Transfer { lane, buffer, outbound, .. } = *transfer;
         let Role::Initiator(quest) = &mut transfer.role else { return Ok(Stepped::Ended) };
+        quest.last_chance.take().map_or(Ok(()), Err)?;
         quest.fence = self.device.pending(quest.fence)?;
         if quest.fence.is_some() {
             return Ok(Stepped::Stuck);
@@ -98,7 +108,14 @@ impl Core {
         let facts = self.facts(lane, &buffer, key, outbound, quest.excluded);
         let choice @ Choice { verdict, .. } = choose(&facts);
         (quest.verdict, transfer.rung) = (verdict, verdict.rung());
-        tracing::trace!(peer = self.sender(lane), len = facts.len, outbound, ?verdict, "ladder");
+        crate::trace::event!(
+            TRACE,
+            peer = self.sender(lane),
+            len = facts.len,
+            outbound,
+            ?verdict,
+            "ladder"
+        );
         if verdict.rung() == Rung::Local
             && let Err(cause) = self.check_local_reach(&buffer, key, offset)
         {
@@ -206,10 +223,9 @@ impl Core {
         scope: Scope,
         cause: &Error,
     ) {
-        let peer = self.peer_mut(lane);
-        peer.remember(outbound, Route::of(rung, source_copies), scope);
+        self.peer_mut(lane).remember(outbound, Route::of(rung, source_copies), scope);
         // Every rung fails with a peer that has died, and that is reported as what it is.
-        if peer.connection.line.health() == nearwire_shm::Health::Alive {
+        if !self.is_lapsing(lane) {
             let peer = (lane != self.rank).then(|| self.sender(lane));
             self.counters.count_refusal(rung, peer, cause);
         }

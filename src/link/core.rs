@@ -305,10 +305,10 @@ impl Core {
     /// Withdraws everything that is unclaimed, and takes no new work from peers.
     pub fn begin_closing(&mut self, why: &Error) {
         self.flush_backlogs();
+        self.stop_transfers(|_| true, why);
         for index in self.exposures.iter().map(|(index, _)| index).collect::<Vec<_>>() {
             self.withdraw(index, Some(why.clone()));
         }
-        self.stop_transfers(|_| true, why);
     }
 
     /// Whether no copy, ours or a peer's, can touch a caller's buffer any more.

@@ -10,7 +10,7 @@ use nearwire_fallback::direct::{Chunks, Direct, Duty, Seen, Step};
 use nearwire_fallback::{Choice, Class, Copiers, Route, Routes, Rung};
 use nearwire_ipc::{Buffer, Handle, Import, Side};
 use nearwire_shm::claim::{self, Entry, NoSeat, Seat};
-use nearwire_shm::{Health, Mapped, Record};
+use nearwire_shm::{Mapped, Record};
 
 use super::core::Core;
 use super::device::{Job, Purpose};
@@ -55,9 +55,13 @@ impl DirectRun {
         Self { machine, seat, chunks, len, far, since: None, failed_here: false }
     }
 
-    /// Withdraws what is unclaimed, and returns about how many bytes that is.
-    pub fn stop(&mut self) -> u64 {
+    /// Withdraws what is unclaimed.
+    pub fn stop(&mut self) {
         self.machine.stop();
+    }
+
+    /// About how many bytes that is.
+    pub fn left(&self) -> u64 {
         let unclaimed = self.seat.state().map_or(0, |state| state.unclaimed());
         self.chunks.range(unclaimed).map_or(self.len, |chunk| chunk.start)
     }
@@ -242,11 +246,9 @@ impl Core {
     /// The initiator's end of an attempt.
     fn conclude(&mut self, transfer: &mut Transfer, end: Step) -> Stepped {
         let Phase::Direct(run) = &transfer.phase else { return Stepped::Ended };
-        let (peer, failed_here) = (self.peer(transfer.lane), run.failed_here);
-        // A mapping outlives its exporter, so a copy's success says nothing of a dead peer's
-        // bytes. Its loss is about to be noticed, and then fails this transfer.
-        let doubtful = transfer.rung == Rung::GpuIpc || end == Step::Over;
-        if doubtful && transfer.ending.is_none() && peer.connection.line.health() != Health::Alive {
+        let (failed_here, doubtful) =
+            (run.failed_here, transfer.rung == Rung::GpuIpc || end == Step::Over);
+        if doubtful && transfer.ending.is_none() && self.is_lapsing(transfer.lane) {
             return Stepped::Stuck;
         }
         run.seat.leave();

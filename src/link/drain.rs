@@ -17,10 +17,6 @@ use super::transfer::{Phase, Stepped, Transfer};
 use super::wire::{self, Checked, Corrupt, Data, Loan, kind};
 use crate::{Error, ErrorKind, Rung};
 
-pub(super) fn step(drain: &Drain) -> Stepped {
-    if drain.state() == State::Running { Stepped::Parked } else { Stepped::Ended }
-}
-
 /// Where a buffer is worked on, unless the CPU may touch it.
 fn gpu_of(buffer: &Buffer) -> Option<Place> {
     buffer.place().filter(|_| !class_of(buffer.kind()).is_host())
@@ -56,6 +52,18 @@ impl Transfer {
 }
 
 impl Core {
+    #[inline]
+    pub(super) fn step_drain(&self, transfer: &Transfer) -> Stepped {
+        let Phase::Drain(drain) = &transfer.phase else { return Stepped::Ended };
+        match drain.state() {
+            State::Running => Stepped::Parked,
+            State::Done if transfer.rung == Rung::GpuBounce && self.is_lapsing(transfer.lane) => {
+                Stepped::Stuck
+            }
+            State::Done | State::Stopped => Stepped::Ended,
+        }
+    }
+
     pub(super) fn on_data(&mut self, record: &Record<Mapped>) -> Checked {
         let Data { id, offset } = wire::head(record)?;
         let Some(mut transfer) = self.take_named(record.lane, id) else { return Ok(()) };

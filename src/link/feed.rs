@@ -21,6 +21,18 @@ const BURST: usize = 8;
 /// The chunk of GPU memory that goes through the heap when no wide buffer is free.
 const PRIVATE_CHUNK: u64 = 64 << 10;
 
+/// The feeds to one peer that are under way at once. Each is stepped in every pass, and more
+/// could only wait for the same lane.
+const MAX_FEEDS: usize = 64;
+
+/// Whether a feed is among those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Seniority {
+    New,
+    Waiting,
+    Admitted,
+}
+
 /// The buffers that a piped transfer passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Via {
@@ -143,6 +155,9 @@ impl Core {
     }
 
     pub(super) fn step_feed(&mut self, transfer: &mut Transfer) -> Stepped {
+        if transfer.ending.is_none() && !self.admit_feed(transfer) {
+            return Stepped::Parked;
+        }
         let mut moved = false;
         for _ in 0..BURST {
             if !(self.publish_chunk(transfer) | self.start_chunk(transfer)) {
@@ -156,9 +171,40 @@ impl Core {
             State::Running => Stepped::Stuck,
             State::Done | State::Stopped => {
                 feed.take_buffers().for_each(|carrier| self.give_back(transfer.lane, carrier));
+                self.dismiss_feed(transfer);
                 Stepped::Ended
             }
         }
+    }
+
+    fn admit_feed(&mut self, transfer: &mut Transfer) -> bool {
+        let peer = self.peer_mut(transfer.lane);
+        if transfer.seniority == Seniority::New && peer.feeds < MAX_FEEDS {
+            (peer.feeds, transfer.seniority) = (peer.feeds + 1, Seniority::Admitted);
+        } else if transfer.seniority == Seniority::New {
+            peer.waiting_feeds.push_back(transfer.index);
+            transfer.seniority = Seniority::Waiting;
+        }
+        transfer.seniority == Seniority::Admitted
+    }
+
+    /// Passes the place of a feed that has ended to the next that waits.
+    fn dismiss_feed(&mut self, transfer: &mut Transfer) {
+        let lane = transfer.lane;
+        if std::mem::replace(&mut transfer.seniority, Seniority::New) != Seniority::Admitted {
+            return;
+        }
+        while let Some(index) = self.peer_mut(lane).waiting_feeds.pop_front() {
+            // One that was stopped while it waited is still listed.
+            if let Some(Some(next)) = self.transfers.get_mut(index)
+                && next.lane == lane
+                && next.seniority == Seniority::Waiting
+            {
+                (next.seniority, next.due) = (Seniority::Admitted, true);
+                return self.running.push(index);
+            }
+        }
+        self.peer_mut(lane).feeds -= 1;
     }
 
     /// Tells the peer of the oldest chunk, if that has been filled.

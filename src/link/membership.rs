@@ -58,6 +58,8 @@ impl Core {
             return Err(failed(Error::new(ErrorKind::Incompatible, why)));
         }
         self.take_news();
+        // An earlier connection to the same endpoint may still be ending.
+        self.tend();
         let mut open =
             self.peers.iter().flatten().filter(|it| matches!(it.standing, Standing::Open));
         if let Some(peer) = open.find(|peer| peer.connection.endpoint == address.endpoint) {
@@ -135,7 +137,7 @@ impl Core {
                     self.dial_failures.push((id, error))
                 }
                 Arrival::Failed(_, error) | Arrival::Turned(error) => {
-                    tracing::debug!(%error, "a connection was turned away");
+                    crate::trace::event!(DEBUG, %error, "a connection was turned away");
                 }
             }
         }
@@ -149,6 +151,12 @@ impl Core {
             self.next_pulse = now + PULSE;
             self.check_health() | self.check_gates()
         }
+    }
+
+    /// Whether a peer's loss is about to be noticed, and to fail its transfers. A GPU mapping
+    /// outlives its exporter, so the success of a copy says nothing of such a peer's bytes.
+    pub(super) fn is_lapsing(&self, lane: usize) -> bool {
+        self.peer(lane).connection.line.health() != Health::Alive
     }
 
     fn check_health(&mut self) -> bool {
@@ -180,7 +188,7 @@ impl Core {
             Standing::Draining => {}
             earlier @ Standing::Severed(_) => return self.peer_mut(lane).standing = earlier,
         }
-        tracing::debug!(peer = id, %why, "lost");
+        crate::trace::event!(DEBUG, peer = id, %why, "lost");
         self.peer_mut(lane).backlog.clear();
         self.clear[lane] = usize::MAX;
         self.mailbox.mute(lane);
@@ -190,6 +198,17 @@ impl Core {
         self.stop_transfers(|transfer| transfer.is_with(lane), &why);
         self.withdraw_offers(lane, &why);
         self.events.push_back(CoreEvent::Lost(id, why));
+        self.hang_up(lane);
+    }
+
+    /// Tells a severed peer that we touch nothing of its any more, once that is so.
+    fn hang_up(&mut self, lane: usize) {
+        let peer = self.peer_mut(lane);
+        if peer.copies == 0 && !std::mem::replace(&mut peer.hung_up, true) {
+            peer.connection.line.hang_up();
+            let process = peer.connection.process;
+            self.forget_imports(process);
+        }
     }
 
     /// Moves each leaving peer on as far as it can go.
@@ -203,14 +222,10 @@ impl Core {
                 self.sever(lane, "the peer exited or closed its endpoint".into());
                 moved = true;
             }
+            self.hang_up(lane);
             let peer = self.peer_mut(lane);
-            if peer.copies == 0 && !std::mem::replace(&mut peer.hung_up, true) {
-                peer.connection.line.hang_up();
-                let process = peer.connection.process;
-                self.forget_imports(process);
-            }
-            let peer = self.peer_mut(lane);
-            if !peer.gone && peer.connection.line.health() == Health::Gone {
+            // Vacating a seat also ends our own claim on it, so our copies must have ended.
+            if peer.hung_up && !peer.gone && peer.connection.line.health() == Health::Gone {
                 (peer.gone, moved) = (true, true);
                 self.vacate_seats(lane);
             }

@@ -74,9 +74,9 @@ pub(super) struct Peer {
     /// Our device copies that touch its memory or serve its transfers.
     pub copies: usize,
     pub offers: usize,
-    /// Its count of receipts that found the lane full, as last seen, and ours.
-    pub receipts_seen: u64,
-    pub receipts_missed: u64,
+    /// The feeds to it that are under way, and the transfers that wait to be among them.
+    pub feeds: usize,
+    pub waiting_feeds: VecDeque<usize>,
     pub absences_seen: u64,
     /// Transfers from it, many at a time, that we have left to it since we last had the turn.
     pub streamed: u32,
@@ -119,8 +119,8 @@ impl Peer {
             transfers: 0,
             copies: 0,
             offers: 0,
-            receipts_seen: 0,
-            receipts_missed: 0,
+            feeds: 0,
+            waiting_feeds: VecDeque::new(),
             absences_seen: 0,
             streamed: 0,
             loans: VecDeque::new(),

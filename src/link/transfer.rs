@@ -12,7 +12,7 @@ use super::carrier::Carrier;
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Purpose;
 use super::direct::DirectRun;
-use super::feed::Via;
+use super::feed::{Seniority, Via};
 use super::key::Key;
 use super::wire::{self, End, TO_OWNER, kind};
 use crate::error::Bytes;
@@ -37,6 +37,8 @@ pub(super) struct Quest {
     pub verdict: Verdict,
     /// Whether the caller has been told that its buffer is free, as it is before a put lands.
     pub reported: bool,
+    /// Why it was stopped when that was too late. It fails so if this attempt does not succeed.
+    pub last_chance: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -91,6 +93,7 @@ pub(super) struct Transfer {
     pub ending: Option<Ending>,
     /// Whether it is listed in `Core::running`.
     pub due: bool,
+    pub seniority: Seniority,
 }
 
 /// What a step came to.
@@ -109,7 +112,19 @@ pub(super) enum Stepped {
 impl Transfer {
     pub fn new(lane: usize, buffer: Buffer, outbound: bool, role: Role, phase: Phase) -> Self {
         let (index, id, rung, ending, due) = (0, 0, Rung::Staged, None, false);
-        Self { index, lane, id, buffer, outbound, rung, role, phase, ending, due }
+        Self {
+            index,
+            lane,
+            id,
+            buffer,
+            outbound,
+            rung,
+            role,
+            phase,
+            ending,
+            due,
+            seniority: Seniority::New,
+        }
     }
 
     pub fn is_with(&self, lane: usize) -> bool {
@@ -125,21 +140,26 @@ impl Transfer {
         if matches!(self.role, Role::Initiator(_)) { self.id | TO_OWNER } else { self.id }
     }
 
-    /// Starts no more work. A failure replaces a refusal, but not an earlier failure.
-    pub fn end(&mut self, mut ending: Ending) {
-        let left = match &mut self.phase {
-            Phase::Direct(run) => run.stop(),
-            Phase::Feed(feed, _) => {
-                feed.stop();
-                feed.left()
-            }
-            Phase::Drain(drain) => {
-                drain.stop();
-                drain.left()
-            }
+    /// About how many bytes of this attempt nobody has begun to copy.
+    fn left(&self) -> u64 {
+        match &self.phase {
+            Phase::Direct(run) => run.left(),
+            Phase::Feed(feed, _) => feed.left(),
+            Phase::Drain(drain) => drain.left(),
             Phase::Choosing => self.buffer.len(),
             Phase::Landing => 0,
-        };
+        }
+    }
+
+    /// Starts no more work. A failure replaces a refusal, but not an earlier failure.
+    pub fn end(&mut self, mut ending: Ending) {
+        let left = self.left();
+        match &mut self.phase {
+            Phase::Direct(run) => run.stop(),
+            Phase::Feed(feed, _) => feed.stop(),
+            Phase::Drain(drain) => drain.stop(),
+            Phase::Choosing | Phase::Landing => {}
+        }
         if let Ending::Failed(error) = &mut ending
             && error.kind() == ErrorKind::PeerLost
             && left != 0
@@ -202,7 +222,7 @@ impl Core {
                 Phase::Choosing => self.begin_attempt(&mut transfer),
                 Phase::Direct(_) => self.step_direct(&mut transfer),
                 Phase::Feed(..) => self.step_feed(&mut transfer),
-                Phase::Drain(ref drain) => super::drain::step(drain),
+                Phase::Drain(_) => self.step_drain(&transfer),
                 Phase::Landing if transfer.ending.is_some() => Stepped::Ended,
                 Phase::Landing => Stepped::Parked,
             };
@@ -350,7 +370,22 @@ impl Core {
         }
     }
 
-    /// The same for one transfer, unless it has ended.
+    /// Lets a transfer end by itself if all that is left of it is claimed work, which must be
+    /// waited for anyway. Returns whether that is so.
+    pub fn let_finish(&mut self, id: TransferId, why: &Error) -> bool {
+        let Some(Some(transfer)) = self.transfers.get_mut(id.index) else { return false };
+        let copying = matches!(transfer.phase, Phase::Direct(_) | Phase::Drain(_));
+        let too_late = copying && transfer.ending.is_none() && transfer.left() == 0;
+        match &mut transfer.role {
+            Role::Initiator(quest) if quest.serial == id.serial && too_late => {
+                quest.last_chance = Some(why.clone());
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Does what `stop_transfers` does to one transfer, unless it has ended.
     pub fn stop_transfer(&mut self, id: TransferId, why: Error) {
         let role = self.transfers.get(id.index).and_then(Option::as_ref).map(|it| &it.role);
         if matches!(role, Some(Role::Initiator(quest)) if quest.serial == id.serial) {

@@ -61,6 +61,8 @@ impl Waiter {
 pub(crate) enum Pause {
     /// Take another turn.
     None,
+    /// The same, and something has moved meanwhile.
+    Moved,
     Yield,
     /// The doorbell is armed: sleep for this long at most.
     Sleep(Duration),
@@ -105,7 +107,7 @@ impl Core {
     #[inline]
     pub fn idle(&mut self, waiter: &mut Waiter) -> bool {
         match self.pause(waiter) {
-            Pause::None => {}
+            Pause::None | Pause::Moved => {}
             Pause::Yield => self.yield_now(),
             Pause::Sleep(limit) => self.port.sleep(limit),
             Pause::TimedOut => return false,
@@ -145,7 +147,7 @@ impl Core {
             return Pause::Yield;
         }
         match self.arm(Sleep::Futex) {
-            None => Pause::None,
+            None => Pause::Moved,
             Some(false) => Pause::Sleep(SLICE.min(left)),
             Some(true) => Pause::Sleep(NAP.max(idle / 16).min(SLICE).min(left)),
         }

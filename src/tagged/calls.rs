@@ -9,9 +9,10 @@ use super::engine::{Engine, Started, cancelled, explain, timed_out};
 use super::envelope::{Filter, Match, Message, Status, To};
 use super::request::Request;
 use super::unexpected::Arrived;
+use crate::buffer::target;
 use crate::error::Bytes;
 use crate::link::Waiter;
-use crate::{BufferMut, Error, ErrorKind, OwnedBuffer, RawBuffer, Result};
+use crate::{Error, ErrorKind, OwnedBuffer, RawBuffer, Result};
 
 /// Why a wait has ended without its answer.
 pub(super) enum GaveUp {
@@ -70,8 +71,17 @@ pub(super) trait Calls {
 
     #[inline(never)]
     fn finish_pending(&mut self, index: usize) -> Result<Status> {
+        /// Unwinding would free a borrowed buffer that a peer may be copying.
+        struct NoUnwind;
+        impl Drop for NoUnwind {
+            fn drop(&mut self) {
+                std::process::abort();
+            }
+        }
+        let guard = NoUnwind;
         loop {
             if let Some(result) = self.finish_by(index, None) {
+                std::mem::forget(guard);
                 return result;
             }
         }
@@ -98,7 +108,7 @@ pub(super) trait Calls {
             let left =
                 self.with(|engine| deadline.map(|at| at.saturating_sub(engine.core.port.now())));
             let status =
-                self.receive(&values.raw_mut(), &Match { timeout: left, ..message.claimed() })?;
+                self.receive(&target(&mut values), &Match { timeout: left, ..message.claimed() })?;
             Ok((values, status))
         });
         // The claim was ours, so a message that is still there must not stay hidden behind it.

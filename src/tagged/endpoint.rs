@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::calls::Calls;
 use super::engine::Engine;
+use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::link::Core;
 use crate::{
@@ -101,14 +102,14 @@ impl Endpoint {
     /// once for a short host message, and otherwise when a receive has taken it.
     #[inline]
     pub fn send<B: Buffer + ?Sized>(&mut self, buffer: &B, to: To) -> Result<Status> {
-        self.engine()?.send(&buffer.raw(), &to)
+        self.engine()?.send(&source(buffer), &to)
     }
 
     /// Receives a message into the start of `buffer`. A longer message fills the buffer and is
     /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
     #[inline]
     pub fn recv<B: BufferMut + ?Sized>(&mut self, buffer: &mut B, from: Match) -> Result<Status> {
-        let (engine, raw) = (self.engine()?, buffer.raw_mut());
+        let (engine, raw) = (self.engine()?, target(buffer));
         engine.receive_now(&raw, &from).map_or_else(|| engine.receive(&raw, &from), Ok)
     }
 

@@ -317,7 +317,11 @@ impl Engine {
                 let why = held.region().err().unwrap_or(why);
                 self.complete(index, Err(why));
             }
-            State::Receiving(receiving) => self.core.stop_transfer(receiving.transfer, why),
+            State::Receiving(receiving) => {
+                if !self.core.let_finish(receiving.transfer, &why) {
+                    self.abandon(index, why);
+                }
+            }
             State::Moving | State::Done(_) => {}
         }
     }
@@ -363,15 +367,16 @@ impl Engine {
         for (index, buffer) in self.orphans.take() {
             let op = &mut self.ops[index];
             op.parked = Some(buffer);
-            match op.state {
+            match &op.state {
                 State::Done(_) => drop(self.ops.remove(index)),
                 State::Posted(..) => self.withdraw(index, cancelled()),
-                State::Receiving(_) => matched.push(index),
+                State::Receiving(receiving) => matched.push((receiving.arrival(), index)),
                 _ => {}
             }
         }
         // Last, so that no message that is given back goes to another dropped receive.
-        matched.into_iter().for_each(|index| self.abandon(index));
+        matched.sort_unstable();
+        matched.into_iter().for_each(|(_, index)| self.abandon(index, cancelled()));
     }
 
     /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.

@@ -95,6 +95,11 @@ impl Filter {
         (!self.any_source).then_some(self.source)
     }
 
+    #[inline(always)]
+    pub fn exact_tag(&self) -> Option<u64> {
+        (self.ignore == 0).then_some(self.tag)
+    }
+
     pub fn of(to: &To) -> Self {
         from(to.peer).space(to.envelope.space).tag(to.envelope.tag).filter
     }

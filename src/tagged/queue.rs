@@ -11,8 +11,8 @@ use slab::Slab;
 const SHORT: usize = 16;
 const NONE: u32 = u32::MAX;
 
-/// A matching space and an exact tag, or `None` for an entry that takes many tags.
-pub(super) type Bucket = Option<(u32, u64)>;
+/// A matching space, then a source and a tag, each `None` for an entry that is not known by it.
+pub(super) type Bucket = (u32, Option<usize>, Option<u64>);
 
 pub(super) trait Entry {
     fn bucket(&self) -> Bucket;
@@ -159,29 +159,38 @@ impl<T: Entry> Queue<T> {
         }
     }
 
-    /// The oldest entry that `matches`. Unless `buckets` is empty, every such entry is in them.
+    /// The oldest entry that `matches`. Unless there are no `buckets`, every such entry is in them.
     #[inline(always)]
-    pub fn find(&mut self, buckets: &[Bucket], matches: impl Fn(&T) -> bool) -> Option<Place> {
+    pub fn find<I: IntoIterator<Item = Bucket>>(
+        &mut self,
+        buckets: impl FnOnce() -> I,
+        matches: impl Fn(&T) -> bool,
+    ) -> Option<Place> {
         if self.is_empty() {
             return None;
         }
         if matches(&self.node(self.first).item) {
             return Some(Place(self.first));
         }
-        self.search(buckets, matches)
+        self.search(buckets().into_iter(), matches)
     }
 
     #[inline(never)]
-    fn search(&mut self, buckets: &[Bucket], matches: impl Fn(&T) -> bool) -> Option<Place> {
-        if buckets.is_empty() || self.nodes.len() <= SHORT {
+    fn search(
+        &mut self,
+        buckets: impl Iterator<Item = Bucket>,
+        matches: impl Fn(&T) -> bool,
+    ) -> Option<Place> {
+        let mut buckets = buckets.peekable();
+        if self.nodes.len() <= SHORT || buckets.peek().is_none() {
             return self.places().skip(1).find(|place| matches(self.get(*place)));
         }
         self.index();
         let oldest_of = |bucket| {
-            let first = self.buckets.get(bucket)?.0;
+            let first = self.buckets.get(&bucket)?.0;
             self.chain(first, |node| node.sibling).find(|place| matches(self.get(*place)))
         };
-        buckets.iter().filter_map(oldest_of).min_by_key(|place| self.get(*place).order())
+        buckets.filter_map(oldest_of).min_by_key(|place| self.get(*place).order())
     }
 
     fn index(&mut self) {
@@ -218,7 +227,7 @@ mod tests {
 
     impl Entry for Item {
         fn bucket(&self) -> Bucket {
-            self.1.map(|tag| (0, tag))
+            (0, None, self.1)
         }
         fn order(&self) -> u64 {
             self.0
@@ -237,7 +246,7 @@ mod tests {
                     continue;
                 }
                 let matches = |item: &Item| item.1.is_none_or(|own| own == tag) && item.0 % 3 != parity;
-                let found = queue.find(&[Some((0, tag)), None], matches).map(|at| queue.remove(at));
+                let found = queue.find(|| [(0, None, Some(tag)), (0, None, None)], matches).map(|at| queue.remove(at));
                 let wanted = list.iter().position(matches);
                 prop_assert_eq!(found, wanted.map(|at| list[at]));
                 match found.zip(wanted) {

@@ -4,7 +4,7 @@
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Memory, Record};
 
-use super::engine::{Engine, Held, Op, Started, State, cancelled};
+use super::engine::{Engine, Held, Op, Started, State};
 use super::envelope::{Envelope, Filter, Match, Status};
 use super::queue::{Bucket, Entry, Place};
 use super::send::eager_verdict;
@@ -24,7 +24,7 @@ pub(super) struct Posted {
 
 impl Entry for Posted {
     fn bucket(&self) -> Bucket {
-        (self.filter.ignore == 0).then_some((self.filter.space, self.filter.tag))
+        (self.filter.space, self.filter.source(), self.filter.exact_tag())
     }
 
     fn order(&self) -> u64 {
@@ -39,8 +39,14 @@ pub(super) struct Receiving {
     /// Kept whole, to be given back if the receive is withdrawn.
     message: Arrived,
     room: usize,
-    /// Whether its request was dropped, and the message given back already.
-    abandoned: bool,
+    /// Why it was withdrawn, if the message has been given back already.
+    abandoned: Option<Error>,
+}
+
+impl Receiving {
+    pub fn arrival(&self) -> u64 {
+        self.message.arrival
+    }
 }
 
 /// # Safety
@@ -148,8 +154,12 @@ impl Engine {
 
     #[inline(always)]
     fn find_posted(&mut self, peer: usize, space: u32, tag: u64) -> Option<Place> {
-        self.posted
-            .find(&[Some((space, tag)), None], |posted| posted.filter.takes(peer, space, tag))
+        let buckets = || {
+            [Some(peer), None]
+                .into_iter()
+                .flat_map(move |source| [Some(tag), None].map(|tag| (space, source, tag)))
+        };
+        self.posted.find(buckets, |posted| posted.filter.takes(peer, space, tag))
     }
 
     #[inline(always)]
@@ -222,19 +232,27 @@ impl Engine {
 
     /// Gives a message to the oldest receive that takes it, or else returns it.
     fn offer_to_posted(&mut self, message: Arrived) -> Option<Arrived> {
-        let Some(place) = self.find_posted(message.status.peer, message.space, message.status.tag)
-        else {
-            return Some(message);
-        };
-        if message.accept(&self.core) {
+        let status = message.status;
+        while let Some(place) = self.find_posted(status.peer, message.space, status.tag) {
+            if !message.accept(&self.core) {
+                return None;
+            }
             let index = self.posted.remove(place).op;
-            if let State::Posted(_, held) =
+            let State::Posted(_, held) =
                 std::mem::replace(&mut self.ops[index].state, State::Moving)
-            {
-                self.deliver(index, &held, message);
+            else {
+                continue;
+            };
+            match (held.region(), &message.body) {
+                // Here, and not by giving it back, which would recurse for each bad buffer.
+                (Err(why), Body::Eager(_)) => self.complete(index, Err(why.with_status(status))),
+                _ => {
+                    self.deliver(index, &held, message);
+                    return None;
+                }
             }
         }
-        None
+        Some(message)
     }
 
     /// Starts moving an accepted message into its receive's buffer.
@@ -268,18 +286,20 @@ impl Engine {
             },
             Body::Spoilt(_) => return,
         };
-        let receiving = Receiving { transfer, message, room, abandoned: false };
+        let receiving = Receiving { transfer, message, room, abandoned: None };
         self.ops[index].state = State::Receiving(Box::new(receiving));
     }
 
-    /// Gives back the message of a dropped receive. Nobody can wait for that receive to end, so
-    /// this does not wait for its claimed copies either: they only keep its buffer parked.
-    pub fn abandon(&mut self, index: usize) {
+    /// Gives back the message of a receive that is withdrawn, at once, so that no later one can
+    /// overtake it. Claimed copies only keep the buffer, and the result, waiting.
+    pub fn abandon(&mut self, index: usize, why: Error) {
         let State::Receiving(receiving) = &mut self.ops[index].state else { return };
-        receiving.abandoned = true;
-        let (transfer, message) = (receiving.transfer, receiving.message.clone());
-        self.core.stop_transfer(transfer, cancelled());
-        self.pass_on(message, &cancelled());
+        if receiving.abandoned.is_none() {
+            receiving.abandoned = Some(why.clone());
+            let (transfer, message) = (receiving.transfer, receiving.message.clone());
+            self.core.stop_transfer(transfer, why.clone());
+            self.pass_on(message, &why);
+        }
     }
 
     /// The transfer of a receive has ended.
@@ -290,8 +310,8 @@ impl Engine {
             return;
         };
         let Receiving { message, room, abandoned, .. } = *receiving;
-        if abandoned {
-            return self.complete(index, Err(cancelled()));
+        if let Some(why) = abandoned {
+            return self.complete(index, Err(why.with_status(message.status)));
         }
         let mut status = message.status;
         let result = match (result, &message.body) {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use nearwire_shm::linux::fork;
 
 use super::engine::{Engine, Parked, Started};
+use crate::buffer::{source, target};
 use crate::{BufferMut, Error, Match, OwnedBuffer, RawBuffer, Result, Status, To};
 
 type Dropped = Vec<(usize, Box<dyn Parked>)>;
@@ -104,7 +105,7 @@ impl<B: OwnedBuffer> Request<B> {
         Self::start(
             engine,
             buffer,
-            |it| (*it).raw(),
+            |it| source(it),
             |engine, raw, owned| engine.start_send(raw, to, owned),
         )
     }
@@ -114,7 +115,7 @@ impl<B: OwnedBuffer> Request<B> {
     where
         B: BufferMut,
     {
-        Self::start(engine, buffer, B::raw_mut, |engine, raw, owned| {
+        Self::start(engine, buffer, target, |engine, raw, owned| {
             engine.start_receive(raw, from, owned)
         })
     }
@@ -131,8 +132,7 @@ impl<B: OwnedBuffer> Request<B> {
         let raw = raw(unsafe { buffer.0.assume_init_mut() });
         let progress = match engine {
             Err(error) => Progress::Done(Err(error)),
-            // A type with nothing to drop, such as a raw buffer, only borrows its bytes.
-            Ok(engine) => match start(engine, &raw, std::mem::needs_drop::<B>()) {
+            Ok(engine) => match start(engine, &raw, raw.contained) {
                 Started::Done(result) => Progress::Done(result),
                 Started::Pending(index) => Progress::Pending(index, Arc::clone(&engine.orphans)),
             },

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use super::calls::Calls;
 use super::endpoint::Endpoint;
 use super::engine::{Engine, Started, cancelled};
+use crate::buffer::{source, target};
 use crate::{Buffer, BufferMut, Error, Match, Result, Status, To};
 
 /// A lifetime that can be neither shortened nor lengthened.
@@ -41,7 +42,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Starts a send.
     #[inline]
     pub fn isend<B: Buffer + ?Sized>(&mut self, buffer: &'env B, to: To) -> Ticket<'scope> {
-        let raw = buffer.raw();
+        let raw = source(buffer);
         self.start(|engine| engine.start_send(&raw, &to, false))
     }
 
@@ -52,7 +53,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         buffer: &'env mut B,
         from: Match,
     ) -> Ticket<'scope> {
-        let raw = buffer.raw_mut();
+        let raw = target(buffer);
         self.start(|engine| engine.start_receive(&raw, &from, false))
     }
 

@@ -14,6 +14,7 @@ use nearwire_shm::Port;
 use super::calls::{Calls, GaveUp};
 use super::engine::Engine;
 use super::envelope::Filter;
+use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::link::{Pause, Waiter};
 use crate::{
@@ -82,14 +83,15 @@ impl Shared {
         mut turns: MutexGuard<'a, Turns>,
         waiter: &mut Waiter,
     ) -> MutexGuard<'a, Turns> {
-        let pause = if turns.engine().progress() {
+        let moved = turns.engine().progress();
+        let pause = if moved { Pause::Moved } else { turns.engine().core.pause(waiter) };
+        if moved {
             waiter.stir();
+        }
+        if pause == Pause::Moved {
             self.rouse_followers(&turns);
-            Pause::None
-        } else {
-            turns.engine().core.pause(waiter)
-        };
-        if matches!(pause, Pause::None | Pause::TimedOut) && self.contenders.load(Relaxed) == 0 {
+        }
+        if !matches!(pause, Pause::Yield | Pause::Sleep(_)) && self.contenders.load(Relaxed) == 0 {
             return turns;
         }
         turns.leader_sleeps = matches!(pause, Pause::Sleep(_));
@@ -218,12 +220,12 @@ impl SharedEndpoint {
 
     /// See [`Endpoint::send`].
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, to: To) -> Result<Status> {
-        self.calls()?.send(&buffer.raw(), &to)
+        self.calls()?.send(&source(buffer), &to)
     }
 
     /// See [`Endpoint::recv`].
     pub fn recv<B: BufferMut + ?Sized>(&self, buffer: &mut B, from: Match) -> Result<Status> {
-        self.calls()?.receive(&buffer.raw_mut(), &from)
+        self.calls()?.receive(&target(buffer), &from)
     }
 
     /// See [`Endpoint::recv_vec`].

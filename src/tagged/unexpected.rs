@@ -53,7 +53,7 @@ impl Arrived {
 
 impl Entry for Arrived {
     fn bucket(&self) -> Bucket {
-        Some((self.space, self.status.tag))
+        (self.space, None, Some(self.status.tag))
     }
 
     fn order(&self) -> u64 {
@@ -64,7 +64,10 @@ impl Entry for Arrived {
 /// Every offer in here is from a peer that is still attached: see [`Unexpected::lose`].
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
-    queue: Queue<Arrived>,
+    /// By source, so that one sender's flood slows no search for another's. None is empty.
+    queues: FxHashMap<usize, Queue<Arrived>>,
+    /// The last one that became empty, for its allocations.
+    spare: Queue<Arrived>,
     claimed: FxHashMap<u64, Arrived>,
     bytes: u64,
     flooded: bool,
@@ -75,7 +78,7 @@ pub(super) struct Unexpected {
 impl Unexpected {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.queues.is_empty()
     }
 
     /// Tells senders of a change. They go on announcing until a quarter of the cap is free.
@@ -92,10 +95,13 @@ impl Unexpected {
     pub fn keep(&mut self, core: &Core, message: Arrived) {
         self.churn += i64::from(matches!(message.body, Body::Offer(_)));
         self.account(core, message.cost(), 0);
-        self.queue.push(message);
+        self.queue_of(message.status.peer).push(message);
         // A sender that keeps timing out would otherwise fill the queue.
         if self.churn > 1024 {
-            self.purge(core, |_| true);
+            self.churn = 0;
+            for peer in self.queues.keys().copied().collect::<Vec<_>>() {
+                self.churn -= self.purge(core, peer) as i64;
+            }
         }
     }
 
@@ -104,47 +110,63 @@ impl Unexpected {
         self.account(core, message.cost(), 0);
         match message.claimed {
             true => drop(self.claimed.insert(message.arrival, message)),
-            false => self.queue.insert(message),
+            false => self.queue_of(message.status.peer).insert(message),
         }
     }
 
-    fn remove(&mut self, core: &Core, place: Place) -> Arrived {
-        let message = self.queue.remove(place);
+    fn queue_of(&mut self, peer: usize) -> &mut Queue<Arrived> {
+        self.queues.entry(peer).or_insert_with(|| std::mem::take(&mut self.spare))
+    }
+
+    fn remove(&mut self, core: &Core, (peer, place): (usize, Place)) -> Arrived {
+        let queue = self.queue_of(peer);
+        let message = queue.remove(place);
+        if queue.is_empty() {
+            self.spare = self.queues.remove(&peer).unwrap_or_default();
+        }
         self.account(core, 0, message.cost());
         message
     }
 
-    /// The oldest match that `stands`. Those that do not are dropped.
+    /// The source and the place of the oldest match that `stands`. Those that do not are dropped.
     #[inline]
     fn find(
         &mut self,
         core: &Core,
         filter: &Filter,
         stands: impl Fn(&Arrived) -> bool,
-    ) -> Option<Place> {
-        let exact = [Some((filter.space, filter.tag))];
-        let buckets = if filter.ignore == 0 { &exact[..] } else { &[] };
+    ) -> Option<(usize, Place)> {
+        let oldest = |peer: usize, queue: &mut Queue<Arrived>| {
+            let bucket = || filter.exact_tag().map(|tag| (filter.space, None, Some(tag)));
+            let place = queue.find(bucket, |it| filter.takes(peer, it.space, it.status.tag))?;
+            Some((queue.get(place).arrival, peer, place))
+        };
         loop {
-            let place = self
-                .queue
-                .find(buckets, |it| filter.takes(it.status.peer, it.space, it.status.tag))?;
-            if stands(self.queue.get(place)) {
-                return Some(place);
+            let (_, peer, place) = match filter.source() {
+                Some(peer) => oldest(peer, self.queues.get_mut(&peer)?)?,
+                None => self
+                    .queues
+                    .iter_mut()
+                    .filter_map(|(peer, queue)| oldest(*peer, queue))
+                    .min_by_key(|it| it.0)?,
+            };
+            if stands(self.queues[&peer].get(place)) {
+                return Some((peer, place));
             }
-            self.remove(core, place);
+            self.remove(core, (peer, place));
         }
     }
 
     /// Takes out the oldest match, accepted.
     #[inline]
     pub fn take(&mut self, core: &Core, filter: &Filter) -> Option<Arrived> {
-        let place = self.find(core, filter, |message| message.accept(core))?;
-        Some(self.remove(core, place))
+        let found = self.find(core, filter, |message| message.accept(core))?;
+        Some(self.remove(core, found))
     }
 
     pub fn peek(&mut self, core: &Core, filter: &Filter) -> Option<Status> {
-        let place = self.find(core, filter, |message| !message.is_withdrawn(core))?;
-        Some(self.queue.get(place).status)
+        let (peer, place) = self.find(core, filter, |message| !message.is_withdrawn(core))?;
+        Some(self.queues[&peer].get(place).status)
     }
 
     pub fn claim(&mut self, core: &Core, filter: &Filter) -> Option<Message> {
@@ -162,29 +184,34 @@ impl Unexpected {
         self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost()))
     }
 
-    fn purge(&mut self, core: &Core, chosen: impl Fn(&Arrived) -> bool) {
-        self.churn = 0;
-        for place in self.queue.places().collect::<Vec<_>>() {
-            let message = self.queue.get(place);
-            if chosen(message) && message.is_withdrawn(core) {
-                self.remove(core, place);
-            } else {
-                self.churn -= 1;
+    fn places_of(&self, peer: usize) -> Vec<Place> {
+        self.queues.get(&peer).into_iter().flat_map(Queue::places).collect()
+    }
+
+    /// Drops the offers that a peer has withdrawn, and returns how many of its messages are left.
+    fn purge(&mut self, core: &Core, peer: usize) -> usize {
+        let mut places = self.places_of(peer);
+        places.retain(|&place| {
+            let stands = !self.queues[&peer].get(place).is_withdrawn(core);
+            if !stands {
+                self.remove(core, (peer, place));
             }
-        }
+            stands
+        });
+        places.len()
     }
 
     /// A peer is lost. Its eager messages can still be received. An offer that it had not
     /// withdrawn keeps its place, so that no later message overtakes it, and fails its receive.
     pub fn lose(&mut self, core: &Core, peer: usize, why: &Error) {
-        self.purge(core, |message| message.status.peer == peer);
+        self.purge(core, peer);
         let spoil = |message: &mut Arrived| {
             if message.status.peer == peer && matches!(message.body, Body::Offer(_)) {
                 message.body = Body::Spoilt(why.clone());
             }
         };
-        for place in self.queue.places().collect::<Vec<_>>() {
-            spoil(self.queue.get_mut(place));
+        for place in self.places_of(peer) {
+            spoil(self.queue_of(peer).get_mut(place));
         }
         self.claimed.values_mut().for_each(spoil);
     }

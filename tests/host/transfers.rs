@@ -16,7 +16,8 @@ struct Region(RawBuffer);
 
 impl Region {
     fn of(bytes: Vec<u8>) -> Self {
-        Self(bytes.leak().raw_mut())
+        // SAFETY: they are allocated for ever, and touched only while at rest.
+        Self(unsafe { bytes.leak().raw_mut() })
     }
 
     /// Call it only while no copy is running.

@@ -31,7 +31,12 @@ impl Switchboard {
         let Some((socket, port)) = state.get(key) else { return };
         let message = match socket::receive(&socket.fd) {
             Received::Nothing => return,
-            Received::End => None,
+            // Taking that for a hang-up would end the claims of a peer that may be copying.
+            Received::Garbage if matches!(socket.stage, Stage::Open(_)) => {
+                drop(state);
+                return std::thread::sleep(Duration::from_millis(1));
+            }
+            Received::End | Received::Garbage => None,
             Received::Message(message, fds) => Some((message, fds)),
         };
         let Stage::Open(peer) = &socket.stage else { return self.shake(&mut state, key, message) };

@@ -164,6 +164,8 @@ impl Port for LinuxPort {
 
     fn interrupt(&self) {
         self.home.ring_news();
+        // Another thread may have disarmed the doorbell under the sleeper.
+        futex::wake(&self.home.inbox.view());
     }
 
     fn descriptor(&self) -> Result<BorrowedFd<'_>, Error> {

@@ -124,8 +124,10 @@ pub(super) fn send(socket: &Fd, message: &Message, fds: &[BorrowedFd<'_>]) -> Re
 
 pub(super) enum Received {
     Nothing,
-    /// The other side has hung up, or has sent what is no message.
+    /// The other side has hung up.
     End,
+    /// It has sent what is no message, or the socket cannot be read.
+    Garbage,
     /// `None` in place of the descriptors means that this process had no room for them.
     Message(Message, Option<Vec<Fd>>),
 }
@@ -146,8 +148,9 @@ pub(super) fn receive(socket: &Fd) -> Received {
     match result {
         // A reset is reported once, ahead of the messages that the peer left. They still count.
         Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM | Errno::CONNRESET) => Received::Nothing,
-        Err(_) => Received::End,
-        Ok(got) => Message::decode(&bytes[..got.bytes]).map_or(Received::End, |message| {
+        Err(_) => Received::Garbage,
+        Ok(got) if got.bytes == 0 => Received::End,
+        Ok(got) => Message::decode(&bytes[..got.bytes]).map_or(Received::Garbage, |message| {
             Received::Message(message, (!got.flags.contains(ReturnFlags::CTRUNC)).then_some(fds))
         }),
     }
