@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 
-use nearwire_ipc::Gpus;
+use nearwire_ipc::Sweeper;
 use nearwire_shm::linux::Switchboard;
 use nearwire_shm::linux::fork::PerProcess;
 use nearwire_shm::{Agent, Chores};
@@ -76,7 +76,7 @@ fn stay_loaded() {
 }
 
 /// What the thread does about GPU memory.
-pub(crate) struct GpuAgent(pub Arc<Gpus>);
+pub(crate) struct GpuAgent(pub Sweeper);
 
 impl Agent for GpuAgent {
     fn descriptor(&self, token: u64) -> Result<OwnedFd, String> {

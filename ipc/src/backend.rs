@@ -36,6 +36,10 @@ impl Backend {
         Ok(self.driver.query(address)?.map(|found| Attributes { id: found.id | tag, ..found }))
     }
 
+    pub fn id_at(&self, address: u64) -> Result<Option<u64>> {
+        Ok(self.driver.id_at(address)?.map(|id| id | u64::from(self.index) << INDEX_SHIFT))
+    }
+
     /// A failure is not remembered: the application may start the driver later.
     fn devices(&self) -> Result<&[Device]> {
         if let Some(devices) = self.devices.get() {

@@ -119,6 +119,10 @@ pub unsafe trait Driver: Send + Sync + Debug {
     fn describe(&self) -> String;
     /// Looks an address up. `None` means host memory. It must not initialise the driver.
     fn query(&self, address: u64) -> Result<Option<Attributes>>;
+    /// The id alone. Unlike `query`, it may be asked while another thread frees that memory.
+    fn id_at(&self, address: u64) -> Result<Option<u64>> {
+        Ok(self.query(address)?.map(|found| found.id))
+    }
     /// The visible GPUs, by ordinal.
     fn devices(&self) -> Result<Vec<GpuId>>;
     /// A GPU's primary context, retained for good.
@@ -167,8 +171,17 @@ pub unsafe trait Driver: Send + Sync + Debug {
     /// Undoes `open_legacy`.
     fn close_legacy(&self, address: u64) -> Result<()>;
 
-    /// Makes a descriptor for the VMM piece at an address.
-    fn export_piece(&self, _address: u64) -> Result<OwnedFd> {
+    /// Takes a reference to the VMM piece at an address, which nobody may be freeing. A driver
+    /// that can look an address up while it is being freed needs none, and returns the address.
+    fn retain_piece(&self, address: u64) -> Result<u64> {
+        Ok(address)
+    }
+    /// Undoes `retain_piece`.
+    fn release_piece(&self, _piece: u64) -> Result<()> {
+        Ok(())
+    }
+    /// Makes a descriptor for a retained piece.
+    fn export_piece(&self, _piece: u64) -> Result<OwnedFd> {
         lacks("VMM")
     }
     /// Takes a reference to the piece behind a descriptor.

@@ -1,10 +1,11 @@
 //! The export table: each allocation is exported once, and watched until it is freed.
 
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::backend::Life;
 use crate::driver::{Attributes, Driver, Span};
 use crate::error::Result;
 use crate::gpus::walk_pieces;
@@ -19,6 +20,7 @@ pub(crate) struct Exports {
     table: Mutex<FxHashMap<u64, Export>>,
     /// Held while the driver exports, so that no allocation is exported twice.
     pools: Mutex<Pools>,
+    sweepers: Mutex<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -33,7 +35,46 @@ struct Export {
     place: Place,
     address: u64,
     reservation: Span,
+    pool: u64,
+    piece: Option<Arc<Retained>>,
     form: Result<Form>,
+}
+
+/// Our reference to a VMM piece, taken while an operation held it. Finding the piece by its
+/// address later crashes the driver if the application is unmapping it just then.
+#[derive(Debug)]
+struct Retained {
+    life: Life,
+    piece: u64,
+}
+
+impl Drop for Retained {
+    fn drop(&mut self) {
+        self.life.release(|driver| driver.release_piece(self.piece));
+    }
+}
+
+/// Stands for somebody who calls [`Gpus::sweep`]. When the last one goes every export is dropped,
+/// since nothing would notice any more that its memory has been freed.
+#[derive(Debug)]
+pub struct Sweeper(Arc<Gpus>);
+
+impl std::ops::Deref for Sweeper {
+    type Target = Gpus;
+
+    fn deref(&self) -> &Gpus {
+        &self.0
+    }
+}
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        let mut sweepers = lock(&self.exports.sweepers);
+        *sweepers -= 1;
+        if *sweepers == 0 {
+            self.remove_exports(|_, _| true);
+        }
+    }
 }
 
 impl Exports {
@@ -129,13 +170,18 @@ impl Gpus {
         let life = self.life(place)?;
         let driver = life.enter()?;
         let address = found.extent.start;
+        let mut piece = None;
         let form = match found.kind {
             Kind::Pool => pools.export(&*driver, found),
             // The descriptor only proves that one can be made; importers ask for their own.
-            Kind::Vmm => driver.export_piece(address).map(|_| Form::Piece),
+            Kind::Vmm => driver.retain_piece(address).and_then(|retained| {
+                piece = Some(Arc::new(Retained { life: life.clone(), piece: retained }));
+                driver.export_piece(retained).map(|_| Form::Piece)
+            }),
             _ => driver.export_legacy(address).map(Form::Legacy),
         };
-        let export = Export { place, address, reservation: found.reservation, form: form.clone() };
+        let Attributes { reservation, pool, .. } = *found;
+        let export = Export { place, address, reservation, pool, piece, form: form.clone() };
         lock(&self.exports.table).insert(found.id, export);
         form
     }
@@ -143,6 +189,12 @@ impl Gpus {
     fn still_there(&self, place: Place, address: u64, id: u64) -> Result<Attributes> {
         let found = self.backend(place)?.query(address)?;
         found.filter(|found| found.id == id).ok_or_else(|| freed(address))
+    }
+
+    /// The same check for memory that no operation holds, which may be freed at this very moment.
+    fn check_alive(&self, place: Place, address: u64, id: u64) -> Result<()> {
+        let alive = self.backend(place)?.id_at(address)? == Some(id);
+        if alive { Ok(()) } else { Err(freed(address)) }
     }
 
     /// Makes the descriptor that an importer asked for, after checking that the memory behind the
@@ -153,28 +205,26 @@ impl Gpus {
             let table = lock(&self.exports.table);
             if token & POOL_TOKEN == 0 {
                 let piece = table.get(&token).filter(|export| export.form == Ok(Form::Piece));
-                candidates.extend(piece.map(|export| (token, export.place, export.address)));
+                candidates.extend(piece.map(|export| (token, export.clone())));
             } else {
                 // Only a live allocation shows that the pool has not been destroyed.
                 for (id, export) in table.iter() {
                     if matches!(export.form, Ok(Form::Pool { token: pool, .. }) if pool == token) {
-                        candidates.push((*id, export.place, export.address));
+                        candidates.push((*id, export.clone()));
                     }
                 }
             }
         }
         let mut refusal = Error::new(format!("nothing is exported under the token {token:#x}"));
-        for (id, place, address) in candidates {
-            match self.still_there(place, address, id) {
-                Ok(found) => {
+        for (id, Export { place, address, pool, piece, .. }) in candidates {
+            match self.check_alive(place, address, id) {
+                Ok(()) => {
                     let life = self.life(place)?;
                     let driver = life.enter()?;
-                    if found.kind == Kind::Pool {
-                        return driver.export_pool(found.pool);
-                    }
-                    let descriptor = driver.export_piece(address)?;
+                    let Some(retained) = &piece else { return driver.export_pool(pool) };
+                    let descriptor = driver.export_piece(retained.piece)?;
                     // The application may have remapped the address in between.
-                    return self.still_there(place, address, id).map(|_| descriptor);
+                    return self.check_alive(place, address, id).map(|()| descriptor);
                 }
                 Err(error) => refusal = error,
             }
@@ -194,20 +244,31 @@ impl Gpus {
             .map(|(id, export)| (*id, export.place, export.address))
             .collect();
         let is_freed = |&(id, place, address): &(u64, Place, u64)| {
-            let found = self.still_there(place, address, id);
-            found.is_err_and(|error| error.is_bad_buffer() || error.is_sticky())
+            let alive = self.check_alive(place, address, id);
+            alive.is_err_and(|error| error.is_bad_buffer() || error.is_sticky())
         };
-        let freed: Vec<u64> = exports.into_iter().filter(is_freed).map(|(id, ..)| id).collect();
-        let mut table = lock(&self.exports.table);
-        freed.into_iter().filter(|id| table.remove(id).is_some()).collect()
+        let freed: FxHashSet<u64> =
+            exports.into_iter().filter(is_freed).map(|(id, ..)| id).collect();
+        self.remove_exports(|id, _| freed.contains(&id))
+    }
+
+    /// Promises to sweep for as long as the result is kept.
+    pub fn sweeper(self: &Arc<Self>) -> Sweeper {
+        *lock(&self.exports.sweepers) += 1;
+        Sweeper(Arc::clone(self))
+    }
+
+    fn remove_exports(&self, chosen: impl Fn(u64, &Export) -> bool) -> Vec<u64> {
+        // Collected first, because dropping one calls the driver.
+        let removed: Vec<_> =
+            lock(&self.exports.table).extract_if(|id, it| chosen(*id, it)).collect();
+        removed.into_iter().map(|(id, _)| id).collect()
     }
 
     /// Drops the exports of the allocation that holds, or held, an address, and returns their ids.
     /// For VMM those are all the pieces in the reserved range.
     pub fn release(&self, address: u64) -> Vec<u64> {
-        let mut table = lock(&self.exports.table);
-        let released = table.extract_if(|_, export| export.reservation.holds(address, 1));
-        released.map(|(id, _)| id).collect()
+        self.remove_exports(|_, export| export.reservation.holds(address, 1))
     }
 }
 

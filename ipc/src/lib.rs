@@ -38,6 +38,7 @@ pub use copier::{Copier, CopyOp, Routes, Side};
 pub use cudarc;
 pub use driver::Driver;
 pub use error::Error;
+pub use exports::Sweeper;
 pub use gpus::{Counts, Gpus};
 pub use handle::Handle;
 pub use imports::{Import, ImportOptions};

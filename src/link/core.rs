@@ -126,7 +126,7 @@ impl Core {
             job: job.clone(),
             dir: settings.dir.clone(),
             abilities: abilities(&settings),
-            agent: Arc::new(GpuAgent(Arc::clone(&gpus))),
+            agent: Arc::new(GpuAgent(gpus.sweeper())),
         };
         let (service, port) = match system {
             Some(system) => (None, system.open(options)),

@@ -62,6 +62,10 @@ unsafe impl Driver for Cuda {
         self.api.query(address)
     }
 
+    fn id_at(&self, address: u64) -> Result<Option<u64>> {
+        self.api.id_at(address)
+    }
+
     fn devices(&self) -> Result<Vec<GpuId>> {
         (0..output(|count| self.api.cuDeviceGetCount(count))?)
             .map(|device| output(|uuid| self.api.cuDeviceGetUuid(uuid, device)).map(GpuId))
@@ -183,12 +187,17 @@ unsafe impl Driver for Cuda {
         Ok(self.api.cuIpcCloseMemHandle(address)?)
     }
 
-    fn export_piece(&self, address: u64) -> Result<OwnedFd> {
-        let piece = output(|piece| self.api.cuMemRetainAllocationHandle(piece, address))?;
-        let made =
-            output(|fd| self.api.cuMemExportToShareableHandle(fd, piece, POSIX_DESCRIPTOR, 0));
-        let _ = self.api.cuMemRelease(piece);
-        made.map(adopt)
+    fn retain_piece(&self, address: u64) -> Result<u64> {
+        output(|piece| self.api.cuMemRetainAllocationHandle(piece, address))
+    }
+
+    fn release_piece(&self, piece: u64) -> Result<()> {
+        self.close_piece(piece)
+    }
+
+    fn export_piece(&self, piece: u64) -> Result<OwnedFd> {
+        output(|fd| self.api.cuMemExportToShareableHandle(fd, piece, POSIX_DESCRIPTOR, 0))
+            .map(adopt)
     }
 
     fn open_piece(&self, descriptor: BorrowedFd<'_>) -> Result<u64> {

@@ -66,6 +66,15 @@ impl Api {
         Ok(Some(Attributes { kind, exportable, context, ordinal, id, extent, reservation, pool }))
     }
 
+    /// Driver 580 crashes if the full query meets a `cuMemUnmap` of that address in another thread.
+    pub(super) fn id_at(&self, address: u64) -> Result<Option<u64>> {
+        match self.attributes(&[BUFFER_ID], address) {
+            Ok([0]) | Err(Failure { code: 3 | 4, .. }) => Ok(None),
+            Ok([id]) => Ok(Some(id)),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
     /// Asks for the attributes one by one, of a driver that lacks some. Without the bounds of its
     /// pieces, VMM memory passes for one allocation that cannot be exported.
     #[cold]

@@ -14,7 +14,6 @@ const WORDS_PER_GROUP: usize = 4;
 const GROUPS: usize = MAX_LANES / 64 / WORDS_PER_GROUP;
 /// Summary bit: something other than a lane wants attention.
 const NEWS: u64 = 1 << GROUPS;
-const RUNG: u64 = u32::MAX as u64;
 
 /// How the owner of an inbox waits, and so how it is woken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,10 +93,11 @@ impl<M: Memory> Doorbell<M> {
         summary & NEWS != 0
     }
 
-    /// Says that the owner is about to sleep. False if it has already rung.
+    /// Says that the owner is about to sleep. False if it has already rung, or is still
+    /// armed for the other way of sleeping.
     pub fn arm(&self, how: Sleep) -> bool {
         // Relaxed: this passes no data, and the word's own order decides the race with `raise`.
-        self.0.fetch_or(SUMMARY, how as u64, Relaxed) & RUNG == 0
+        self.0.fetch_or(SUMMARY, how as u64, Relaxed) & !(how as u64) == 0
     }
 }
 

@@ -112,6 +112,10 @@ impl<M: Memory> Producer<M> {
         if need > to_end || !self.has(need) {
             self.make_room(need, to_end)?;
         }
+        // Now and not at the commit, which may never come.
+        if need > 1 {
+            self.suspect |= self.followers(need);
+        }
         Some(self.ring.slots.slice(self.ring.offset(self.tail) + STAMP, len))
     }
 
@@ -123,6 +127,7 @@ impl<M: Memory> Producer<M> {
             self.has(skipped + need).then_some(())?;
         }
         if skipped != 0 {
+            self.suspect |= self.followers(skipped);
             self.publish(skipped, SKIP, 0);
         }
         Some(())
@@ -134,11 +139,6 @@ impl<M: Memory> Producer<M> {
         self.publish(slots_for(len), len as u16, label);
     }
 
-    /// Gives up a reserved frame that may have been written to.
-    pub fn abandon(&mut self, len: usize) {
-        self.suspect |= self.followers(slots_for(len));
-    }
-
     /// The slots after the first of a frame at the tail.
     #[inline(always)]
     fn followers(&self, slots: u64) -> u64 {
@@ -148,9 +148,6 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     fn publish(&mut self, slots: u64, len: u16, label: u16) {
         let next = self.tail.wrapping_add(slots);
-        if slots > 1 {
-            self.suspect |= self.followers(slots);
-        }
         let next_bit = 1 << self.ring.index(next);
         if self.suspect & next_bit != 0 {
             self.suspect &= !next_bit;

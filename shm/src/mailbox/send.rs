@@ -161,9 +161,6 @@ impl<M: Memory> Mailbox<M> {
 
     /// Gives back room without sending anything.
     pub fn abandon(&mut self, space: Space<M>) {
-        if let Some(Some(pair)) = self.pairs.get_mut(space.lane) {
-            pair.tx.abandon(space.frame.len());
-        }
         if let Some(run) = space.run {
             self.pool.give(run);
         }
