@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::driver::Driver;
+
 /// A short copy that takes this long, while it is being polled, has waited for another process.
 const SLOW: Duration = Duration::from_micros(100);
 const SLOW_POLLS: u32 = 32;
@@ -36,12 +38,13 @@ impl Crowd {
         self.timing = Some((Instant::now(), 0));
     }
 
-    /// After each poll of that queue.
-    pub fn polled(&mut self, finished: bool) {
+    /// After each poll of that queue. A driver whose patience takes no time has no real clock.
+    pub fn polled(&mut self, finished: bool, driver: &dyn Driver) {
         let Some((started, polls)) = &mut self.timing else { return };
         *polls += 1;
         if finished {
-            let slow = *polls >= SLOW_POLLS && started.elapsed() >= SLOW;
+            let slow =
+                *polls >= SLOW_POLLS && started.elapsed() >= SLOW.min(driver.patience().time);
             self.timing = None;
             self.judge(slow);
         }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::time::{Duration, Instant};
 
 use super::events::Events;
 use super::{CopyOp, Report};
@@ -9,8 +10,10 @@ use crate::driver::{CopyKernel, Driver, Event};
 use crate::error::Result;
 use crate::{Error, Stream};
 
-/// A failed kernel never reports, so its stream is asked once in this many polls.
-const POLLS_PER_CHECK: u32 = 1024;
+/// A failed kernel never reports, so its stream is asked this often. That is a time, because a
+/// rank that sleeps polls rarely; the clock is read once in so many polls.
+const CHECK_EVERY: Duration = Duration::from_micros(100);
+const POLLS_PER_LOOK: u32 = 32;
 
 /// How the end of a group of copies becomes known.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,7 @@ pub(super) struct Queue {
     /// How many started copies have a signal.
     covered: usize,
     polls: u32,
+    checked: Option<Instant>,
 }
 
 impl Queue {
@@ -78,15 +82,8 @@ impl Queue {
             Signal::Launch(launch) if kernel.is_some_and(|kernel| kernel.finished() >= launch) => {
                 Ok(true)
             }
-            Signal::Launch(_) => {
-                self.polls += 1;
-                if self.polls < POLLS_PER_CHECK {
-                    Ok(false)
-                } else {
-                    self.polls = 0;
-                    driver.is_idle(stream)
-                }
-            }
+            Signal::Launch(_) if self.is_check_due(driver) => driver.is_idle(stream),
+            Signal::Launch(_) => Ok(false),
         };
         match finished {
             Ok(false) => {}
@@ -95,11 +92,21 @@ impl Queue {
                 if let Signal::Event(event) = signal {
                     events.give_back(event);
                 }
-                self.polls = 0;
+                (self.polls, self.checked) = (0, None);
                 self.covered -= count;
                 self.finish(count, &Ok(()), report);
             }
             Err(_) => self.drain(driver, events, report),
+        }
+    }
+
+    /// A driver whose patience takes no time has no real clock.
+    fn is_check_due(&mut self, driver: &dyn Driver) -> bool {
+        self.polls = (self.polls + 1) % POLLS_PER_LOOK;
+        self.polls == 0 && {
+            let (now, gap) = (Instant::now(), CHECK_EVERY.min(driver.patience().time));
+            self.checked.get_or_insert(now);
+            self.checked.take_if(|checked| now - *checked >= gap).is_some()
         }
     }
 

@@ -127,7 +127,7 @@ impl Work {
         for queue in &mut self.queues {
             queue.poll(driver, self.kernel.loaded(), &mut self.events, report);
         }
-        self.crowd.polled(self.queues[Direction::Across as usize].started.len() < across);
+        self.crowd.polled(self.queues[Direction::Across as usize].started.len() < across, driver);
         if self.held_back && report.finished.len() > before {
             self.start(life, driver, report);
         }
