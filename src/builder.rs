@@ -73,6 +73,7 @@ impl Builder {
 
     /// Opens on a simulated machine, with no sockets, threads or real time.
     #[cfg(feature = "sim")]
+    #[doc(hidden)]
     pub fn simulated_process(self, process: crate::sim::Process) -> Self {
         Self { system: Some(Arc::new(process)), ..self }
     }

@@ -36,6 +36,8 @@ mod guard;
 pub mod link;
 mod service;
 mod settings;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod tagged;
 mod trace;
 
@@ -54,14 +56,6 @@ pub use tagged::{
     Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from, from_any,
     to,
 };
-
-/// Stand-ins for a GPU and for the machine, to test with. See [`Builder::simulated_gpu`].
-#[cfg(feature = "sim")]
-pub mod sim {
-    pub use nearwire_ipc::app::{Allocator, App};
-    pub use nearwire_ipc::sim::*;
-    pub use nearwire_shm::sim::{Machine, Process};
-}
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
 pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;

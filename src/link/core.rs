@@ -3,7 +3,6 @@
 //! It never calls upward: [`Core::turn`] returns records, and everything else is an event.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
@@ -112,7 +111,7 @@ pub(crate) struct Core {
     pub(super) process: u128,
     pub(super) endpoint: u128,
     pub port: Arc<dyn Port>,
-    _service: Option<Arc<Service>>,
+    service: Option<Arc<Service>>,
 }
 
 impl Core {
@@ -158,7 +157,8 @@ impl Core {
             inbox: own.inbox,
             table: table_of(&own.inbox),
             events: VecDeque::new(),
-            serial: RandomState::new().hash_one(()) >> 10,
+            // The id is random on a real machine. A simulated one counts up, so it is spread out.
+            serial: (own.endpoint as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 10,
             next_pulse: Duration::ZERO,
             restless: false,
             habit: Habit::default(),
@@ -170,7 +170,7 @@ impl Core {
             endpoint: own.endpoint,
             settings,
             port,
-            _service: service,
+            service,
         };
         core.attach(own);
         if let Some(job) = job {
@@ -186,6 +186,11 @@ impl Core {
     /// A number far from that of any other link, with room to count up from.
     pub fn unique_base(&self) -> u64 {
         self.serial
+    }
+
+    /// Whether it may hand work to a new thread. A simulated process has only one.
+    pub fn has_threads(&self) -> bool {
+        self.service.is_some()
     }
 
     /// The lanes that have been in use.

@@ -195,6 +195,8 @@ impl Core {
         let phase = Phase::Direct(DirectRun::new(machine, seat, chunks_of(rung, len), len, far));
         let role = Role::Owner(exposure as usize);
         self.start(Transfer { rung, ..Transfer::new(lane, buffer, !put, role, phase) });
+        #[cfg(feature = "sim")]
+        crate::sim::end_if_killed();
         Ok(())
     }
 

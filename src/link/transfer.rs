@@ -256,6 +256,8 @@ impl Core {
             }
         }
         self.spare = due;
+        #[cfg(feature = "sim")]
+        crate::sim::end_if_killed();
         moved
     }
 

@@ -79,12 +79,23 @@ pub(super) trait Calls {
             }
         }
         let guard = NoUnwind;
-        loop {
+        let finish = || loop {
             if let Some(result) = self.finish_by(index, None) {
-                std::mem::forget(guard);
                 return result;
             }
-        }
+        };
+        #[cfg(feature = "sim")]
+        let result = crate::sim::catch_kill(finish);
+        #[cfg(not(feature = "sim"))]
+        let result = { finish }();
+        std::mem::forget(guard);
+        // Nobody copies for a killed simulated rank any more, so it may unwind once it has withdrawn.
+        #[cfg(feature = "sim")]
+        let result = result.unwrap_or_else(|killed| {
+            self.with(|engine| engine.abort(index, cancelled()));
+            killed.unwind()
+        });
+        result
     }
 
     #[inline(always)]

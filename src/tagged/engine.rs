@@ -385,7 +385,8 @@ impl Engine {
         self.core.begin_closing(&Error::new(ErrorKind::Withdrawn, "the endpoint was closed"));
         let busy = |op: &Op| matches!(op.state, State::Offered(..) | State::Receiving(_));
         let all_owned = self.ops.iter().all(|(_, op)| op.owned || !busy(op));
-        self.core.drain(self.core.deadline(all_owned.then_some(GRACE)));
+        let grace = (all_owned && self.core.has_threads()).then_some(GRACE);
+        self.core.drain(self.core.deadline(grace));
         self.core.print_stats();
         if self.core.is_drained() {
             return self.orphans.close();

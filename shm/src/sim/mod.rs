@@ -29,7 +29,24 @@ struct World {
     now: Duration,
     processes: Vec<Fate>,
     ports: Vec<Booth>,
+    scheduler: Option<Scheduler>,
 }
+
+/// A point in a call at which its process can be overtaken by another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// It holds a claim, and is about to make its kernel copy or has just made it.
+    Copying,
+    /// It is between two turns.
+    Polling,
+    /// It is between two turns, and lets others run.
+    Yielding,
+    /// It is between two turns, and sleeps until it is woken, for this long at most.
+    Sleeping(Duration),
+}
+
+/// Called at each [`Point`] with no lock held. If it returns false, a sleep just moves the clock.
+pub type Scheduler = fn(Point) -> bool;
 
 /// What has been done to a process.
 #[derive(Debug)]
@@ -39,6 +56,8 @@ struct Fate {
     copies_left: u64,
     /// The reservations of shared memory that it may still make.
     reservations_left: u64,
+    /// Whether an armed doorbell of its has rung.
+    woken: bool,
 }
 
 /// A port, as the machine sees it.
@@ -58,11 +77,37 @@ impl Machine {
         Self::default()
     }
 
+    /// The same, with processes that may run by turns within their calls.
+    pub fn with_scheduler(scheduler: Scheduler) -> Self {
+        Self(Arc::new(Mutex::new(World { scheduler: Some(scheduler), ..World::default() })))
+    }
+
+    /// The time since it was made.
+    pub fn now(&self) -> Duration {
+        self.lock().now
+    }
+
+    fn reach(&self, point: Point) -> bool {
+        let scheduler = self.lock().scheduler;
+        scheduler.is_some_and(|scheduler| scheduler(point))
+    }
+
+    /// Each look costs a little, so that a loop that waits for a time always ends.
+    fn look_at_clock(&self) -> Duration {
+        let mut world = self.lock();
+        world.now = world.now.saturating_add(Duration::from_micros(1));
+        world.now
+    }
+
     /// Starts a process.
     pub fn process(&self) -> Process {
         let mut world = self.lock();
-        let fate =
-            Fate { health: Health::Alive, copies_left: u64::MAX, reservations_left: u64::MAX };
+        let fate = Fate {
+            health: Health::Alive,
+            copies_left: u64::MAX,
+            reservations_left: u64::MAX,
+            woken: false,
+        };
         world.processes.push(fate);
         Process { machine: self.clone(), index: world.processes.len() - 1 }
     }
@@ -76,10 +121,10 @@ impl Machine {
             due.filter_map(|it| std::mem::take(&mut it.chores_due).then(|| it.seat.upgrade())?);
         let due: Vec<_> = due.collect();
         drop(world);
-        for seat in due {
+        for seat in due.iter().filter(|seat| seat.process.health() == Health::Alive) {
             let chores = seat.options.agent.chores();
             self.lock().ports[seat.index].chores_due |= chores.again;
-            self.announce(&seat, &chores.freed);
+            self.announce(seat, &chores.freed);
         }
     }
 
@@ -138,6 +183,15 @@ impl Process {
     /// Fails its reservations of shared memory after this many more.
     pub fn exhaust_memory_after(&self, reservations: u64) {
         self.fate(|fate| fate.reservations_left = reservations);
+    }
+
+    /// Whether one of its armed doorbells has rung since the last call.
+    pub fn take_wake(&self) -> bool {
+        self.fate(|fate| std::mem::take(&mut fate.woken))
+    }
+
+    fn wake(&self) {
+        self.fate(|fate| fate.woken = true);
     }
 
     fn fate<T>(&self, use_it: impl FnOnce(&mut Fate) -> T) -> T {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::{Booth, Machine, Process};
+use super::{Booth, Machine, Point, Process};
 use crate::mailbox::Doorbell;
 use crate::{
     Address, Arrival, Connection, CopyError, Error, Health, Job, Layout, Line, MAX_LANES, Mapped,
@@ -39,7 +39,9 @@ impl Seat {
     }
 
     pub fn ring_news(&self) {
-        Doorbell::new(&self.inbox(), &Layout::STANDARD).ring_news();
+        if Doorbell::new(&self.inbox(), &Layout::STANDARD).ring_news().is_some() {
+            self.process.wake();
+        }
     }
 
     fn rank(&self) -> usize {
@@ -168,20 +170,22 @@ impl Port for SimPort {
     }
 
     fn now(&self) -> Duration {
-        // Each look costs a little, so that a loop that waits for a time always ends.
-        let mut world = self.0.machine().lock();
-        world.now = world.now.saturating_add(Duration::from_micros(1));
-        world.now
+        self.0.machine().look_at_clock()
     }
 
     fn coarse_now(&self) -> Duration {
+        self.0.machine().reach(Point::Polling);
         self.now()
     }
 
-    fn yield_now(&self) {}
+    fn yield_now(&self) {
+        self.0.machine().reach(Point::Yielding);
+    }
 
     fn sleep(&self, limit: Duration) {
-        self.0.machine().advance(limit);
+        if !self.0.machine().reach(Point::Sleeping(limit)) {
+            self.0.machine().advance(limit);
+        }
     }
 
     fn interrupt(&self) {
@@ -242,26 +246,36 @@ impl SimLine {
         len: u64,
     ) -> Result<(), CopyError> {
         let failed = |code| CopyError { call, source: io::Error::from_raw_os_error(code) };
+        self.near.machine().reach(Point::Copying);
         self.near.process.fate(|fate| spend(&mut fate.copies_left)).ok_or(failed(libc::EPERM))?;
-        if self.far.process.health() == Health::Gone {
+        if self.health() == Health::Gone {
             return Err(failed(libc::ESRCH));
         }
         if len != 0 {
             // SAFETY: the caller's promise.
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len as usize) };
         }
+        self.near.machine().reach(Point::Copying);
         Ok(())
     }
 }
 
 impl Wake for SimLine {
-    fn wake(&self, _: Sleep) {}
+    fn wake(&self, _: Sleep) {
+        self.far.process.wake();
+    }
 }
 
 impl Line for SimLine {
     fn health(&self) -> Health {
         // Acquire: pairs with the Release in `hang_up`.
-        if self.hung_up[1].load(Acquire) { Health::Gone } else { self.far.process.health() }
+        let hung_up = self.hung_up[1].load(Acquire);
+        match self.far.process.health() {
+            _ if hung_up => Health::Gone,
+            // A process does not live to act on the news of its own death.
+            Health::Dying if self.far.process.id() == self.near.process.id() => Health::Alive,
+            health => health,
+        }
     }
 
     unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
@@ -296,7 +310,9 @@ impl Line for SimLine {
             world.ports[seat.index].lanes[lane] = Some(usize::MAX);
         }
         drop(world);
-        self.far.options.agent.parted(self.near.process.id());
+        if self.far.process.health() == Health::Alive {
+            self.far.options.agent.parted(self.near.process.id());
+        }
         self.far.ring_news();
     }
 }
