@@ -1,0 +1,154 @@
+//! What the kit promises its users.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use nearwire::sim::{FailureKind, Fault, Rank, Simulation};
+use nearwire::{ErrorKind, Rung, from, from_any, to};
+
+const LARGE: usize = 1 << 20;
+
+/// Rank 0 returns who was first to reach it.
+fn race(rank: &Rank) -> usize {
+    let mut endpoint = rank.join().unwrap();
+    endpoint.barrier().unwrap();
+    if rank.index() != 0 {
+        return endpoint.send(b"here", to(0)).unwrap().peer();
+    }
+    [(); 2].map(|()| endpoint.recv(&mut [0_u8; 4], from_any()).unwrap().peer())[0]
+}
+
+#[test]
+fn seeds_differ_and_each_replays() {
+    let run = |seed| Simulation::new(3).run(seed, race).unwrap();
+    let outcomes: Vec<_> = (0..40).map(run).collect();
+    let winners: HashSet<_> = outcomes.iter().map(|it| it.results[0]).collect();
+    assert_eq!(winners, [Some(1), Some(2)].into());
+    assert_eq!(outcomes, (0..40).map(run).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_panic_is_reported_with_a_seed_that_replays_it() {
+    let code = |rank: &Rank| assert_ne!(race(rank), 2, "the wrong order");
+    let failure = Simulation::new(3).check(0..100, code).unwrap_err();
+    assert_eq!(failure.kind(), FailureKind::Panic);
+    assert!(failure.to_string().contains("rank 0 panicked"), "{failure}");
+    assert_eq!(Simulation::new(3).run(failure.seed(), code), Err(failure));
+}
+
+#[test]
+fn a_panic_beside_pending_transfers_keeps_its_text() {
+    let failure = Simulation::new(2).run(0, |rank| {
+        let (data, mut room) = (vec![1_u8; LARGE], vec![0_u8; LARGE]);
+        rank.join().unwrap().scope(|scope| {
+            scope.isend(&data, to(1 - rank.index()));
+            let receive = scope.irecv(&mut room, from(1 - rank.index()));
+            scope.test(receive);
+            assert_eq!(rank.index(), 0, "out of luck");
+            Ok(())
+        })
+    });
+    assert!(failure.unwrap_err().to_string().contains("out of luck"));
+}
+
+#[test]
+fn a_deadlock_is_reported() {
+    let failure = Simulation::new(2).check(7..8, |rank| {
+        rank.join().unwrap().send(&vec![0_u8; LARGE], to(1 - rank.index())).unwrap();
+    });
+    let text = "the simulation failed with seed 7: deadlock: nothing woke ranks 0, 1 for 100s";
+    assert_eq!(failure.unwrap_err().to_string(), text);
+}
+
+#[test]
+fn endless_polling_is_reported() {
+    let failure = Simulation::new(1).step_limit(1000).check(0..1, |rank| {
+        let mut endpoint = rank.join().unwrap();
+        while endpoint.try_peek(from(0)).unwrap().is_none() {}
+    });
+    assert_eq!(failure.unwrap_err().kind(), FailureKind::Livelock);
+}
+
+#[test]
+fn a_timeout_takes_simulated_time() {
+    let outcome = Simulation::new(1).run(0, |rank| {
+        let wanted = from_any().timeout(Duration::from_secs(30));
+        rank.join().unwrap().recv(&mut [0_u8], wanted).unwrap_err().kind()
+    });
+    let outcome = outcome.unwrap();
+    assert_eq!((outcome.results[0], outcome.elapsed.as_secs()), (Some(ErrorKind::TimedOut), 30));
+}
+
+#[test]
+fn nobody_leaves_a_barrier_before_all_have_entered() {
+    for (size, seed) in (1..8).flat_map(|size| (0..10).map(move |seed| (size, seed))) {
+        let entered = Cell::new(0);
+        let stop = Fault::Stop(Duration::from_millis(70));
+        let outcome = Simulation::new(size).fault(size / 2, stop, 0..30).run(seed, |rank| {
+            let mut endpoint = rank.join().unwrap();
+            for round in 1..=3 {
+                rank.sleep(Duration::from_micros(rank.random(0..100)));
+                entered.set(entered.get() + 1);
+                endpoint.barrier().unwrap();
+                assert!(entered.get() >= round * size);
+            }
+        });
+        assert_eq!(outcome.unwrap().results, vec![Some(()); size]);
+    }
+}
+
+#[test]
+fn a_lost_rank_fails_every_barrier_that_it_missed() {
+    for seed in 0..200 {
+        let outcome = Simulation::new(5).fault(3, Fault::Kill, 0..100).run(seed, |rank| {
+            let mut endpoint = rank.join().ok()?;
+            std::iter::repeat_with(|| endpoint.barrier()).find_map(Result::err).map(|it| it.kind())
+        });
+        let kinds: Vec<_> = outcome.unwrap().results.into_iter().flatten().collect();
+        assert_eq!(kinds.len(), 4);
+        assert!(kinds.iter().flatten().all(|kind| *kind == ErrorKind::PeerLost), "{kinds:?}");
+    }
+}
+
+#[test]
+fn a_rank_killed_at_any_step_runs_no_further_and_is_freed() {
+    let mut losses = 0;
+    for (victim, step) in (0..2).flat_map(|victim| (0..60).map(move |step| (victim, step))) {
+        let (token, finished) = (Rc::new(()), RefCell::new([None; 2]));
+        let outcome = Simulation::new(2).fault(victim, Fault::Kill, step..step).run(step, |rank| {
+            let (_held, mut data) = (Rc::clone(&token), vec![0_u8; LARGE]);
+            let Ok(mut endpoint) = rank.join() else { return };
+            let result = match rank.index() {
+                0 => endpoint.send(&data, to(1)),
+                _ => endpoint.scope(|scope| scope.recv(&mut data, from(0))),
+            };
+            finished.borrow_mut()[rank.index()] = Some((result.is_ok(), rank.now()));
+        });
+        let (elapsed, finished) = (outcome.unwrap().elapsed, finished.into_inner());
+        assert!(finished.iter().flatten().all(|(_, at)| *at <= elapsed));
+        assert_eq!(Rc::strong_count(&token), 1);
+        losses += usize::from(matches!(finished[1 - victim], Some((false, _))));
+    }
+    assert!(losses > 0);
+}
+
+#[test]
+fn faults_take_effect() {
+    let send = |fault| {
+        let simulation = Simulation::new(2).fault(0, fault, 0..0).fault(1, fault, 0..0);
+        let outcome = simulation.run(0, |rank| {
+            let (mut endpoint, mut data) = (rank.join().unwrap(), vec![0_u8; LARGE]);
+            let result = match rank.index() {
+                0 => endpoint.send(&data, to(1)),
+                _ => endpoint.recv(&mut data, from(0)),
+            };
+            (result.map(|it| it.rung()).map_err(|it| it.kind()), rank.now().as_secs())
+        });
+        outcome.unwrap().results[1].unwrap()
+    };
+    assert_eq!(send(Fault::Stop(Duration::from_secs(9))), (Ok(Rung::KernelCopy), 9));
+    assert_eq!(send(Fault::DenyKernelCopyAfter(0)), (Ok(Rung::Staged), 0));
+    assert_eq!(send(Fault::ExhaustMemoryAfter(0)), (Err(ErrorKind::System), 0));
+}
