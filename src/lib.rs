@@ -59,3 +59,8 @@ pub use tagged::{
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
 pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;
+
+/// Compiles the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

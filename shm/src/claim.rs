@@ -99,6 +99,12 @@ impl<M: Memory> Entry<M> {
             .then(|| Self { words: table.slice(at, ENTRY), gate: generation << GENERATION_SHIFT })
     }
 
+    /// A hint that entry `index` of `table` will be used soon.
+    #[inline]
+    pub fn prefetch(table: &M, index: u32) {
+        table.prefetch(index as usize * ENTRY);
+    }
+
     /// The bytes that the first `count` entries of a table take.
     pub const fn bytes(count: usize) -> usize {
         count * ENTRY

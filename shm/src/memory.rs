@@ -41,6 +41,8 @@ pub trait Memory: Clone {
     fn read(&self, at: usize, out: &mut [u8]);
     /// Copies bytes in, not atomically.
     fn write(&self, at: usize, bytes: &[u8]);
+    /// A hint that this cache line will be written soon.
+    fn prefetch(&self, _at: usize) {}
     /// A fence of the processor.
     fn fence(order: Ordering);
     /// The cheap half of an asymmetric fence: as good as a sequentially consistent one, but only
@@ -146,6 +148,17 @@ impl Memory for Mapped {
     fn write(&self, at: usize, bytes: &[u8]) {
         // SAFETY: `at` checks the target, and no reference such as `bytes` points into a view.
         unsafe { copy(bytes.as_ptr(), self.at(at, bytes.len()).as_ptr(), bytes.len()) }
+    }
+    #[inline(always)]
+    fn prefetch(&self, at: usize) {
+        let line = self.base.as_ptr().wrapping_add(at);
+        // SAFETY: a prefetch cannot fault, and changes nothing that a program can see.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
     }
     #[inline(always)]
     fn fence(order: Ordering) {

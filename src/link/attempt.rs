@@ -4,7 +4,7 @@ use bytemuck::bytes_of;
 use nearwire_fallback::piped::{Drain, Feed};
 use nearwire_fallback::{Choice, Class, End, Facts, Route, Routes, Rung, Verdict, Why, choose};
 use nearwire_ipc::Buffer;
-use nearwire_shm::claim::Readiness;
+use nearwire_shm::claim::{Entry, Readiness};
 
 use super::core::Core;
 use super::device::Region;
@@ -28,6 +28,12 @@ impl Core {
         context: u64,
     ) -> TransferId {
         self.claim_turn(lane);
+        // A peer that streams exposes neighbouring entries, upward or downward.
+        let (peer, entry) = (self.peer_mut(lane), key.fixed.exposure);
+        let step = entry.wrapping_sub(std::mem::replace(&mut peer.last_entry, entry));
+        if peer.transfers > 1 && matches!(step, 1 | u32::MAX) {
+            Entry::prefetch(&peer.table, entry.wrapping_add(step.wrapping_mul(2)));
+        }
         self.launch(lane, Goal::Remote(key, offset), region, put, context)
     }
 

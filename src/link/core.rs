@@ -276,6 +276,11 @@ impl Core {
     }
 
     #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<CoreEvent> {
         self.events.pop_front()
     }

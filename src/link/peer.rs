@@ -74,6 +74,8 @@ pub(super) struct Peer {
     /// Our device copies that touch its memory or serve its transfers.
     pub copies: usize,
     pub offers: usize,
+    /// The entry of its table that our last transfer used.
+    pub last_entry: u32,
     /// The feeds to it that are under way, and the transfers that wait to be among them.
     pub feeds: usize,
     pub waiting_feeds: VecDeque<usize>,
@@ -119,6 +121,7 @@ impl Peer {
             transfers: 0,
             copies: 0,
             offers: 0,
+            last_entry: 0,
             feeds: 0,
             waiting_feeds: VecDeque::new(),
             absences_seen: 0,

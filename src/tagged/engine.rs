@@ -158,14 +158,26 @@ impl Engine {
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.adopt_orphans();
-        let moved = match self.core.turn() {
-            Turn::Record(record) => {
-                self.take_record(&record);
-                true
+        let mut moved = false;
+        loop {
+            match self.core.turn() {
+                Turn::Record(record) => {
+                    self.take_record(&record);
+                    moved = true;
+                    // While receives wait, go straight on to the next short message. The link
+                    // ends a streak of records by itself.
+                    if record.kind == kind::EAGER
+                        && !self.posted.is_empty()
+                        && !self.core.has_events()
+                    {
+                        continue;
+                    }
+                }
+                Turn::Moved => moved = true,
+                Turn::Idle => {}
             }
-            Turn::Moved => true,
-            Turn::Idle => false,
-        };
+            break;
+        }
         let moved = moved | self.take_events();
         moved | (!self.blocked.is_empty() && self.flush_sends())
     }

@@ -12,6 +12,8 @@ use crate::layout::{LANE_CONTROL, SLOT};
 /// Control word, written by the consumer: the slots that it has finished with.
 const HEAD: usize = 0;
 pub(super) const STAMP: usize = 8;
+/// How far ahead of its tail the producer asks for cache lines: past where the consumer spins.
+const PREFETCH_SLOTS: u64 = 4;
 /// The length in the stamp of a frame that only says "go on at slot zero".
 const SKIP: u16 = u16::MAX;
 
@@ -158,6 +160,8 @@ impl<M: Memory> Producer<M> {
         // Release: pairs with the Acquire in `Consumer::stamp`, which may then read the payload.
         self.ring.slots.store(self.ring.offset(self.tail), stamp, Release);
         self.tail = next;
+        // The consumer last had that line, and any locked instruction after a store would wait for it.
+        self.ring.slots.prefetch(self.ring.offset(next.wrapping_add(PREFETCH_SLOTS)));
     }
 }
 
