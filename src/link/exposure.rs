@@ -7,7 +7,7 @@ use bytemuck::bytes_of;
 use nearwire_fallback::{Class, Rung, Verdict};
 use nearwire_ipc::{Buffer, Handle};
 use nearwire_shm::claim::{Entry, Readiness};
-use nearwire_shm::{Layout, Mapped, Record};
+use nearwire_shm::{Layout, Mapped, Memory, Record};
 
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Region;
@@ -97,6 +97,8 @@ impl Core {
             return Err(too_many());
         }
         self.port.reserve(range[0]..range[1]).map_err(Error::of_system)?;
+        // A seat that a corrupt peer took here was not vacated when that peer went.
+        self.inbox.write(range[0], &[0; Entry::<Mapped>::bytes(RESERVE_STEP)]);
         self.exposures_reserved += RESERVE_STEP;
         Ok(())
     }
