@@ -99,7 +99,7 @@ pub struct Operation(TransferId);
 ///
 /// Dropping it withdraws what is unclaimed, and waits for claimed copies to end.
 pub struct Link {
-    core: Guarded<Core>,
+    pub(super) core: Guarded<Core>,
     /// The record that the last poll gave.
     current: Option<Record<Mapped>>,
     /// Whether a reservation has found no room since the last wait.

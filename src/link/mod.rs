@@ -28,6 +28,8 @@ mod drain;
 mod exposure;
 mod feed;
 mod flush;
+#[cfg(feature = "fuzz")]
+mod forge;
 mod key;
 mod membership;
 mod outbox;

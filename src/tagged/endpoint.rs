@@ -42,6 +42,11 @@ impl Endpoint {
         self.engine.get_mut()
     }
 
+    #[cfg(feature = "fuzz")]
+    pub(crate) fn core(&mut self) -> Result<&mut Core> {
+        self.engine().map(|engine| &mut engine.core)
+    }
+
     pub(super) fn into_engine(mut self) -> Result<Box<Engine>> {
         self.engine.take().ok_or_else(crate::guard::forked)
     }

@@ -36,6 +36,11 @@ pub(super) fn nonce() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
+/// The low half of a segment's nonce, so that a damaged name opens no other program's segment.
+fn seal(id: u64) -> u64 {
+    !id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+}
+
 /// The size of a segment that still exists.
 fn segment_size(id: u64) -> Option<u64> {
     let mut status = MaybeUninit::<libc::shmid_ds>::uninit();
@@ -74,7 +79,7 @@ impl Backing {
         let header = attach(id);
         // SAFETY: removal takes no buffer, and the segment is the one just made, if any.
         unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
-        let (header, nonce) = (header?, nonce());
+        let (header, nonce) = (header?, nonce() << 32 | seal(id as u64));
         // SAFETY: the header page is mapped, and nobody else knows the segment yet.
         unsafe { header.write([nonce, gpu.into(), len]) };
         let name = Some(Name { id: id as u64, nonce });
@@ -82,6 +87,7 @@ impl Backing {
     }
 
     pub fn open(name: Name) -> Option<Backing> {
+        (name.nonce << 32 == seal(name.id) << 32).then_some(())?;
         let size = segment_size(name.id).filter(|size| *size > HEADER)?;
         let header = attach(name.id as i32)?;
         // SAFETY: the segment is attached and longer than its header.

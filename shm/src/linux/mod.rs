@@ -7,6 +7,9 @@ mod answer;
 mod fence;
 pub mod fork;
 mod futex;
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz;
 mod handshake;
 mod identity;
 mod kernel_copy;
@@ -21,8 +24,6 @@ mod wire;
 
 pub(crate) use identity::launcher_identity;
 pub use switchboard::Switchboard;
-#[doc(hidden)]
-pub use wire::check_message;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -19,7 +19,7 @@ use crate::{Error, Layout};
 
 /// How often the thread wakes while it has retries, chores or an event loop to look after.
 const TICK: Duration = Duration::from_millis(40);
-const KICK: Key = 0;
+pub(super) const KICK: Key = 0;
 
 /// Answers the sockets of every port in this process.
 ///
@@ -157,7 +157,7 @@ impl Switchboard {
             || state.ports.values().any(|port| port.home.pollable.get().is_some())
     }
 
-    fn tick(&self) {
+    pub(super) fn tick(&self) {
         let mut guard = self.lock();
         let state = &mut *guard;
         state.clogged.retain(|key| state.sockets.get_mut(key).is_some_and(|it| !it.flush()));

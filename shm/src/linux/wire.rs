@@ -109,12 +109,3 @@ impl Message {
         })
     }
 }
-
-/// For fuzzing: whether the bytes are a message, which must then encode to one again.
-pub fn check_message(bytes: &[u8]) -> bool {
-    Message::decode(bytes).is_some_and(|message| {
-        let again = Message::decode(&message.encode());
-        assert!(again.is_some() || matches!(message, Message::Mismatch(_)), "{message:?}");
-        true
-    })
-}

@@ -14,6 +14,7 @@
 mod port;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -58,6 +59,8 @@ struct Fate {
     reservations_left: u64,
     /// Whether an armed doorbell of its has rung.
     woken: bool,
+    /// The memory that peers' kernel copies can reach. Empty stands for all of it.
+    mapped: Vec<Range<u64>>,
 }
 
 /// A port, as the machine sees it.
@@ -107,6 +110,7 @@ impl Machine {
             copies_left: u64::MAX,
             reservations_left: u64::MAX,
             woken: false,
+            mapped: Vec::new(),
         };
         world.processes.push(fate);
         Process { machine: self.clone(), index: world.processes.len() - 1 }
@@ -192,6 +196,17 @@ impl Process {
 
     fn wake(&self) {
         self.fate(|fate| fate.woken = true);
+    }
+
+    /// Says that it has this memory. From the first such call, a peer's kernel copy to or from any
+    /// other address fails with `EFAULT`, as it would where nothing is mapped.
+    pub fn map(&self, addresses: Range<u64>) {
+        self.fate(|fate| fate.mapped.push(addresses));
+    }
+
+    fn has_mapped(&self, address: u64, len: u64) -> bool {
+        let holds = |range: &Range<u64>| range.contains(&address) && len <= range.end - address;
+        len == 0 || self.fate(|fate| fate.mapped.is_empty() || fate.mapped.iter().any(holds))
     }
 
     fn fate<T>(&self, use_it: impl FnOnce(&mut Fate) -> T) -> T {

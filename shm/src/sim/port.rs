@@ -241,8 +241,8 @@ impl SimLine {
     unsafe fn copy(
         &self,
         call: &'static str,
-        from: u64,
-        to: u64,
+        remote: u64,
+        [from, to]: [u64; 2],
         len: u64,
     ) -> Result<(), CopyError> {
         let failed = |code| CopyError { call, source: io::Error::from_raw_os_error(code) };
@@ -250,6 +250,9 @@ impl SimLine {
         self.near.process.fate(|fate| spend(&mut fate.copies_left)).ok_or(failed(libc::EPERM))?;
         if self.health() == Health::Gone {
             return Err(failed(libc::ESRCH));
+        }
+        if !self.far.process.has_mapped(remote, len) {
+            return Err(failed(libc::EFAULT));
         }
         if len != 0 {
             // SAFETY: the caller's promise.
@@ -280,12 +283,12 @@ impl Line for SimLine {
 
     unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
         // SAFETY: the peer is in this process, and holds its buffer for the transfer.
-        unsafe { self.copy("process_vm_readv", remote, local, len) }
+        unsafe { self.copy("process_vm_readv", remote, [remote, local], len) }
     }
 
     unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
         // SAFETY: as above.
-        unsafe { self.copy("process_vm_writev", local, remote, len) }
+        unsafe { self.copy("process_vm_writev", remote, [local, remote], len) }
     }
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {

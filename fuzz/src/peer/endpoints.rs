@@ -1,0 +1,90 @@
+//! The parties as tagged endpoints.
+
+use nearwire::{Endpoint, RawBuffer, Request, from, to};
+use nearwire_shm::Mapped;
+
+use super::host::{Host, length};
+use super::{CORRUPT, HONEST, Parties, TO_VICTIM, VICTIM};
+use crate::input::Input;
+
+pub struct Endpoints {
+    endpoints: [Endpoint; 3],
+    /// Each with its party, and whether it is part of the honest traffic.
+    pending: Vec<(usize, bool, Request<RawBuffer>)>,
+}
+
+impl Parties for Endpoints {
+    fn open(hosts: &[Host; 3]) -> Self {
+        let mut endpoints = hosts.each_ref().map(|host| host.builder().open().unwrap());
+        let addresses = endpoints.each_ref().map(Endpoint::address);
+        for party in [HONEST, CORRUPT] {
+            assert_eq!(endpoints[VICTIM].connect(&addresses[party]).unwrap(), party);
+            assert_eq!(endpoints[party].connect(&addresses[VICTIM]).unwrap(), TO_VICTIM);
+        }
+        Self { endpoints, pending: Vec::new() }
+    }
+
+    fn operate(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
+        let mut sides = [(VICTIM, CORRUPT), (CORRUPT, TO_VICTIM)];
+        sides.rotate_left(input.below(2));
+        let ([(receiver, source), (sender, target)], choice) = (sides, input.below(8));
+        if choice == 7 {
+            let chosen = self.pending.get(input.below(16)).filter(|(_, honest, _)| !honest);
+            return chosen.into_iter().for_each(|it| self.endpoints[it.0].cancel(&it.2).unwrap());
+        }
+        let len = length(input);
+        if choice != 6 {
+            let buffer = hosts[sender].buffer(input, len, 1, Some(1));
+            self.pending.push((sender, false, self.endpoints[sender].isend(buffer, to(target))));
+        }
+        if choice != 5 {
+            let buffer =
+                hosts[receiver].buffer(input, if choice == 4 { len / 2 } else { len }, 0, None);
+            self.pending.push((
+                receiver,
+                false,
+                self.endpoints[receiver].irecv(buffer, from(source)),
+            ));
+        }
+    }
+
+    fn fetch_honestly(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
+        let len = length(input);
+        let (source, target) = (
+            hosts[HONEST].buffer(input, len, 2, None),
+            hosts[VICTIM].buffer(input, len, 0, Some(2)),
+        );
+        self.pending.push((HONEST, true, self.endpoints[HONEST].isend(source, to(TO_VICTIM))));
+        self.pending.push((VICTIM, true, self.endpoints[VICTIM].irecv(target, from(HONEST))));
+    }
+
+    fn turn(&mut self, party: usize) {
+        let endpoint = &mut self.endpoints[party];
+        endpoint.progress().unwrap();
+        self.pending.retain_mut(|(owner, honest, request)| {
+            let result = (*owner == party).then(|| endpoint.test(request)).flatten();
+            assert!(!(*honest && matches!(result, Some(Err(_)))), "{result:?}");
+            result.is_none()
+        });
+    }
+
+    fn forge(&mut self, kind: u8, head: &[u8], body: &[u8]) {
+        self.endpoints[CORRUPT].forge(TO_VICTIM, kind, head, body);
+    }
+
+    fn inbox(&mut self, party: usize) -> Mapped {
+        self.endpoints[party].inbox()
+    }
+
+    fn is_corrupt_peer_connected(&mut self) -> bool {
+        !self.endpoints[CORRUPT].peers().unwrap().is_empty()
+    }
+
+    fn is_honest_work_done(&self) -> bool {
+        self.pending.iter().all(|(_, honest, _)| !honest)
+    }
+
+    fn is_victim_done(&self) -> bool {
+        self.pending.iter().all(|(party, ..)| *party != VICTIM)
+    }
+}
