@@ -4,7 +4,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use nearwire_shm::{Full, Mapped, Record};
+use nearwire_shm::{Full, Mapped, Memory, Record};
 
 use super::core::{Core, CoreEvent, Ended, Turn};
 use super::key::Key;
@@ -200,7 +200,8 @@ impl Link {
             Turn::Moved => return Ok((core.next_event().map(|it| translate(core, it)), true)),
             Turn::Idle => return Ok((None, false)),
         };
-        let label = wire::head(&record).ok().filter(|_| record.kind == kind::USER);
+        let is_valid = record.kind == kind::USER && record.body.len() <= Self::MAX_RECORD;
+        let label = wire::head(&record).ok().filter(|_| is_valid);
         let Some(label) = label else {
             core.release(&record);
             core.cut_off(record.lane, Corrupt("it is not a link, or sent a malformed record"));
