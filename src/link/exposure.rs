@@ -1,18 +1,14 @@
-//! Exposed buffers, from the owner's side, and the receipts that end an offer.
-//!
-//! An *offer* is an exposure for one peer and one message, which ends by itself when that peer
-//! has taken the message.
+//! Exposed buffers, from the owner's side.
 
-use bytemuck::bytes_of;
 use nearwire_fallback::{Class, Rung, Verdict};
 use nearwire_ipc::{Buffer, Handle};
 use nearwire_shm::claim::{Entry, Readiness};
-use nearwire_shm::{Layout, Mapped, Memory, Record};
+use nearwire_shm::{Layout, Mapped, Memory};
 
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Region;
 use super::key::{Fixed, Key, class_of};
-use super::wire::{self, Checked, Corrupt, Receipt, kind};
+use super::wire::{Checked, Corrupt};
 use crate::{Error, ErrorKind, Result};
 
 /// The table gets memory for this many entries at a time.
@@ -26,7 +22,7 @@ pub(super) struct Exposed {
     writable: bool,
     context: u64,
     /// The lane that it is offered to.
-    audience: Option<usize>,
+    pub audience: Option<usize>,
     /// The caller's work that it waits for, or how that failed.
     fence: Result<Option<u64>>,
     /// Our own transfers that use it.
@@ -165,7 +161,7 @@ impl Core {
         self.end_exposure(index, why.map_or(Ok(Verdict::of(Rung::Staged)), Err));
     }
 
-    fn end_exposure(&mut self, index: usize, outcome: Result<Verdict>) {
+    pub(super) fn end_exposure(&mut self, index: usize, outcome: Result<Verdict>) {
         let Some(exposed) = self.exposures.get_mut(index).filter(|it| it.outcome.is_none()) else {
             return;
         };
@@ -205,93 +201,6 @@ impl Core {
         self.withdrawing = waiting;
         self.withdrawing.len() != before
     }
-
-    fn offers_to(&self, lane: usize) -> Vec<usize> {
-        let offers = self.exposures.iter().filter(|(_, exposed)| exposed.audience == Some(lane));
-        offers.map(|(index, _)| index).collect()
-    }
-
-    pub(super) fn withdraw_offers(&mut self, lane: usize, why: &Error) {
-        for index in self.offers_to(lane) {
-            self.withdraw(index, Some(why.clone()));
-        }
-    }
-
-    /// Finds the deliveries whose receipts could not be sent.
-    pub(super) fn check_offers(&mut self) -> bool {
-        let (mut moved, mut at) = (false, 0);
-        while let Some(&lane) = self.offering.get(at) {
-            if self.peer(lane).offers == 0 {
-                self.offering.swap_remove(at);
-                continue;
-            }
-            at += 1;
-            if self.mailbox.take_missed_receipts(lane) {
-                for index in self.offers_to(lane) {
-                    if self.exposures[index].entry.readiness().is_none() {
-                        self.withdraw(index, Some(withdrawn()));
-                    }
-                }
-                moved = true;
-            }
-        }
-        moved
-    }
-
-    pub(super) fn on_receipt(&mut self, record: &Record<Mapped>) -> Checked {
-        let Receipt { generation, exposure, verdict } = wire::head(record)?;
-        let outcome = match record.kind {
-            kind::DELIVERED => Ok(Verdict::from_bits(verdict)),
-            _ => Err(wire::decode_error(record, self.sender(record.lane))?),
-        };
-        let index = exposure as usize;
-        if self.is_exposure(index, generation)
-            && self.exposures[index].audience == Some(record.lane)
-        {
-            self.end_exposure(index, outcome);
-        }
-        Ok(())
-    }
-
-    /// Says that a receive has matched an offer. False if its sender withdrew it first.
-    #[inline]
-    pub fn accept(&self, lane: usize, key: &Key) -> bool {
-        self.peer(lane).entry(key).is_some_and(|entry| entry.set_matched())
-    }
-
-    /// Whether an offer still stands.
-    pub fn is_offered(&self, lane: usize, key: &Key) -> bool {
-        self.peer(lane).entry(key).is_some_and(|entry| entry.readiness().is_some())
-    }
-
-    /// Undoes `accept`.
-    pub fn unaccept(&self, lane: usize, key: &Key) {
-        self.peer(lane).entry(key).inspect(|entry| _ = entry.unset_matched());
-    }
-
-    /// Ends an accepted offer as delivered. False if its sender withdrew it first.
-    pub fn acknowledge(&mut self, lane: usize, key: &Key, verdict: Verdict) -> bool {
-        if !self.peer(lane).entry(key).is_some_and(|it| it.set_delivered(verdict.rung() as u8)) {
-            return false;
-        }
-        let receipt = receipt(key, verdict.to_bits());
-        // A queued receipt would hold the sender up until we are next called, which may be never.
-        let sent = self.is_clear(lane)
-            && self.mailbox.send(lane, kind::DELIVERED, bytes_of(&receipt), &[]).is_ok();
-        if !sent {
-            self.mailbox.report_missed_receipt(lane);
-        }
-        true
-    }
-
-    /// Ends an accepted offer as failed.
-    pub fn reject(&mut self, lane: usize, key: &Key, why: &Error) {
-        self.post(lane, kind::REJECTED, bytes_of(&receipt(key, 0)), &wire::encode_error(why));
-    }
-}
-
-fn receipt(key: &Key, verdict: u32) -> Receipt {
-    Receipt { generation: key.fixed.generation, exposure: key.fixed.exposure, verdict }
 }
 
 pub(crate) fn withdrawn() -> Error {

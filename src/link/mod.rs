@@ -19,6 +19,7 @@
 //! ```
 
 mod api;
+mod assist;
 mod attempt;
 mod carrier;
 mod core;
@@ -32,6 +33,7 @@ mod flush;
 mod forge;
 mod key;
 mod membership;
+mod offer;
 mod outbox;
 mod peer;
 mod record;

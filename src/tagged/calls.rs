@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::engine::{Engine, Started, cancelled, explain, timed_out};
+use super::engine::{Engine, explain};
 use super::envelope::{Filter, Match, Message, Status, To};
+use super::op::Started;
 use super::request::Request;
 use super::unexpected::Arrived;
+use super::withdraw::{cancelled, timed_out};
 use crate::buffer::target;
 use crate::error::Bytes;
 use crate::link::Waiter;

@@ -2,111 +2,23 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nearwire_shm::{Mapped, Record};
 use slab::Slab;
 
 use super::barrier::Barrier;
 use super::envelope::{Filter, Status};
-use super::queue::{Place, Queue};
-use super::receive::{Posted, Receiving};
+use super::op::{Op, Started, State};
+use super::queue::Queue;
+use super::receive::Posted;
 use super::request::Orphans;
-use super::send::Outgoing;
 use super::unexpected::Unexpected;
 use crate::link::wire::{Checked, Corrupt, kind};
-use crate::link::{Core, CoreEvent, Region, Turn};
-use crate::{Error, ErrorKind, RawBuffer, Result};
+use crate::link::{Core, CoreEvent, Turn};
+use crate::{Error, Result};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
 const BATCH: usize = 64;
-
-/// A caller's buffer, without the room that a GPU buffer's description takes.
-#[derive(Debug)]
-pub(super) enum Held {
-    Host { address: u64, len: usize },
-    Other(Box<Result<Region>>),
-}
-
-impl Held {
-    #[inline(always)]
-    pub fn new(core: &mut Core, raw: &RawBuffer) -> Self {
-        if raw.is_plain() {
-            return Self::Host { address: raw.address, len: raw.len };
-        }
-        match core.admit(raw) {
-            Ok(region) if region.buffer.place().is_none() => {
-                Self::Host { address: raw.address, len: raw.len }
-            }
-            other => Self::Other(Box::new(other)),
-        }
-    }
-
-    pub fn region(&self) -> Result<Region> {
-        match self {
-            Self::Host { address, len } => Ok(Region::host(*address, *len as u64)),
-            Self::Other(region) => (**region).clone(),
-        }
-    }
-
-    /// Its address and length, if the CPU may touch it now.
-    #[inline(always)]
-    pub fn plain(&self) -> Option<(u64, usize)> {
-        match self {
-            Self::Host { address, len } => Some((*address, *len)),
-            Self::Other(region) => {
-                let region = (**region).as_ref().ok().filter(|region| region.is_plain())?;
-                Some((region.buffer.address(), region.buffer.len() as usize))
-            }
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(super) enum State {
-    /// A send in its peer's queue.
-    Queued(Outgoing),
-    /// The same, partly in the lane.
-    Trickling(Status),
-    /// A send whose buffer is this exposure.
-    Offered(usize, Status),
-    Posted(Place, Held),
-    Receiving(Box<Receiving>),
-    /// Between two of the others, within one call.
-    Moving,
-    Done(Result<Status>),
-}
-
-/// A send or a receive that could not end at once.
-#[derive(Debug)]
-pub(super) struct Op {
-    pub state: State,
-    /// The peer and the tag.
-    pub filter: Filter,
-    pub is_send: bool,
-    /// Whether a request owns its buffer, so that closing need not wait for it.
-    pub owned: bool,
-    pub deadline: Option<Duration>,
-    /// The buffer of a request that was dropped. Nobody will collect the result.
-    pub parked: Option<Box<dyn Parked>>,
-}
-
-pub(super) trait Parked: Send {}
-
-impl<T: Send> Parked for T {}
-
-impl std::fmt::Debug for dyn Parked {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Parked")
-    }
-}
-
-/// An operation's result, or the index under which to collect it, once.
-#[derive(Clone, Debug)]
-pub(super) enum Started {
-    Done(Result<Status>),
-    Pending(usize),
-}
 
 pub(super) struct Engine {
     /// First, so that it has stopped copying when the buffers in `ops` are dropped.
@@ -308,121 +220,9 @@ impl Engine {
             _ => None,
         }
     }
-
-    /// Withdraws whatever of an operation is unclaimed. It fails with `why` once its claimed work
-    /// has ended, unless that turns out to be all of it.
-    pub fn abort(&mut self, index: usize, why: Error) {
-        // The operation may have ended in the link already.
-        self.take_events();
-        self.withdraw(index, why);
-        self.take_events();
-    }
-
-    fn withdraw(&mut self, index: usize, why: Error) {
-        let Some(op) = self.ops.get_mut(index) else { return };
-        op.deadline = None;
-        match &op.state {
-            State::Queued(_) | State::Trickling(_) => self.unqueue(index, why),
-            &State::Offered(exposure, _) => self.core.withdraw(exposure, Some(why)),
-            State::Posted(place, held) => {
-                self.posted.remove(*place);
-                let why = held.region().err().unwrap_or(why);
-                self.complete(index, Err(why));
-            }
-            State::Receiving(receiving) => {
-                if !self.core.let_finish(receiving.transfer, &why) {
-                    self.abandon(index, why);
-                }
-            }
-            State::Moving | State::Done(_) => {}
-        }
-    }
-
-    /// Aborts an operation whose timeout has run out.
-    pub fn expire(&mut self, index: usize) {
-        if self.core.is_past(self.ops[index].deadline) {
-            self.abort(index, timed_out());
-        }
-    }
-
-    /// Why nothing can ever match what the only thread of this endpoint is waiting for.
-    pub fn dead_end(&self, filter: &Filter) -> Option<Error> {
-        let (rank, size) = (self.core.rank, self.core.size);
-        if !self.core.is_quiet() || !self.blocked.is_empty() {
-            return None;
-        }
-        match filter.source() {
-            Some(peer) if peer == rank => Some(Error::invalid(
-                "it would wait for ever, because only this endpoint could match it; start the \
-                 other half first, with isend or irecv",
-            )),
-            None if size > 1 && self.core.connected().all(|peer| peer == rank) => Some(Error::new(
-                ErrorKind::PeerLost,
-                "every other rank has exited or closed its endpoint",
-            )),
-            _ => None,
-        }
-    }
-
-    /// Takes over the requests that have been dropped. It comes before any matching, so that the
-    /// message of a dropped receive is back in its place by then.
-    #[inline(always)]
-    pub fn adopt_orphans(&mut self) {
-        if self.orphans.has_any() {
-            self.adopt_dropped();
-        }
-    }
-
-    #[inline(never)]
-    fn adopt_dropped(&mut self) {
-        let mut matched = Vec::new();
-        for (index, buffer) in self.orphans.take() {
-            let op = &mut self.ops[index];
-            op.parked = Some(buffer);
-            match &op.state {
-                State::Done(_) => drop(self.ops.remove(index)),
-                State::Posted(..) => self.withdraw(index, cancelled()),
-                State::Receiving(receiving) => matched.push((receiving.arrival(), index)),
-                _ => {}
-            }
-        }
-        // Last, so that no message that is given back goes to another dropped receive.
-        matched.sort_unstable();
-        matched.into_iter().for_each(|(_, index)| self.abandon(index, cancelled()));
-    }
-
-    /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.
-    pub fn close(mut self: Box<Self>) {
-        const GRACE: Duration = Duration::from_millis(100);
-        self.core.begin_closing(&Error::new(ErrorKind::Withdrawn, "the endpoint was closed"));
-        let busy = |op: &Op| matches!(op.state, State::Offered(..) | State::Receiving(_));
-        let all_owned = self.ops.iter().all(|(_, op)| op.owned || !busy(op));
-        let grace = (all_owned && self.core.has_threads()).then_some(GRACE);
-        self.core.drain(self.core.deadline(grace));
-        self.core.print_stats();
-        if self.core.is_drained() {
-            return self.orphans.close();
-        }
-        // A stopped peer holds a claim on a buffer that a request owns. If no thread can be had to
-        // wait for it, everything is leaked.
-        let engine = std::mem::ManuallyDrop::new(self);
-        drop(crate::service::spawn("nearwire-close", move || {
-            let mut engine = std::mem::ManuallyDrop::into_inner(engine);
-            engine.core.drain(None);
-            engine.orphans.close();
-        }));
-    }
 }
 
 #[cold]
 pub(super) fn explain(what: &str, filter: &Filter, error: Error) -> Error {
     error.within(format_args!("{what} {filter} failed"))
-}
-
-pub(super) fn timed_out() -> Error {
-    Error::new(ErrorKind::TimedOut, "its timeout ran out")
-}
-
-pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "it was cancelled")
 }

@@ -5,9 +5,11 @@
 
 mod barrier;
 mod calls;
+mod deliver;
 mod endpoint;
 mod engine;
 mod envelope;
+mod op;
 mod queue;
 mod receive;
 mod request;
@@ -15,6 +17,7 @@ mod scope;
 mod send;
 mod shared;
 mod unexpected;
+mod withdraw;
 
 pub use endpoint::Endpoint;
 pub use envelope::{Match, Message, Status, To, from, from_any, to};

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nearwire_shm::linux::fork;
 
-use super::engine::{Engine, Parked, Started};
+use super::engine::Engine;
+use super::op::{Parked, Started};
 use crate::buffer::{source, target};
 use crate::{BufferMut, Error, Match, OwnedBuffer, RawBuffer, Result, Status, To};
 

@@ -5,7 +5,9 @@ use std::marker::PhantomData;
 
 use super::calls::Calls;
 use super::endpoint::Endpoint;
-use super::engine::{Engine, Started, cancelled};
+use super::engine::Engine;
+use super::op::Started;
+use super::withdraw::cancelled;
 use crate::buffer::{source, target};
 use crate::{Buffer, BufferMut, Error, Match, Result, Status, To};
 

@@ -4,8 +4,9 @@
 use bytemuck::bytes_of;
 use nearwire_fallback::Verdict;
 
-use super::engine::{Engine, Held, Op, Started, State};
+use super::engine::Engine;
 use super::envelope::{Envelope, Filter, Status, To};
+use super::op::{Held, Op, Started, State};
 use super::unexpected::FLOODED;
 use crate::link::wire::{self, kind};
 use crate::link::{Sent, lane_of};

@@ -170,7 +170,7 @@ impl Switchboard {
                 }
             }
         }
-        let peer = meet(fd, hello, fds)?;
+        let peer = meet(self.process, fd, hello, fds)?;
         self.greet(state, key, rank, Some(hello.endpoint), Message::Welcome)?;
         state.get(key).ok_or(Error::Absent)?.0.stage = Stage::Welcomed(peer);
         Ok(())
@@ -203,7 +203,7 @@ impl Switchboard {
             }
             _ => return Err(Error::Busy("the other process hung up while connecting".into())),
         };
-        let peer = meet(Arc::clone(&socket.fd), &welcome, fds)?;
+        let peer = meet(self.process, Arc::clone(&socket.fd), &welcome, fds)?;
         if socket.endpoint.is_none() && !port.by_endpoint.contains_key(&welcome.endpoint) {
             socket.endpoint = Some(welcome.endpoint);
             port.by_endpoint.insert(welcome.endpoint, key);
@@ -224,7 +224,12 @@ impl Switchboard {
 }
 
 /// Checks a greeting and maps what came with it.
-fn meet(fd: Arc<Fd>, greeting: &Greeting, fds: Option<Vec<Fd>>) -> Result<Arc<Peer>, Error> {
+fn meet(
+    process: u128,
+    fd: Arc<Fd>,
+    greeting: &Greeting,
+    fds: Option<Vec<Fd>>,
+) -> Result<Arc<Peer>, Error> {
     let refused = |why: &str| Err(Error::Refused(why.to_owned()));
     if greeting.layout != Layout::STANDARD.fingerprint() {
         return refused("the two inboxes differ in layout; use the same release in both processes");
@@ -234,6 +239,10 @@ fn meet(fd: Arc<Fd>, greeting: &Greeting, fds: Option<Vec<Fd>>) -> Result<Arc<Pe
         return refused("the other process's greeting is malformed");
     };
     let pid = socket::credentials(&fd).map_or(0, |who| who.pid);
+    // The layer above takes a peer's word that it is this very process, and copies directly.
+    if greeting.process == process && pid != rustix::process::getpid().as_raw_nonzero().get() {
+        return refused("the other process claims to be this one");
+    }
     let peer = Peer::new(fd, *greeting, pid, inbox, life);
     peer.map(Arc::new).map_err(|error| Error::system("map a peer's inbox", error))
 }
