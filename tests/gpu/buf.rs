@@ -26,6 +26,8 @@ pub enum Mem {
     /// Exportable VMM memory, with a boundary between pieces 20 bytes in and every 2 MiB after.
     Pieces,
     PrivateVmm,
+    /// The same, but on the host, with no access for the CPU. It is not among `ALL`.
+    HostVmm,
 }
 
 impl Mem {
@@ -59,7 +61,7 @@ impl Mem {
             Self::Pool => Allocator::Pool,
             Self::ExportablePool => Allocator::ExportablePool,
             Self::Vmm | Self::Pieces => Allocator::Vmm,
-            Self::PrivateVmm => Allocator::VmmPrivate,
+            Self::PrivateVmm | Self::HostVmm => Allocator::VmmPrivate,
         })
     }
 
@@ -90,6 +92,7 @@ impl Buf {
                 heap.as_mut_ptr() as u64
             }
             Some(_) if mem == Mem::Pieces => app.alloc_pieces(total, VMM_GRANULE).unwrap(),
+            Some(_) if mem == Mem::HostVmm => app.alloc_host_vmm(total).unwrap(),
             Some(allocator) => app.alloc(allocator, total).unwrap(),
         };
         Self { app: app.clone(), mem, base, start: base + lead, len, _heap: heap }

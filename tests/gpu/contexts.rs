@@ -84,6 +84,20 @@ fn memory_from_before_the_endpoint_is_recognised_stated_or_not(gpu: Gpu) {
     });
 }
 
+fn vmm_memory_on_the_host_is_kept_from_the_cpu(gpu: Gpu) {
+    gpu.ranks(2, |rig| {
+        let mut endpoint = rig.open(&[]);
+        for (other, rung) in [(Mem::HostVmm, Rung::Staged), (Mem::Device, Rung::GpuIpc)] {
+            for (source, target) in [(Mem::HostVmm, other), (other, Mem::HostVmm)] {
+                for len in [8, 5001, MIB + 1] {
+                    let buf = rig.ends(source, target, len);
+                    assert_eq!(rig.pass(&mut endpoint, buf.all(), len as u64).rung(), rung);
+                }
+            }
+        }
+    });
+}
+
 fn the_callers_host_memory_is_never_pinned(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&[]);
@@ -143,6 +157,7 @@ on_both_drivers!(
     a_thread_without_a_context_can_do_everything_and_gets_none,
     the_gpu_may_be_started_after_the_endpoint,
     memory_from_before_the_endpoint_is_recognised_stated_or_not,
+    vmm_memory_on_the_host_is_kept_from_the_cpu,
     the_callers_host_memory_is_never_pinned,
     a_host_job_without_a_gpu_is_silent_and_can_say_why,
 );

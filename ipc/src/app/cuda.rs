@@ -147,13 +147,14 @@ impl CudaApp {
         }?)
     }
 
-    fn alloc_vmm(&self, len: u64, piece: u64, allocator: Allocator) -> Result<u64> {
+    fn alloc_vmm(&self, len: u64, piece: u64, allocator: Allocator, on_host: bool) -> Result<u64> {
         let mut gpu = self.selected()?;
         let ordinal = gpu.0.selected;
         let too_long = || Error::driver("cuMemCreate", 2);
         let piece = piece.max(1).checked_next_multiple_of(VMM_GRANULE).ok_or_else(too_long)?;
         let handles = if allocator == Allocator::Vmm { POSIX_DESCRIPTOR } else { 0 };
-        let properties = Properties::new(ordinal, handles);
+        let properties =
+            if on_host { Properties::on_host() } else { Properties::new(ordinal, handles) };
         let mut pieces = Vec::new();
         let start = (0..len.div_ceil(piece))
             .try_for_each(|_| {
@@ -227,7 +228,7 @@ impl App for CudaApp {
     fn alloc(&self, allocator: Allocator, len: u64) -> Result<u64> {
         let len = len.max(1);
         if allocator.kind() == crate::Kind::Vmm {
-            return self.alloc_vmm(len, len, allocator);
+            return self.alloc_vmm(len, len, allocator, false);
         }
         let mut gpu = self.selected()?;
         let (ordinal, stream) = (gpu.0.selected, gpu.card().stream);
@@ -250,7 +251,11 @@ impl App for CudaApp {
     }
 
     fn alloc_pieces(&self, len: u64, piece: u64) -> Result<u64> {
-        self.alloc_vmm(len.max(1), piece, Allocator::Vmm)
+        self.alloc_vmm(len.max(1), piece, Allocator::Vmm, false)
+    }
+
+    fn alloc_host_vmm(&self, len: u64) -> Result<u64> {
+        self.alloc_vmm(len.max(1), len, Allocator::VmmPrivate, true)
     }
 
     fn free(&self, address: u64) -> Result<()> {

@@ -96,6 +96,11 @@ pub trait App: Send + Sync + fmt::Debug {
     fn alloc(&self, allocator: Allocator, len: u64) -> Result<u64>;
     /// Allocates exportable VMM memory in pieces of `piece` bytes, rounded up to [`VMM_GRANULE`].
     fn alloc_pieces(&self, len: u64, piece: u64) -> Result<u64>;
+    /// Allocates VMM memory that lies on the host but that only the GPU may touch. To the library
+    /// that is [`Allocator::VmmPrivate`] memory, which is what drivers without it give.
+    fn alloc_host_vmm(&self, len: u64) -> Result<u64> {
+        self.alloc(Allocator::VmmPrivate, len)
+    }
     /// Frees an allocation. This may wait for the device.
     fn free(&self, address: u64) -> Result<()>;
     /// The free memory on the selected GPU, in bytes.

@@ -74,6 +74,12 @@ impl Properties {
             zeros: [0; 9],
         }
     }
+
+    /// Memory on the host's first NUMA node.
+    #[cfg(feature = "app")]
+    pub fn on_host() -> Properties {
+        Properties { location: Location { kind: 3, id: 0 }, ..Properties::new(0, 0) }
+    }
 }
 
 /// One end of a `CUDA_MEMCPY2D`.
