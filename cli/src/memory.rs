@@ -50,7 +50,9 @@ pub fn real_gpu() -> Result<Arc<dyn App>> {
     match app::cuda().or_else(|cuda| app::hip().map_err(|hip| format!("{cuda}; {hip}"))) {
         Ok(gpu) if gpu.gpu_count() != 0 => Ok(gpu),
         Ok(_) => bail!("the GPU driver shows no device"),
-        Err(why) => bail!("this machine has no usable GPU: {why}"),
+        Err(why) => {
+            bail!("this machine has no usable GPU ({why}); --simulate uses a simulated one")
+        }
     }
 }
 

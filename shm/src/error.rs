@@ -54,7 +54,7 @@ pub enum Error {
         missing: String,
         /// The deadline.
         waited: Duration,
-        /// The last obstacle that was met, if any, with its leading punctuation.
+        /// The last obstacle that was met, or else advice, with its leading punctuation.
         detail: String,
     },
     /// The other endpoint cannot work with this one.

@@ -153,11 +153,15 @@ impl Joining {
             return Ok(None);
         }
         if late {
+            const ADVICE: &str = "; check that each rank joins, or raise NEARWIRE_JOIN_TIMEOUT";
             return Err(Error::NeverJoined {
                 job: self.job.name.clone(),
                 missing: name_ranks(&missing().collect::<Vec<_>>()),
                 waited: self.patience,
-                detail: self.obstacle.take().map_or_else(String::new, |error| format!(": {error}")),
+                detail: self
+                    .obstacle
+                    .take()
+                    .map_or_else(|| ADVICE.to_owned(), |error| format!(": {error}")),
             });
         }
         let left = self.patience - waited;

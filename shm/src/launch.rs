@@ -62,12 +62,17 @@ impl Launch {
         let Some(found) = found else {
             return Err(Error::Invalid(
                 "this process was not started by nearwire run, mpirun, mpiexec, srun or torchrun; \
-                 use one of them, set NEARWIRE_JOB, NEARWIRE_RANK and NEARWIRE_SIZE, or join by name"
+                 use one of them, set NEARWIRE_JOB, NEARWIRE_RANK and NEARWIRE_SIZE, or call \
+                 join_job"
                     .to_owned(),
             ));
         };
         let text = |name: &str| {
-            var(name).ok_or_else(|| Error::Invalid(format!("{name} is not set, but is needed")))
+            var(name).ok_or_else(|| {
+                Error::Invalid(format!(
+                    "{name} is not set, and joining needs it beside the launcher's other variables"
+                ))
+            })
         };
         let bad = |name: &str, value: &str| {
             Error::Invalid(format!("{name}={value:?} is not a count; write a whole number"))

@@ -214,7 +214,10 @@ impl Core {
                 .with_peer(id);
         }
         Error::invalid(match self.size {
-            1 => format!("there is no rank {id}: this endpoint is rank 0, and has no such peer"),
+            1 => format!(
+                "there is no rank {id}: this endpoint is in a job of one or in none, and has not \
+                 connected to such a peer"
+            ),
             size => format!("rank {id} is out of range: this job has ranks 0 to {}", size - 1),
         })
     }

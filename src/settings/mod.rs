@@ -82,8 +82,8 @@ fn path(value: &OsStr) -> Parsed<Option<PathBuf>> {
 
 settings! {
     rungs: Rungs = "NEARWIRE_RUNGS", "all", text(rungs),
-        "The rungs that may be used. `-kernel-copy,-gpu-ipc` switches those off; a list with no \
-         minus keeps only those named. `staged` is always on.";
+        "The rungs that may be used. `-kernel-copy,-gpu-ipc` switches those off; once a name has \
+         no minus, only such names are kept. `staged` is always on.";
     eager_limit: u64 = "NEARWIRE_EAGER_LIMIT", "16KiB", text(size),
         "The longest host message that is sent without waiting for its receive. More than 64KiB \
          counts as 64KiB.";

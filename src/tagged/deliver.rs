@@ -128,7 +128,8 @@ impl Engine {
         let (len, room) = (Bytes(status.len as u64), Bytes(room as u64));
         let text =
             format!("the message has {len} and the buffer only {room}; the rest was dropped");
-        Error::new(ErrorKind::Truncated, text).with_peer(status.peer).with_status(status)
+        let advice = if room.0 == 0 { " (a Vec's length counts, not its capacity)" } else { "" };
+        Error::new(ErrorKind::Truncated, text + advice).with_peer(status.peer).with_status(status)
     }
 }
 

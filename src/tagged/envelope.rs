@@ -153,12 +153,12 @@ impl Match {
     /// Only with this tag.
     #[inline(always)]
     pub const fn tag(self, tag: u64) -> Self {
-        self.masked_tag(tag, 0)
+        self.tag_ignoring(tag, 0)
     }
 
     /// Only with a tag that equals this one in the bits that are not set in `ignore`.
     #[inline(always)]
-    pub const fn masked_tag(mut self, tag: u64, ignore: u64) -> Self {
+    pub const fn tag_ignoring(mut self, tag: u64, ignore: u64) -> Self {
         (self.filter.tag, self.filter.ignore) = (tag, ignore);
         self
     }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::envelope::{Filter, Message, Status};
+use super::envelope::{Filter, Message, Status, from};
 use super::queue::{Bucket, Entry, Place, Queue};
 use crate::Error;
 use crate::link::{Core, Key, lane_of};
@@ -167,6 +167,16 @@ impl Unexpected {
     pub fn peek(&mut self, core: &Core, filter: &Filter) -> Option<Status> {
         let (peer, place) = self.find(core, filter, |message| !message.is_withdrawn(core))?;
         Some(self.queues[&peer].get(place).status)
+    }
+
+    /// Some message that waits from a source that `filter` takes, to show why nothing matched.
+    pub fn sample(&self, filter: &Filter) -> Option<Filter> {
+        let queue = match filter.source() {
+            Some(peer) => self.queues.get(&peer)?,
+            None => self.queues.values().next()?,
+        };
+        let Arrived { status, space, .. } = queue.get(queue.places().next()?);
+        Some(from(status.peer).space(*space).tag(status.tag).filter)
     }
 
     pub fn claim(&mut self, core: &Core, filter: &Filter) -> Option<Message> {

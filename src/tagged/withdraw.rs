@@ -24,7 +24,14 @@ impl Engine {
             &State::Offered(exposure, _) => self.core.withdraw(exposure, Some(why)),
             State::Posted(place, held) => {
                 self.posted.remove(*place);
-                let why = held.region().err().unwrap_or(why);
+                let why = held.region().err().unwrap_or_else(|| {
+                    match self.unexpected.sample(&op.filter) {
+                        Some(other) if why.kind() == ErrorKind::TimedOut => {
+                            why.and(format_args!("while a message from {other} was waiting"))
+                        }
+                        _ => why,
+                    }
+                });
                 self.complete(index, Err(why));
             }
             State::Receiving(receiving) => {

@@ -21,7 +21,7 @@ fn group(mem: Mem) -> &'static str {
         Mem::Host => "host",
         Mem::Pinned => "pinned",
         Mem::Device | Mem::ExportablePool | Mem::Vmm | Mem::Pieces => "exportable",
-        Mem::Managed | Mem::Pool | Mem::PrivateVmm => "unexportable",
+        Mem::Managed | Mem::Pool | Mem::PrivateVmm | Mem::HostVmm => "unexportable",
     }
 }
 

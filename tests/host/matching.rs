@@ -32,8 +32,8 @@ fn a_mask_ignores_its_bits_and_no_others() {
             return tags.into_iter().for_each(|tag| _ = give(&mut endpoint, 1, tag, 30));
         }
         expect(&mut endpoint, from(0).tag(u64::MAX), u64::MAX, 30);
-        expect(&mut endpoint, from(0).masked_tag(0x2ff, 0xff), 0x2cd, 30);
-        expect(&mut endpoint, from(0).masked_tag(0x2ab, 1 << 63), tags[1], 30);
+        expect(&mut endpoint, from(0).tag_ignoring(0x2ff, 0xff), 0x2cd, 30);
+        expect(&mut endpoint, from(0).tag_ignoring(0x2ab, 1 << 63), tags[1], 30);
         expect(&mut endpoint, from(0).tag(0x2ab), 0x2ab, 30);
         expect(&mut endpoint, from(0), 0x1ab, 30);
     });
@@ -80,7 +80,7 @@ fn the_oldest_receive_that_takes_a_message_gets_it() {
         let mut endpoint = me.join();
         for (len, rung) in WAYS {
             let exact = from(0).tag(4);
-            let wanted = [from_any(), exact, from(0).masked_tag(5, 1), from_any().tag(4), exact];
+            let wanted = [from_any(), exact, from(0).tag_ignoring(5, 1), from_any().tag(4), exact];
             if me.rank == 0 {
                 endpoint.barrier().unwrap();
                 (0..5).for_each(|at| _ = endpoint.send(&pattern(at, len), to(1).tag(4)).unwrap());

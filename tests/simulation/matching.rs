@@ -35,7 +35,7 @@ impl Wanted {
     }
 
     fn to_match(self) -> Match {
-        self.source.map_or(from_any(), from).space(self.space).masked_tag(self.tag, self.ignore)
+        self.source.map_or(from_any(), from).space(self.space).tag_ignoring(self.tag, self.ignore)
     }
 }
 

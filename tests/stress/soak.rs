@@ -53,7 +53,7 @@ fn exchange(rank: &Rank, batches: u64) {
             }
         }
         for number in numbers {
-            let status = endpoint.recv(&mut buffer, from(peer).masked_tag(0, u64::MAX)).unwrap();
+            let status = endpoint.recv(&mut buffer, from(peer).tag_ignoring(0, u64::MAX)).unwrap();
             assert_eq!((status.tag(), status.len()), (number, 8 * words(number)));
             assert!((0..words(number)).all(|at| buffer[at] == word(peer, number, at)), "{number}");
         }

@@ -27,7 +27,8 @@ pub struct Bench {
     /// Print JSON, with every sample and the rung
     #[arg(long)]
     json: bool,
-    /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware transport
+    /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware
+    /// transport (not in bw)
     #[arg(long)]
     stage_by_hand: bool,
     /// Use the simulated GPU driver, whose times say nothing of a real one
@@ -41,7 +42,7 @@ pub struct Bench {
     /// The pattern of traffic
     #[arg(ignore_case = true)]
     mode: Mode,
-    /// Bytes in each message, as in 8, 4096, 4k or 1m
+    /// Bytes in each message, as in 8, 4096, 4k or 1m; 32m at most, or 2m if managed
     #[arg(value_name = "SIZE", required = true, value_parser = parse_size)]
     sizes: Vec<usize>,
 }
@@ -74,6 +75,8 @@ impl Bench {
         if self.stage_by_hand && (self.kind == Kind::Host || self.mode == Mode::Bw) {
             bail!("--stage-by-hand is for GPU kinds, in the modes lat, work and halo");
         }
+        // A bad setting is then reported once, and not by every rank.
+        drop(Endpoint::builder().set("stats", "off").open()?);
         Job::of_this_command(self.ranks)?.run().map(ExitCode::from)
     }
 

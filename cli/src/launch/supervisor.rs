@@ -117,7 +117,12 @@ impl<'a> Supervisor<'a> {
 
     fn fail_to_start(&mut self, rank: u32, error: &io::Error) {
         let program = self.job.command.first().cloned().unwrap_or_default();
+        let is_here =
+            !program.as_encoded_bytes().contains(&b'/') && std::path::Path::new(&program).is_file();
         let (status, reason) = match error.kind() {
+            ErrorKind::NotFound if is_here => {
+                (127, "command not found; write ./ before it".to_owned())
+            }
             ErrorKind::NotFound => (127, "command not found".to_owned()),
             _ => (126, error.to_string()),
         };
