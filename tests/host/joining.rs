@@ -168,6 +168,16 @@ fn a_rank_that_is_stopped_and_then_killed_while_joining_can_be_started_again() {
 }
 
 #[test]
+fn a_process_that_is_stopped_while_it_makes_its_socket_holds_up_no_other() {
+    Cast::new(2).env("NEARWIRE_DIR", "{board}").run(|me| {
+        // What such a process holds.
+        let folder = std::fs::File::open(&me.board).unwrap();
+        folder.lock_shared().unwrap();
+        swap_every_way(&mut me.join(), me.other());
+    });
+}
+
+#[test]
 fn a_name_serves_one_job_after_another() {
     ranks(3, |me| {
         for round in 0..20 {

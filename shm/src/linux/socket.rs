@@ -61,16 +61,23 @@ impl Names {
         let (socket, address) = (open()?, self.address(name)?);
         let path = self.0.as_ref().map(|dir| dir.join(name));
         // A file that refuses connections was left by a killed process, unless its maker is
-        // between `bind` and `listen`. The folder's lock rules that out.
-        let _lock = self.0.as_deref().map(lock_folder).transpose()?;
-        if let Some(path) = &path {
-            match self.connect(name) {
-                Err(Errno::CONNREFUSED) => fs::unlink(path)?,
-                // It is another user's, and whether that one still lives cannot be known.
-                Err(Errno::ACCESS) => return Err(Errno::ACCESS),
-                _ => {}
+        // between `bind` and `listen`. Makers share the folder's lock, so that a stopped one holds
+        // up no other, and only the removal of such a file needs it alone.
+        let is_stale = || match self.connect(name) {
+            // It is another user's, and whether that one still lives cannot be known.
+            Err(Errno::ACCESS) => Err(Errno::ACCESS),
+            answer => Ok(answer.is_err_and(|error| error == Errno::CONNREFUSED)),
+        };
+        let lock = |how| self.0.as_deref().map(|dir| lock_folder(dir, how)).transpose();
+        if let Some(path) = &path
+            && is_stale()?
+        {
+            let _alone = lock(FlockOperation::NonBlockingLockExclusive)?;
+            if is_stale()? {
+                fs::unlink(path)?;
             }
         }
+        let _shared = lock(FlockOperation::NonBlockingLockShared)?;
         net::bind(&socket, &address)?;
         let listener = Listener { socket, path };
         net::listen(&listener.socket, i32::MAX)?;
@@ -78,9 +85,9 @@ impl Names {
     }
 }
 
-fn lock_folder(dir: &Path) -> rustix::io::Result<Fd> {
+fn lock_folder(dir: &Path, how: FlockOperation) -> rustix::io::Result<Fd> {
     let folder = Fd::new(|| fs::open(dir, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))?;
-    match fs::flock(&folder, FlockOperation::NonBlockingLockExclusive) {
+    match fs::flock(&folder, how) {
         Err(Errno::WOULDBLOCK) => Err(Errno::WOULDBLOCK),
         // A file system with no locks leaves only the narrow race.
         _ => Ok(folder),
