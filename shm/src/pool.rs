@@ -69,11 +69,6 @@ impl Pool {
         debug_assert_eq!(self.free & run.bits(), 0, "a buffer came back twice");
         self.free |= run.bits();
     }
-
-    /// The number of free buffers.
-    pub fn free(&self) -> usize {
-        self.free.count_ones() as usize
-    }
 }
 
 #[cfg(test)]
