@@ -35,6 +35,7 @@ enum Membership {
 pub struct Builder {
     chosen: Vec<(String, OsString)>,
     membership: Membership,
+    known_as: Option<usize>,
     gpus: Option<Arc<Gpus>>,
     system: Option<Arc<dyn System>>,
 }
@@ -62,6 +63,12 @@ impl Builder {
     /// Joins the `size` endpoints of this user that give this `name`, as number `rank`.
     pub fn job(self, name: &str, rank: usize, size: usize) -> Self {
         Self { membership: Membership::Named(name.to_owned(), rank, size), ..self }
+    }
+
+    /// Has the line that `NEARWIRE_STATS` prints name this rank, for an embedder that numbers its
+    /// ranks itself.
+    pub fn known_as(self, rank: usize) -> Self {
+        Self { known_as: Some(rank), ..self }
     }
 
     /// Uses a simulated GPU driver in place of the real ones. The endpoints that one process
@@ -92,7 +99,10 @@ impl Builder {
         let settings = Settings::read(&self.chosen)?;
         let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
             let job = job.transpose().map_err(Error::of_system)?;
-            Core::open(self.system, self.gpus.unwrap_or_else(Gpus::system), settings, job)
+            let gpus = self.gpus.unwrap_or_else(Gpus::system);
+            let mut core = Core::open(self.system, gpus, settings, job)?;
+            core.known_as = self.known_as;
+            Ok(core)
         };
         match &self.membership {
             Membership::None => open(None),

@@ -53,8 +53,8 @@ pub use nearwire_fallback::{Rung, Why};
 pub use nearwire_ipc::cudarc;
 pub use settings::Setting;
 pub use tagged::{
-    Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from, from_any,
-    to,
+    Completion, Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from,
+    from_any, to,
 };
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.

@@ -108,6 +108,8 @@ pub(crate) struct Core {
     pub settings: Settings,
     pub rank: usize,
     pub size: usize,
+    /// The rank that an embedder knows it by.
+    pub known_as: Option<usize>,
     pub(super) process: u128,
     pub(super) endpoint: u128,
     pub port: Arc<dyn Port>,
@@ -166,6 +168,7 @@ impl Core {
             counters: Counters::default(),
             rank: own.lane,
             size: job.as_ref().map_or(1, Job::size),
+            known_as: None,
             process: own.process,
             endpoint: own.endpoint,
             settings,
@@ -347,7 +350,8 @@ impl Core {
         if self.settings.stats {
             // One write, so that the lines of several ranks do not mix. There is nowhere to
             // report a failure.
-            let _ = std::io::stderr().write_all(self.counters.summary(self.rank).as_bytes());
+            let _ = std::io::stderr()
+                .write_all(self.counters.summary(self.known_as.unwrap_or(self.rank)).as_bytes());
         }
     }
 }

@@ -12,6 +12,7 @@ use nearwire_shm::{Full, MAX_HEAD, Mailbox, Mapped, Memory, Record};
 use super::core::Core;
 use super::peer::lane_of;
 use super::wire::{self, Checked, Corrupt, Piece, kind};
+use crate::Rung;
 
 /// A record that waits for space.
 #[derive(Debug)]
@@ -102,14 +103,26 @@ impl Core {
 
     /// The same, with the body in a staging buffer however short it is.
     pub fn send_staged(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Sent {
-        match self.mailbox.reserve_staged(lane, head.len(), body.len()) {
-            Ok(space) => {
-                space.body().write(0, body);
-                self.mailbox.commit(space, kind, head);
-                Sent::Staged
-            }
+        match self.stage(lane, kind, head, body) {
+            Ok(()) => Sent::Staged,
             Err(full) => self.not_sent(full, lane, kind, head, body),
         }
+    }
+
+    /// Sends a record on a clear lane in one piece or not at all, and returns whether it was staged.
+    #[inline]
+    pub fn send_whole(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Option<bool> {
+        match self.settings.rungs.has(Rung::Inline) {
+            true => self.mailbox.send(lane, kind, head, body).ok(),
+            false => self.stage(lane, kind, head, body).ok().map(|()| true),
+        }
+    }
+
+    fn stage(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<(), Full> {
+        let space = self.mailbox.reserve_staged(lane, head.len(), body.len())?;
+        space.body().write(0, body);
+        self.mailbox.commit(space, kind, head);
+        Ok(())
     }
 
     #[cold]

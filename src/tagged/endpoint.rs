@@ -254,7 +254,10 @@ impl Endpoint {
     /// is a limit: zero if there is work already, and short while a GPU copy is under way.
     pub fn arm(&mut self) -> Result<Option<Duration>> {
         let engine = self.engine()?;
-        if engine.progress() { Ok(Some(Duration::ZERO)) } else { engine.core.arm_descriptor() }
+        if engine.progress() {
+            return Ok(Some(Duration::ZERO));
+        }
+        Ok(engine.core.arm_descriptor()?.into_iter().chain(engine.until_completion()).min())
     }
 
     /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The

@@ -7,6 +7,7 @@ use nearwire_shm::{Mapped, Record};
 use slab::Slab;
 
 use super::barrier::Barrier;
+use super::completions::{Completion, Completions};
 use super::envelope::{Filter, Status};
 use super::op::{Op, Started, State};
 use super::queue::Queue;
@@ -31,6 +32,7 @@ pub(super) struct Engine {
     /// The lanes that have any.
     pub blocked: Vec<usize>,
     pub barrier: Barrier,
+    pub completions: Completions,
     /// Orders receives and arrivals.
     pub clock: u64,
     /// The longest eager message, plus one.
@@ -51,6 +53,7 @@ impl Engine {
             sends: Vec::new(),
             blocked: Vec::new(),
             barrier: Barrier::default(),
+            completions: Completions::default(),
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
             clock: core.unique_base(),
             eager_below: core.settings.eager_limit.min(core.max_body() as u64) as usize + 1,
@@ -203,6 +206,10 @@ impl Engine {
         let Op { is_send, filter, .. } = self.ops[index];
         let result = self.outcome(is_send, &filter, result);
         let op = &mut self.ops[index];
+        if let Some(context) = op.context {
+            self.ops.remove(index);
+            return self.completions.ready.push_back(Completion { context, result });
+        }
         op.state = State::Done(result);
         if op.parked.is_some() {
             self.ops.remove(index);

@@ -5,6 +5,7 @@
 
 mod barrier;
 mod calls;
+mod completions;
 mod deliver;
 mod endpoint;
 mod engine;
@@ -19,6 +20,7 @@ mod shared;
 mod unexpected;
 mod withdraw;
 
+pub use completions::Completion;
 pub use endpoint::Endpoint;
 pub use envelope::{Match, Message, Status, To, from, from_any, to};
 pub use request::Request;

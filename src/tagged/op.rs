@@ -76,6 +76,8 @@ pub(super) struct Op {
     pub deadline: Option<Duration>,
     /// The buffer of a request that was dropped. Nobody will collect the result.
     pub parked: Option<Box<dyn Parked>>,
+    /// What it was submitted with, if its result goes to the queue of completions.
+    pub context: Option<u64>,
 }
 
 pub(super) trait Parked: Send {}

@@ -101,7 +101,15 @@ impl Engine {
         self.adopt_orphans();
         let (filter, held) = (wanted.filter, Held::new(&mut self.core, raw));
         let deadline = self.core.deadline(wanted.timeout);
-        let op = |state| Op { state, filter, is_send: false, owned, deadline, parked: None };
+        let op = |state| Op {
+            state,
+            filter,
+            is_send: false,
+            owned,
+            deadline,
+            parked: None,
+            context: None,
+        };
         if !self.unexpected.is_empty() || wanted.claim.is_some() {
             match self.take_waiting(wanted) {
                 Ok(Some(message)) => {

@@ -31,6 +31,14 @@ pub(super) fn eager_verdict(staged: bool, len: usize, max_inline: usize) -> Verd
     }
 }
 
+/// # Safety
+/// The range must be host memory that a caller has given us to read, or be empty.
+#[inline(always)]
+unsafe fn source<'a>((address, len): (u64, usize)) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, len) } }
+}
+
 impl Engine {
     /// Sends a host message if that can be done at once, with no operation to keep.
     #[inline(always)]
@@ -52,6 +60,27 @@ impl Engine {
                 Status::new(to.peer, &to.envelope, raw.len, Verdict::of(Rung::Inline))
             },
         )
+    }
+
+    /// The same for any eager message, whose kind need not be stated.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
+        self.send_now(raw, to).or_else(|| self.send_whole(raw, to))
+    }
+
+    #[inline(never)]
+    fn send_whole(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
+        let lane = self.core.clear_lane(to.peer)?;
+        let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
+        if !first || !self.is_eager(lane, raw.len, to.synchronous) || raw.stream.is_some() {
+            return None;
+        }
+        // SAFETY: it is host memory that the caller has given us to read.
+        let bytes = unsafe { source(Held::new(&mut self.core, raw).plain()?) };
+        let staged = self.core.send_whole(lane, kind::EAGER, bytes_of(&to.envelope), bytes)?;
+        let verdict = eager_verdict(staged, raw.len, self.core.max_inline());
+        self.core.counters.count_sent(verdict.rung());
+        Some(Status::new(to.peer, &to.envelope, raw.len, verdict))
     }
 
     #[inline(always)]
@@ -101,6 +130,7 @@ impl Engine {
             owned,
             deadline,
             parked: None,
+            context: None,
         }))
     }
 
@@ -112,7 +142,7 @@ impl Engine {
             |staged| Status::new(peer, envelope, *len, eager_verdict(staged, *len, max_inline));
         let plain =
             outgoing.held.plain().filter(|_| self.is_eager(lane, *len, outgoing.synchronous));
-        let Some((address, _)) = plain else {
+        let Some(plain) = plain else {
             let offered = self.announce(lane, outgoing, index);
             return Some(
                 offered.map_or_else(
@@ -122,12 +152,8 @@ impl Engine {
             );
         };
         self.core.clear_lane(peer)?;
-        let bytes = if *len == 0 {
-            &[]
-        } else {
-            // SAFETY: it is host memory that the caller has given us to read, so it is not null.
-            unsafe { std::slice::from_raw_parts(address as *const u8, *len) }
-        };
+        // SAFETY: it is host memory that the caller has given us to read.
+        let bytes = unsafe { source(plain) };
         let sent = match self.core.settings.rungs.has(Rung::Inline) {
             true => self.core.send(lane, kind::EAGER, head, bytes),
             false => self.core.send_staged(lane, kind::EAGER, head, bytes),

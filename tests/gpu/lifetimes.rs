@@ -1,7 +1,7 @@
 //! How long a peer's memory stays open, and what accumulates.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use nearwire::{Endpoint, Rung, from, to};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -65,21 +65,26 @@ fn freed_memory_returns_without_another_message(gpu: Gpu) {
 fn memory_may_be_freed_while_its_export_is_being_checked(gpu: Gpu) {
     let rounds = if gpu == Gpu::Cuda { 4000 } else { 200 };
     gpu.ranks(1, |rig| {
-        let (gpus, done) = (rig.app.gpus(), AtomicBool::new(false));
-        std::thread::scope(|threads| {
-            let sweeper = threads.spawn(|| {
-                let sweeps = std::iter::repeat_with(|| gpus.sweep().len());
-                sweeps.take_while(|_| !done.load(Relaxed)).sum::<usize>()
+        let (gpus, done, swept) = (rig.app.gpus(), AtomicBool::new(false), AtomicUsize::new(0));
+        let failure = std::thread::scope(|threads| {
+            threads.spawn(|| {
+                while !done.load(Relaxed) {
+                    swept.fetch_add(gpus.sweep().len(), Relaxed);
+                }
             });
             let export_and_free = |mem| {
                 let buf = rig.alloc(mem, KIB);
-                gpus.classify(buf.all().address, 1).and_then(|it| gpus.export(&it)).is_ok()
+                gpus.classify(buf.all().address, 1).and_then(|it| gpus.export(&it)).err()
             };
             let kinds = [Mem::Vmm, Mem::Vmm, Mem::Device, Mem::Vmm, Mem::ExportablePool];
-            let exported = kinds.into_iter().cycle().take(rounds).all(export_and_free);
+            // A busy machine may not run the other thread at all in that many rounds.
+            let more = |(round, _): &(usize, Mem)| *round < rounds || swept.load(Relaxed) == 0;
+            let mut rounds = kinds.into_iter().cycle().enumerate().take_while(more);
+            let failure = rounds.find_map(|(_, mem)| export_and_free(mem));
             done.store(true, Relaxed);
-            assert!(exported && sweeper.join().unwrap() > 0);
+            failure
         });
+        assert!(failure.is_none(), "{failure:?}");
         gpus.sweep();
         assert_eq!(gpus.counts().exports, 0);
     });
