@@ -105,7 +105,7 @@ impl RawBuffer {
     }
 
     #[inline(always)]
-    fn of_slice<T: Pod>(slice: *const [T]) -> Self {
+    pub(crate) fn of_slice<T: Pod>(slice: *const [T]) -> Self {
         let len = slice.len() * size_of::<T>();
         Self {
             address: slice.cast::<T>() as u64,
@@ -118,7 +118,8 @@ impl RawBuffer {
 }
 
 /// Memory that can be sent: slices, arrays and vectors of plain data, text, a [`RawBuffer`], a
-/// [`DeviceBuffer`](crate::DeviceBuffer) and, with the feature `cudarc`, that crate's slices.
+/// [`HostBuffer`](crate::HostBuffer), a [`DeviceBuffer`](crate::DeviceBuffer) and, with the
+/// feature `cudarc`, that crate's slices.
 ///
 /// # Safety
 /// The bytes that `raw` names must stay allocated and unchanged while `self` is borrowed.

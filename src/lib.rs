@@ -33,6 +33,7 @@ mod counters;
 mod error;
 mod gpu;
 mod guard;
+mod heap;
 pub mod link;
 mod service;
 mod settings;
@@ -48,6 +49,7 @@ pub use bytemuck::Pod;
 pub use counters::{Counters, Refusal};
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::DeviceBuffer;
+pub use heap::HostBuffer;
 pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;

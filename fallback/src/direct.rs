@@ -22,6 +22,11 @@ impl Chunks {
         Self { len, size: len.max(1) }
     }
 
+    /// As few chunks as one copier should have.
+    pub fn alone(len: u64) -> Self {
+        Self { len, size: len.div_ceil(Self::MOST).max(Self::PREFERRED) }
+    }
+
     /// An even number of chunks of whole pages, so that two copiers end together.
     pub fn shared(len: u64) -> Self {
         let count = len.div_ceil(Self::PREFERRED).next_multiple_of(2).clamp(2, Self::MOST);

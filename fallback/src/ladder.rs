@@ -1,5 +1,6 @@
 //! The ladder: one pure function from two buffers and the facts of a pair to a rung.
 
+use crate::contest::Way;
 use crate::{Rung, Rungs, Verdict, Why};
 
 /// The shortest message for [`Rung::GpuBounce`] when an end is managed memory.
@@ -34,6 +35,8 @@ pub struct End {
     pub class: Class,
     /// Whether the other process can be given a handle to it.
     pub exportable: bool,
+    /// Whether it lies in the shared heap.
+    pub in_heap: bool,
 }
 
 /// A rung, and which end does the copy.
@@ -41,6 +44,10 @@ pub struct End {
 pub enum Route {
     /// [`Rung::Local`].
     Local,
+    /// The target maps the source's buffer.
+    HeapPull,
+    /// The source maps the target's buffer.
+    HeapPush,
     /// The target reads through the kernel.
     KernelPull,
     /// The source writes through the kernel.
@@ -58,6 +65,8 @@ impl Route {
     pub fn of(rung: Rung, source_copies: bool) -> Option<Self> {
         match (rung, source_copies) {
             (Rung::Local, _) => Some(Self::Local),
+            (Rung::SharedHeap, false) => Some(Self::HeapPull),
+            (Rung::SharedHeap, true) => Some(Self::HeapPush),
             (Rung::KernelCopy, false) => Some(Self::KernelPull),
             (Rung::KernelCopy, true) => Some(Self::KernelPush),
             (Rung::GpuIpc, false) => Some(Self::GpuPull),
@@ -126,6 +135,8 @@ pub struct Facts {
     pub shared_gpu: bool,
     /// What has been refused for this pair, these allocations or this message.
     pub refused: Routes,
+    /// What is fastest for this pair and this length, where host buffers leave a choice.
+    pub way: Way,
     /// The settings.
     pub limits: Limits,
 }
@@ -145,6 +156,12 @@ pub enum Copiers {
     Either,
 }
 
+impl Way {
+    fn copiers(self) -> Copiers {
+        if self == Self::Alone { Copiers::Initiator } else { Copiers::Both }
+    }
+}
+
 /// The ladder's answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choice {
@@ -160,9 +177,10 @@ pub struct Choice {
 /// caller that adds each failed route to [`Facts::refused`] and asks again must get there.
 pub fn choose(facts: &Facts) -> Choice {
     type Test = fn(&Facts) -> Result<Copiers, Why>;
-    const LADDER: [(Rung, Test); 5] = [
+    const LADDER: [(Rung, Test); 6] = [
         (Rung::Inline, inline),
         (Rung::Local, local),
+        (Rung::SharedHeap, shared_heap),
         (Rung::KernelCopy, kernel_copy),
         (Rung::GpuIpc, gpu_ipc),
         (Rung::GpuBounce, gpu_bounce),
@@ -197,12 +215,22 @@ fn local(facts: &Facts) -> Result<Copiers, Why> {
     Ok(Copiers::Initiator)
 }
 
+fn shared_heap(facts: &Facts) -> Result<Copiers, Why> {
+    let Facts { source, target, refused, .. } = *facts;
+    need(source.class.is_host() && target.class.is_host(), Why::GpuMemory)?;
+    need(source.in_heap || target.in_heap, Why::NotInHeap)?;
+    let pull = source.in_heap && !refused.has(Route::HeapPull);
+    let push = target.in_heap && !refused.has(Route::HeapPush);
+    either(pull, push, facts.way.copiers())
+}
+
 fn kernel_copy(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.source.class.is_host() && facts.target.class.is_host(), Why::GpuMemory)?;
     need(facts.len >= facts.limits.kernel_copy_min, Why::TooSmall)?;
     let pull = !facts.refused.has(Route::KernelPull);
     let push = !facts.refused.has(Route::KernelPush) && facts.limits.kernel_push;
-    either(pull, push, Copiers::Both)
+    let copiers = either(pull, push, facts.way.copiers())?;
+    need(facts.way != Way::Staged, Why::Slower).map(|()| copiers)
 }
 
 fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {

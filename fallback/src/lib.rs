@@ -7,6 +7,7 @@
 //! Most programs want the crate `nearwire`.
 #![forbid(unsafe_code)]
 
+pub mod contest;
 pub mod direct;
 mod ladder;
 pub mod piped;

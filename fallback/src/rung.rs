@@ -10,6 +10,8 @@ pub enum Rung {
     Inline,
     /// One copy, between two buffers of one process.
     Local,
+    /// One copy, through a mapping of a buffer in the shared heap.
+    SharedHeap,
     /// One copy by the kernel, with both ranks copying.
     KernelCopy,
     /// One device copy, through a handle to one of the two buffers.
@@ -22,14 +24,22 @@ pub enum Rung {
 
 impl Rung {
     /// Every rung, from the top.
-    pub const ALL: &[Self] =
-        &[Self::Inline, Self::Local, Self::KernelCopy, Self::GpuIpc, Self::GpuBounce, Self::Staged];
+    pub const ALL: &[Self] = &[
+        Self::Inline,
+        Self::Local,
+        Self::SharedHeap,
+        Self::KernelCopy,
+        Self::GpuIpc,
+        Self::GpuBounce,
+        Self::Staged,
+    ];
 
     /// The name used in settings, counters and messages.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Inline => "inline",
             Self::Local => "local",
+            Self::SharedHeap => "shared-heap",
             Self::KernelCopy => "kernel-copy",
             Self::GpuIpc => "gpu-ipc",
             Self::GpuBounce => "gpu-bounce",

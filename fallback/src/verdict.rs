@@ -26,6 +26,10 @@ pub enum Why {
     NotExportable,
     /// The system or the driver refused, for this message or an earlier one.
     Refused,
+    /// Neither buffer is in the shared heap.
+    NotInHeap,
+    /// A lower rung is taken to be faster for these two ranks and this length, or is being timed.
+    Slower,
 }
 
 impl Why {
@@ -39,6 +43,8 @@ impl Why {
         Self::HostMemory,
         Self::NotExportable,
         Self::Refused,
+        Self::NotInHeap,
+        Self::Slower,
     ];
 }
 
@@ -54,6 +60,8 @@ impl fmt::Display for Why {
             Self::HostMemory => "host memory",
             Self::NotExportable => "not exportable",
             Self::Refused => "refused",
+            Self::NotInHeap => "not in the shared heap",
+            Self::Slower => "slower for this pair",
         })
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use crate::linux::heap::FarSegment;
 use crate::{Address, Error, Job, Mapped, Wake};
 
 /// One process's view of a machine.
@@ -185,6 +186,8 @@ pub trait Line: Wake {
     /// Asks the peer's [`Agent`] for a descriptor. The answer rings our doorbell as news, and
     /// the next call with that token takes it.
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>>;
+    /// Maps a segment of the peer's shared heap. Its descriptor is [fetched](Self::fetch).
+    fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>>;
     /// Tells the peer that we are [`Health::Gone`].
     fn hang_up(&self);
 }

@@ -13,7 +13,7 @@ use super::transfer::TransferId;
 use super::wait::Waiter;
 use super::wire::{self, Corrupt, kind};
 use crate::guard::Guarded;
-use crate::{Address, Counters, Error, ErrorKind, RawBuffer, Result, Rung};
+use crate::{Address, Counters, Error, ErrorKind, HostBuffer, Pod, RawBuffer, Result, Rung};
 
 /// What [`Link::poll`] has found.
 #[derive(Debug)]
@@ -344,6 +344,11 @@ impl Link {
     pub fn arm(&mut self) -> Result<Option<Duration>> {
         self.release();
         self.core.get_mut()?.arm_descriptor()
+    }
+
+    /// See [`Endpoint::alloc`](crate::Endpoint::alloc).
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.core.get().and_then(|_| HostBuffer::new(len))
     }
 
     /// What it has carried, and what was refused.

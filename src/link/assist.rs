@@ -3,7 +3,7 @@
 use super::core::Core;
 use super::direct::{DirectRun, Failure, Far};
 use super::exposure::withdrawn;
-use super::key::class_of;
+use super::key::{Segment, class_of};
 use super::peer::Scope;
 use super::transfer::{Goal, Phase, Role, Stepped, Transfer};
 use super::wire::{self, Assist, Checked, Corrupt, Refused, kind};
@@ -15,6 +15,9 @@ use nearwire_ipc::{Buffer, Handle};
 use nearwire_shm::claim::{Entry, NoSeat};
 use nearwire_shm::{Mapped, Record};
 use std::sync::Arc;
+
+/// A host copy that nobody shares is made as soon as it is begun, up to this length.
+const AT_ONCE: u64 = 128 << 10;
 
 impl Core {
     pub(super) fn begin_direct(
@@ -46,6 +49,9 @@ impl Core {
         let far = match (rung, &key.handle) {
             _ if ours == Duty::Never => Far::Unreached,
             (Rung::KernelCopy, _) => Far::Kernel(address),
+            (Rung::SharedHeap, _) => {
+                Far::heap(key.fixed.segment, address).unwrap_or(Far::Unreached)
+            }
             (Rung::GpuIpc, Some(handle)) => Far::Handle(handle.clone(), *offset),
             _ if key.end().class == Class::Host => Far::Local(Buffer::host(address, len)),
             _ => match self.device.gpus.classify_device(address, len) {
@@ -63,7 +69,7 @@ impl Core {
                 }
             },
         };
-        let chunks = chunks_of(rung, len);
+        let chunks = chunks_of(rung, len, theirs != Duty::Never);
         let seat = match entry.sit(self.peer(lane).connection.remote_lane, chunks.count()) {
             Ok(seat) => seat,
             Err(NoSeat::Withdrawn) => return Err(withdrawn()),
@@ -85,19 +91,34 @@ impl Core {
                 put: outbound.into(),
                 rung: rung as u8,
                 on_turn: (theirs == Duty::OnTurn).into(),
+                segment: Segment::of(&buffer),
             };
             self.post_with_handle(lane, kind::ASSIST, bytes_of(&assist), handle.as_ref());
         }
         transfer.phase =
             Phase::Direct(DirectRun::new(Direct::initiator(ours), seat, chunks, len, far));
-        // A device copy is only queued. Any other waits for the next pass, so that the peer first
-        // hears of every transfer that the records at hand begin.
-        Ok(if rung == Rung::GpuIpc { self.step_direct(transfer) } else { Stepped::Moved })
+        // A device copy is only queued. A shared one waits for the next pass, so that the peer
+        // first hears of every transfer that the records at hand begin.
+        Ok(if rung == Rung::GpuIpc || theirs == Duty::Never && len <= AT_ONCE {
+            self.step_direct(transfer)
+        } else {
+            Stepped::Moved
+        })
     }
 
     pub(super) fn on_assist(&mut self, record: &Record<Mapped>) -> Checked {
-        let Assist { generation, ticket, offset, len, address, exposure, put, rung, on_turn } =
-            wire::head(record)?;
+        let Assist {
+            generation,
+            ticket,
+            offset,
+            len,
+            address,
+            exposure,
+            put,
+            rung,
+            on_turn,
+            segment,
+        } = wire::head(record)?;
         let (lane, put) = (record.lane, put != 0);
         // If the buffer has been withdrawn, so has the seat been closed.
         let Ok(buffer) = self.lend((exposure, generation), (offset, len), put)? else {
@@ -109,6 +130,7 @@ impl Core {
             Rung::KernelCopy if class_of(buffer.kind()).is_host() => {
                 (put || limits.kernel_push).then_some(Far::Kernel(address))
             }
+            Rung::SharedHeap if class_of(buffer.kind()).is_host() => Far::heap(segment, address),
             Rung::GpuIpc if buffer.place().is_some() => {
                 let handle = Handle::decode(wire::body(record, &mut [0; Handle::MAX_BYTES])?).ok();
                 handle
@@ -121,7 +143,8 @@ impl Core {
         let (far, seat) =
             far.zip(seat).ok_or(Corrupt("it asked for a copy that cannot be made"))?;
         let machine = Direct::owner(if on_turn != 0 { Duty::OnTurn } else { Duty::Always });
-        let phase = Phase::Direct(DirectRun::new(machine, seat, chunks_of(rung, len), len, far));
+        let phase =
+            Phase::Direct(DirectRun::new(machine, seat, chunks_of(rung, len, true), len, far));
         let role = Role::Owner(exposure as usize);
         self.start(Transfer { rung, ..Transfer::new(lane, buffer, !put, role, phase) });
         #[cfg(feature = "sim")]
@@ -159,8 +182,13 @@ impl Core {
     }
 }
 
-fn chunks_of(rung: Rung, len: u64) -> Chunks {
-    if rung == Rung::KernelCopy { Chunks::shared(len) } else { Chunks::whole(len) }
+/// An owner that is asked to copy always cuts a transfer as `shared`.
+fn chunks_of(rung: Rung, len: u64, shared: bool) -> Chunks {
+    match rung {
+        Rung::SharedHeap | Rung::KernelCopy if shared => Chunks::shared(len),
+        Rung::SharedHeap | Rung::KernelCopy => Chunks::alone(len),
+        _ => Chunks::whole(len),
+    }
 }
 
 fn rung_from(code: u16) -> Checked<Rung> {

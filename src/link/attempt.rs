@@ -1,8 +1,9 @@
 //! The initiator's start of a transfer, and of each attempt: ask the ladder, set up the rung.
 
 use bytemuck::bytes_of;
+use nearwire_fallback::contest::Way;
 use nearwire_fallback::piped::{Drain, Feed};
-use nearwire_fallback::{Choice, Class, End, Facts, Route, Routes, Rung, Verdict, Why, choose};
+use nearwire_fallback::{Choice, Class, End, Facts, Route, Routes, Rung, Verdict, Why};
 use nearwire_ipc::Buffer;
 use nearwire_shm::claim::{Entry, Readiness};
 
@@ -10,7 +11,8 @@ use super::core::Core;
 use super::device::Region;
 use super::exposure::withdrawn;
 use super::feed::Via;
-use super::key::{Key, class_of};
+use super::key::{Key, Segment, class_of};
+use super::pace::Pace;
 use super::peer::Scope;
 use super::transfer::{Ending, Goal, Phase, Quest, Role, Stepped, Transfer, TransferId};
 use super::wire::{Pipe, TO_OWNER, kind};
@@ -61,6 +63,7 @@ impl Core {
             verdict,
             reported: false,
             last_chance: None,
+            pace: Pace::Untimed,
         };
         if put {
             self.peer_mut(lane).unlanded.insert(serial);
@@ -112,7 +115,7 @@ impl Core {
         }
 
         let facts = self.facts(lane, &buffer, key, outbound, quest.excluded);
-        let choice @ Choice { verdict, .. } = choose(&facts);
+        let choice @ Choice { verdict, .. } = self.steer(lane, outbound, &mut quest.pace, facts);
         (quest.verdict, transfer.rung) = (verdict, verdict.rung());
         crate::trace::event!(
             TRACE,
@@ -149,6 +152,7 @@ impl Core {
         let (generation, exposure) = (key.fixed.generation, key.fixed.exposure);
         let pipe =
             Pipe { id, generation, offset, len, exposure, put: outbound.into(), via: via as u16 };
+        self.peer_mut(lane).heard = true;
         self.post(lane, kind::PIPE, bytes_of(&pipe), &[]);
         transfer.phase =
             if outbound { Phase::Feed(Feed::new(len), via) } else { Phase::Drain(Drain::new(len)) };
@@ -179,7 +183,11 @@ impl Core {
     ) -> Facts {
         let peer = self.peer(lane);
         let ours = (
-            End { class: class_of(buffer.kind()), exportable: buffer.is_exportable() },
+            End {
+                class: class_of(buffer.kind()),
+                exportable: buffer.is_exportable(),
+                in_heap: Segment::of(buffer).index().is_some(),
+            },
             buffer.allocation(),
         );
         let theirs = (key.end(), key.handle.as_ref().map_or(0, |handle| handle.allocation()));
@@ -201,6 +209,7 @@ impl Core {
             same_process,
             shared_gpu,
             refused,
+            way: Way::Both,
             limits,
         }
     }

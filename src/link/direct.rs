@@ -1,4 +1,4 @@
-//! The rungs that take one copy: `local`, `kernel-copy` and `gpu-ipc`.
+//! The rungs that take one copy: `local`, `shared-heap`, `kernel-copy` and `gpu-ipc`.
 #![allow(unsafe_code, reason = "copies between the two buffers of a transfer")]
 
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use nearwire_shm::claim::{self, Seat};
 use super::core::Core;
 use super::device::{Job, Purpose};
 use super::exposure::withdrawn;
+use super::key::Segment;
 use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::{Error, ErrorKind, Result};
 
@@ -25,12 +26,20 @@ pub(super) type Failure = (Error, bool);
 pub(super) enum Far {
     /// We do not copy.
     Unreached,
-    /// In this process.
+    /// In this process, or mapped into it.
     Local(Buffer),
+    /// In this segment of the peer's shared heap, where the peer has it at this address.
+    Heap(u8, u64),
     /// In the peer's host memory, at this address.
     Kernel(u64),
     /// At this offset of the range that a handle names.
     Handle(Arc<Handle>, u64),
+}
+
+impl Far {
+    pub fn heap(segment: Segment, address: u64) -> Option<Self> {
+        segment.index().map(|segment| Self::Heap(segment, address))
+    }
 }
 
 #[derive(Debug)]
@@ -138,27 +147,47 @@ impl Core {
         Stepped::Ended
     }
 
+    /// Maps or imports the other side's buffer, where that is needed.
+    #[inline]
+    fn open_far(
+        &mut self,
+        lane: usize,
+        near: &Buffer,
+        far: &mut Far,
+    ) -> Poll<Result<Option<Import>, Failure>> {
+        match (&*far, near.place()) {
+            (&Far::Heap(segment, address), _) => {
+                let here = std::task::ready!(self.locate(lane, segment, address, near.len()))?;
+                *far = Far::Local(Buffer::host(here, near.len()));
+                Poll::Ready(Ok(None))
+            }
+            (Far::Handle(handle, _), Some(place)) => {
+                self.import(lane, handle, place).map_ok(Some).map_err(|cause| {
+                    let for_pair = cause.is_about_pair();
+                    (Error::of_driver(cause), for_pair)
+                })
+            }
+            _ => Poll::Ready(Ok(None)),
+        }
+    }
+
     fn claim_and_copy(&mut self, transfer: &mut Transfer) -> Poll<()> {
         let (Transfer { index, lane, buffer, outbound, .. }, role) =
             (&*transfer, transfer.claimant());
         let (index, lane, buffer, outbound) = (*index, *lane, *buffer, *outbound);
         let Phase::Direct(run) = &mut transfer.phase else { return Poll::Pending };
         // Opening can wait for the peer, so it comes before the claim.
-        let mut import: Option<Import> = None;
-        if let (Far::Handle(handle, _), Some(place)) = (&run.far, buffer.place()) {
-            match std::task::ready!(self.import(lane, handle, place)) {
-                Ok(opened) => import = Some(opened),
-                Err(cause) => {
-                    // The peer may have done the copy and freed its buffer since we looked.
-                    if run.seat.decline() {
-                        let for_pair = cause.is_about_pair();
-                        self.copy_refused(transfer, (Error::of_driver(cause), for_pair));
-                        self.mailbox.notify(lane);
-                    }
-                    return Poll::Ready(());
+        let import = match std::task::ready!(self.open_far(lane, &buffer, &mut run.far)) {
+            Ok(import) => import,
+            Err(failure) => {
+                // The peer may have done the copy and freed its buffer since we looked.
+                if run.seat.decline() {
+                    self.copy_refused(transfer, failure);
+                    self.mailbox.notify(lane);
                 }
+                return Poll::Ready(());
             }
-        }
+        };
         let Some(chunk) = run.seat.claim(role) else { return Poll::Ready(()) };
         run.machine.set_copying(true);
         let Some(range) = run.chunks.range(chunk) else {
@@ -207,7 +236,7 @@ impl Core {
                 );
             },
             None => {
-                // SAFETY: both are this process's host memory, and we hold the chunk's claim.
+                // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
                 unsafe {
                     std::ptr::copy(
                         from.address() as *const u8,

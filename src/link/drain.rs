@@ -67,6 +67,7 @@ impl Core {
     pub(super) fn on_data(&mut self, record: &Record<Mapped>) -> Checked {
         let Data { id, offset } = wire::head(record)?;
         let Some(mut transfer) = self.take_named(record.lane, id) else { return Ok(()) };
+        self.peer_mut(record.lane).heard = true;
         let admitted = transfer.admit(offset, record.body.len() as u64);
         if matches!(admitted, Ok(true)) {
             self.land(&mut transfer, offset, &record.body);

@@ -7,7 +7,7 @@ use nearwire_shm::{Layout, Mapped, Memory};
 
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Region;
-use super::key::{Fixed, Key, class_of};
+use super::key::{Fixed, Key, Segment, class_of};
 use super::wire::{Checked, Corrupt};
 use crate::{Error, ErrorKind, Result};
 
@@ -80,6 +80,7 @@ impl Core {
             len: buffer.len(),
             exposure: index as u32,
             class: Key::class_code(class_of(buffer.kind())),
+            segment: Segment::of(&buffer),
             flags: flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum(),
         };
         Ok((index, Key { fixed, handle: handle.map(std::sync::Arc::new) }))

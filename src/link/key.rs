@@ -4,11 +4,29 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use nearwire_fallback::{Class, End};
-use nearwire_ipc::{Handle, Kind};
+use nearwire_ipc::{Buffer, Handle, Kind};
+use nearwire_shm::linux::heap;
 
 use crate::{Error, Result};
 
 const CLASSES: [Class; 4] = [Class::Host, Class::Pinned, Class::Managed, Class::Device];
+
+/// The segment of its process's shared heap that a buffer lies in, if any.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Segment(u8);
+
+impl Segment {
+    #[inline]
+    pub fn of(buffer: &Buffer) -> Self {
+        Self(heap::segment_of(buffer.address(), buffer.len()).map_or(0, |index| index + 1))
+    }
+
+    #[inline]
+    pub fn index(self) -> Option<u8> {
+        self.0.checked_sub(1)
+    }
+}
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -18,7 +36,8 @@ pub(super) struct Fixed {
     pub address: u64,
     pub len: u64,
     pub exposure: u32,
-    pub class: u16,
+    pub class: u8,
+    pub segment: Segment,
     pub flags: u16,
 }
 
@@ -91,8 +110,8 @@ impl Key {
         use_them(&bytes[..FIXED + len])
     }
 
-    pub(super) fn class_code(class: Class) -> u16 {
-        CLASSES.iter().position(|it| *it == class).unwrap_or(0) as u16
+    pub(super) fn class_code(class: Class) -> u8 {
+        CLASSES.iter().position(|it| *it == class).unwrap_or(0) as u8
     }
 
     pub(super) fn has(&self, flag: u16) -> bool {
@@ -100,6 +119,10 @@ impl Key {
     }
 
     pub(super) fn end(&self) -> End {
-        End { class: CLASSES[usize::from(self.fixed.class)], exportable: self.handle.is_some() }
+        End {
+            class: CLASSES[usize::from(self.fixed.class)],
+            exportable: self.handle.is_some(),
+            in_heap: self.fixed.segment.index().is_some(),
+        }
     }
 }

@@ -149,7 +149,7 @@ impl Core {
         let now = self.port.coarse_now();
         now >= self.next_pulse && {
             self.next_pulse = now + PULSE;
-            self.check_health() | self.check_gates()
+            self.check_health() | self.check_gates() | self.lose_patience(false)
         }
     }
 

@@ -27,6 +27,7 @@ mod device;
 mod direct;
 mod drain;
 mod exposure;
+mod far_heap;
 mod feed;
 mod flush;
 #[cfg(feature = "fuzz")]
@@ -35,6 +36,7 @@ mod key;
 mod membership;
 mod offer;
 mod outbox;
+mod pace;
 mod peer;
 mod record;
 mod transfer;

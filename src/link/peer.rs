@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use nearwire_fallback::contest::Contests;
 use nearwire_fallback::{Limits, Route, Routes, Rungs};
 use nearwire_ipc::Pin;
 use nearwire_shm::claim::Entry;
+use nearwire_shm::linux::heap::FarSegment;
 use nearwire_shm::{Connection, Mapped};
 use rustc_hash::FxHashSet;
 
@@ -12,6 +14,7 @@ use super::carrier::Carrier;
 use super::core::{Core, table_of};
 use super::key::Key;
 use super::outbox::Queued;
+use super::pace::KERNEL_COPY_FROM;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
@@ -67,9 +70,14 @@ pub(super) struct Peer {
     pub words: [Mapped; 2],
     pub backlog: VecDeque<Queued>,
     pub assembly: Vec<u8>,
+    /// The segments of its shared heap that we have mapped.
+    pub heap: Vec<(u8, FarSegment)>,
     /// By direction: toward us, and toward it.
     refused: [Routes; 2],
     refused_allocations: FxHashSet<(bool, Route, u64)>,
+    pub contests: Contests,
+    /// Whether a piped transfer with it has begun or moved since that was last asked.
+    pub heard: bool,
     pub transfers: usize,
     /// Our device copies that touch its memory or serve its transfers.
     pub copies: usize,
@@ -107,7 +115,7 @@ impl Peer {
                 rungs: Rungs(settings.rungs.0 & theirs as u8),
                 inline_max: (core.mailbox.max_inline() as u64).min(settings.eager_limit),
                 kernel_push: settings.kernel_copy_push && theirs & PUSH != 0,
-                kernel_copy_min: settings.kernel_copy_min,
+                kernel_copy_min: settings.kernel_copy_min.unwrap_or(KERNEL_COPY_FROM),
                 gpu_ipc_max: settings.gpu_ipc_limit.min(theirs >> GPU_LIMIT_SHIFT),
                 gpu_bounce_min: settings.gpu_bounce_min,
             },
@@ -116,8 +124,11 @@ impl Peer {
             words,
             backlog: VecDeque::new(),
             assembly: Vec::new(),
+            heap: Vec::new(),
             refused: Default::default(),
             refused_allocations: FxHashSet::default(),
+            contests: Contests::default(),
+            heard: false,
             transfers: 0,
             copies: 0,
             offers: 0,

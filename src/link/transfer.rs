@@ -14,6 +14,7 @@ use super::device::Purpose;
 use super::direct::DirectRun;
 use super::feed::{Seniority, Via};
 use super::key::Key;
+use super::pace::Pace;
 use super::wire::{self, End, TO_OWNER, kind};
 use crate::error::Bytes;
 use crate::{Error, ErrorKind, Result};
@@ -39,6 +40,7 @@ pub(super) struct Quest {
     pub reported: bool,
     /// Why it was stopped when that was too late. It fails so if this attempt does not succeed.
     pub last_chance: Option<Error>,
+    pub pace: Pace,
 }
 
 #[derive(Debug)]
@@ -286,7 +288,7 @@ impl Core {
         }
         match transfer.ending.take_if(|it| matches!(it, Ending::Refused { .. })) {
             Some(Ending::Refused { cause, for_pair }) => {
-                if piped {
+                if piped && quest.pace != Pace::Impatient {
                     self.pipe_refused(lane, transfer.outbound, quest, &cause, for_pair);
                 }
                 transfer.phase = Phase::Choosing;
@@ -312,7 +314,7 @@ impl Core {
     }
 
     pub(super) fn finish(&mut self, transfer: Box<Transfer>) {
-        let Transfer { index, lane, id, outbound, role, phase, ending, .. } = *transfer;
+        let Transfer { index, lane, id, buffer, outbound, role, phase, ending, .. } = *transfer;
         self.transfers.remove(index);
         self.peer_mut(lane).transfers -= 1;
         let failure = ending.map(|(Ending::Failed(cause) | Ending::Refused { cause, .. })| cause);
@@ -324,6 +326,7 @@ impl Core {
                 }
             }
             Role::Initiator(mut quest) => {
+                self.clock_off(lane, &quest, failure.is_none().then_some(buffer.len()));
                 if outbound {
                     self.peer_mut(lane).unlanded.remove(&quest.serial);
                 }

@@ -169,7 +169,7 @@ impl Core {
         let armed = self.mailbox.arm(how);
         // Peers ring for the words that we share with them only from now on, so those are read
         // once more.
-        (armed != Armed::Work && !self.tend())
+        (armed != Armed::Work && !self.tend() && !self.lose_patience(true))
             .then(|| armed == Armed::Nap || self.restless || self.device.is_busy())
     }
 

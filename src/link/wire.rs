@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable, bytes_of_mut};
 use nearwire_shm::{Mapped, Memory, Record};
 
+use super::key::Segment;
 use crate::{Error, ErrorKind};
 
 /// The kinds of record. Those below [`kind::OWN`] are passed up.
@@ -113,7 +114,8 @@ heads! {
         exposure: u32,
         put: u8,
         rung: u8,
-        on_turn: u16,
+        on_turn: u8,
+        segment: Segment,
     }
     /// The owner could not assist. The body says why.
     Refused {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nearwire_fallback::Rungs;
 
 use crate::{Error, Result};
-use values::{Parsed, count, rungs, size, switch, time};
+use values::{Parsed, count, rungs, size, size_or_auto, switch, time};
 
 const PREFIX: &str = "NEARWIRE_";
 
@@ -90,8 +90,9 @@ settings! {
     unexpected_limit: u64 = "NEARWIRE_UNEXPECTED_LIMIT", "64MiB", text(size),
         "The memory for messages that no receive has matched yet, overhead included. Past it, \
          senders wait for their receives.";
-    kernel_copy_min: u64 = "NEARWIRE_KERNEL_COPY_MIN", "256KiB", text(size),
-        "The shortest message that goes by `kernel-copy`.";
+    kernel_copy_min: Option<u64> = "NEARWIRE_KERNEL_COPY_MIN", "auto", text(size_or_auto),
+        "The shortest message that goes by `kernel-copy`. With `auto`, each pair of ranks takes \
+         what it measures to be faster.";
     kernel_copy_push: bool = "NEARWIRE_KERNEL_COPY_PUSH", "on", text(switch),
         "Off makes `kernel-copy` pull-only: this rank neither writes into a peer nor is written \
          into.";

@@ -39,6 +39,11 @@ pub(super) fn size(text: &str) -> Parsed<u64> {
     scaled(text, factor).ok_or_else(|| "is not a size; write 4096, 4k or 4KiB".to_owned())
 }
 
+pub(super) fn size_or_auto(text: &str) -> Parsed<Option<u64>> {
+    let given = (squeeze(text) != "auto").then(|| size(text));
+    given.transpose().map_err(|why| why + ", or auto")
+}
+
 pub(super) fn count(text: &str) -> Parsed<u64> {
     size(text).map_err(|_| "is not a count; write a whole number such as 256".to_owned())
 }

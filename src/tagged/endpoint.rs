@@ -11,7 +11,7 @@ use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::link::Core;
 use crate::{
-    Address, Buffer, BufferMut, Builder, Counters, DeviceBuffer, Error, Match, Message,
+    Address, Buffer, BufferMut, Builder, Counters, DeviceBuffer, Error, HostBuffer, Match, Message,
     OwnedBuffer, Pod, Request, Result, Scope, SharedEndpoint, Status, To,
 };
 
@@ -258,6 +258,19 @@ impl Endpoint {
             return Ok(Some(Duration::ZERO));
         }
         Ok(engine.core.arm_descriptor()?.into_iter().chain(engine.until_completion()).min())
+    }
+
+    /// Allocates `len` zeroed values in the shared heap, in whole pages. This costs system calls
+    /// and page faults, so keep a buffer for many messages.
+    ///
+    /// ```
+    /// let endpoint = nearwire::Endpoint::open()?;
+    /// let mut samples = endpoint.alloc::<f32>(1 << 20)?;
+    /// samples.fill(0.5);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.engine.get().and_then(|_| HostBuffer::new(len))
     }
 
     /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The

@@ -18,8 +18,8 @@ use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::link::{Pause, Waiter};
 use crate::{
-    Address, Buffer, BufferMut, Counters, DeviceBuffer, Endpoint, Match, Message, OwnedBuffer, Pod,
-    Request, Result, Status, To,
+    Address, Buffer, BufferMut, Counters, DeviceBuffer, Endpoint, HostBuffer, Match, Message,
+    OwnedBuffer, Pod, Request, Result, Status, To,
 };
 
 struct Turns {
@@ -316,6 +316,11 @@ impl SharedEndpoint {
     /// See [`Endpoint::progress`].
     pub fn progress(&self) -> Result<()> {
         self.calls().map(|mut calls| calls.with(Engine::settle))
+    }
+
+    /// See [`Endpoint::alloc`].
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.calls().and_then(|_| HostBuffer::new(len))
     }
 
     /// See [`Endpoint::alloc_device`].

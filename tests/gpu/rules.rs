@@ -5,6 +5,7 @@ use nearwire::{Endpoint, Rung, Setting, from, to};
 
 use crate::buf::Mem;
 use crate::rig::{Rig, Settings};
+use crate::support::KERNEL_COPY_MIN;
 
 /// Limits so low that small messages reach every rung.
 pub const LOW_LIMITS: [(&str, &str); 4] = [
@@ -33,7 +34,9 @@ impl Rules {
     pub fn new(rig: &Rig, settings: Settings) -> Self {
         let value = |name: &str| {
             let chosen = settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| *value);
-            chosen.unwrap_or_else(|| default_value(name))
+            chosen
+                .or((name == "kernel_copy_min").then_some(KERNEL_COPY_MIN))
+                .unwrap_or_else(|| default_value(name))
         };
         let is_off = |rung: &Rung| value("rungs").split(',').any(|it| it == format!("-{rung}"));
         let mut off: Vec<_> = Rung::ALL.iter().copied().filter(is_off).collect();

@@ -158,10 +158,8 @@ fn plans_replay_exactly_and_reach_every_rung_and_error() {
             }
         }
     }
-    for rung in
-        [Rung::Inline, Rung::Local, Rung::KernelCopy, Rung::GpuIpc, Rung::GpuBounce, Rung::Staged]
-    {
-        assert!(rungs.contains(&rung), "no message went by {rung}");
+    for rung in Rung::ALL {
+        assert!(rungs.contains(rung), "no message went by {rung}");
     }
     use ErrorKind::{Driver, PeerLost, System, TimedOut, Truncated, Withdrawn};
     for kind in [Driver, PeerLost, System, TimedOut, Truncated, Withdrawn] {

@@ -42,6 +42,8 @@ pub struct Message {
     pub cramped: bool,
     /// Of the send, then of the receive. `None` is plain host memory.
     pub memory: [Option<Allocator>; 2],
+    /// Likewise, whether host memory is from the shared heap.
+    pub in_heap: [bool; 2],
     /// Likewise, in microseconds.
     pub timeouts: [Option<u64>; 2],
 }
@@ -69,9 +71,10 @@ fn settings() -> impl Strategy<Value = Vec<(&'static str, String)>> {
     let one = |name, values: &'static [&str]| {
         weighted(0.4, select(values).prop_map(move |value| (name, value.to_owned()))).boxed()
     };
-    let rungs = vec!["-inline", "-local", "-kernel-copy", "-gpu-ipc", "-gpu-bounce"];
+    let rungs =
+        vec!["-inline", "-local", "-shared-heap", "-kernel-copy", "-gpu-ipc", "-gpu-bounce"];
     let all = vec![
-        weighted(0.3, subsequence(rungs, 1..=5).prop_map(|off| ("rungs", off.join(",")))).boxed(),
+        weighted(0.3, subsequence(rungs, 1..=6).prop_map(|off| ("rungs", off.join(",")))).boxed(),
         one("eager_limit", &["0", "1", "100", "5000", "64k", "1g"]),
         one("unexpected_limit", &["0", "1", "1k", "100k"]),
         one("kernel_copy_min", &["0", "1", "5000", "1g"]),
@@ -109,9 +112,14 @@ fn message(size: usize, on_gpu: f64, hasty: f64) -> impl Strategy<Value = Messag
     ];
     let memory = || weighted(on_gpu, select(&Allocator::ALL[..]));
     let timeout = || weighted(hasty, prop_oneof![0..40_u64, 0..1000_u64]);
-    let flags = (prop::bool::weighted(0.2), prop::bool::weighted(0.05));
+    let flags = (
+        prop::bool::weighted(0.2),
+        prop::bool::weighted(0.05),
+        [prop::bool::weighted(0.25), prop::bool::weighted(0.25)],
+    );
     (0..size, 0..size, 0..2_u64, len, flags, [memory(), memory()], [timeout(), timeout()]).prop_map(
-        |(source, target, tag, len, (synchronous, cramped), memory, timeouts)| Message {
+        |(source, target, tag, len, (synchronous, cramped, in_heap), memory, timeouts)| Message {
+            in_heap,
             source,
             target,
             tag,

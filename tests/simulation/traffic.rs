@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "GPU memory is given by its address")]
 
 use std::cell::RefCell;
+use std::ops::DerefMut;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -34,17 +35,29 @@ pub struct Log {
 }
 
 enum Memory {
-    Host(Vec<u8>),
+    Host(Box<dyn DerefMut<Target = [u8]>>),
     Gpu(u64, usize),
 }
 
 impl Memory {
-    fn new(gpu: &SimDriver, allocator: Option<Allocator>, bytes: &[u8]) -> Self {
+    fn new(
+        gpu: &SimDriver,
+        allocator: Option<Allocator>,
+        heap: Option<&Endpoint>,
+        bytes: &[u8],
+    ) -> Self {
         let address = allocator.and_then(|it| gpu.alloc(it, bytes.len() as u64).ok());
         // A ruined context allocates nothing.
         match address.filter(|address| gpu.write(*address, bytes).is_ok()) {
             Some(address) => Self::Gpu(address, bytes.len()),
-            None => Self::Host(bytes.to_vec()),
+            None => Self::Host(match heap {
+                Some(endpoint) => {
+                    let mut buffer = endpoint.alloc(bytes.len()).unwrap();
+                    buffer.copy_from_slice(bytes);
+                    Box::new(buffer)
+                }
+                None => Box::new(bytes.to_vec()),
+            }),
         }
     }
 
@@ -62,7 +75,7 @@ impl Memory {
     /// `None` in a ruined context.
     fn read(&self, gpu: &SimDriver) -> Option<Vec<u8>> {
         match self {
-            Self::Host(bytes) => Some(bytes.clone()),
+            Self::Host(bytes) => Some(bytes.to_vec()),
             Self::Gpu(address, len) => gpu.read_vec(*address, *len).ok(),
         }
     }
@@ -153,12 +166,17 @@ impl Traffic<'_> {
             to = to.synchronous();
         }
         let to = message.timeouts[0].map_or(to, |us| to.timeout(Duration::from_micros(us)));
-        let memory = Memory::new(self.rank.gpu(), message.memory[0], payload(id, message.len));
+        let memory = Memory::new(
+            self.rank.gpu(),
+            message.memory[0],
+            message.in_heap[0].then_some(&self.endpoint),
+            payload(id, message.len),
+        );
         self.start(Purpose::Send(id), memory, |endpoint, raw| endpoint.isend(raw, to));
     }
 
     fn say_farewell(&mut self, peer: usize) {
-        let empty = || Memory::Host(Vec::new());
+        let empty = || Memory::Host(Box::new(Vec::new()));
         self.start(Purpose::Farewell, empty(), |it, raw| it.irecv(raw, from(peer).space(FAREWELL)));
         self.start(Purpose::Farewell, empty(), |it, raw| it.isend(raw, to(peer).space(FAREWELL)));
     }
@@ -168,7 +186,12 @@ impl Traffic<'_> {
         let wanted =
             like.timeouts[1].map_or(wanted, |us| wanted.timeout(Duration::from_micros(us)));
         let room = vec![POISON; like.len / (1 + usize::from(like.cramped))];
-        let memory = Memory::new(self.rank.gpu(), like.memory[1], &room);
+        let memory = Memory::new(
+            self.rank.gpu(),
+            like.memory[1],
+            like.in_heap[1].then_some(&self.endpoint),
+            &room,
+        );
         self.start(Purpose::Receive((like.source, like.tag)), memory, |it, raw| {
             it.irecv(raw, wanted)
         });

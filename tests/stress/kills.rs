@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use nearwire::Rung;
+use nearwire::{Endpoint, Rung};
 use rustix::process::Signal;
 
 use crate::measure::{self, agreed, now, random, reported, shared_mappings, take_number};
@@ -32,6 +32,8 @@ fn survivors_of_a_kill_at_any_instant_finish_with_right_bytes_and_keep_nothing()
 fn play(rank: &Rank) {
     let victim = agreed(rank, "victim") % RANKS;
     let (killer, witness) = ((victim + 1) % RANKS, (victim + 2) % RANKS);
+    // A process keeps the segments of its own heap.
+    drop(Endpoint::open().unwrap().alloc::<u8>(1));
     let before = (measure::descriptors(), shared_mappings());
     let mut traffic = Traffic::join(rank);
     rank.post(&format!("joined-{}", rank.rank), &[]);

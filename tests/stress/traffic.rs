@@ -5,12 +5,14 @@
 #![allow(unsafe_code, reason = "hands raw pointers to the library")]
 
 use std::collections::VecDeque;
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire::sim::{Allocator, App, SimDriver};
 use nearwire::{Endpoint, Error, ErrorKind, RawBuffer, Request, Status, from, to};
 
+use self::Kind::{Gpu, Heap, Host};
 use crate::measure::{agreed, now};
 use crate::support::{Rank, assert_pattern, pattern};
 
@@ -19,17 +21,26 @@ const SENDS_AT_ONCE: usize = 3;
 /// The user data of the message that ends a stream.
 const LAST: u32 = 1;
 
+#[derive(Clone, Copy)]
+enum Kind {
+    Host,
+    Heap,
+    Gpu(Allocator),
+}
+
 /// Messages take these in turn: the sender's memory, the receiver's, and the length.
-const SHAPES: [(Option<Allocator>, Option<Allocator>, usize); 9] = [
-    (None, None, 24),
-    (None, None, 600_000),
-    (Some(Allocator::Device), Some(Allocator::Device), 100_000),
-    (None, None, 9000),
-    (Some(Allocator::Pool), Some(Allocator::Pool), 150_000),
-    (None, None, 70_000),
-    (Some(Allocator::VmmPrivate), Some(Allocator::Vmm), 30_000),
-    (None, Some(Allocator::Device), 700),
-    (Some(Allocator::Pool), None, 40_000),
+const SHAPES: [(Kind, Kind, usize); 11] = [
+    (Host, Host, 24),
+    (Host, Host, 600_000),
+    (Gpu(Allocator::Device), Gpu(Allocator::Device), 100_000),
+    (Host, Host, 9000),
+    (Heap, Heap, 400_000),
+    (Gpu(Allocator::Pool), Gpu(Allocator::Pool), 150_000),
+    (Host, Host, 70_000),
+    (Gpu(Allocator::VmmPrivate), Gpu(Allocator::Vmm), 30_000),
+    (Host, Gpu(Allocator::Device), 700),
+    (Host, Heap, 50_000),
+    (Gpu(Allocator::Pool), Host, 40_000),
 ];
 /// A stream that has carried this many messages has had every shape.
 pub const ROUND: usize = SHAPES.len();
@@ -37,31 +48,37 @@ pub const ROUND: usize = SHAPES.len();
 struct Block {
     driver: Arc<SimDriver>,
     /// Empty for device memory.
-    heap: Vec<u8>,
+    host: Box<dyn DerefMut<Target = [u8]>>,
     address: u64,
     len: usize,
     poisoned: bool,
 }
 
 impl Block {
-    fn new(driver: &Arc<SimDriver>, allocator: Option<Allocator>, len: usize) -> Self {
-        let mut heap = vec![0; if allocator.is_none() { len } else { 0 }];
-        let on_device = allocator.map(|allocator| driver.alloc(allocator, len as u64).unwrap());
-        let address = on_device.unwrap_or(heap.as_mut_ptr() as u64);
-        Self { driver: driver.clone(), heap, address, len, poisoned: false }
+    fn new(driver: &Arc<SimDriver>, endpoint: &Endpoint, kind: Kind, len: usize) -> Self {
+        let mut host: Box<dyn DerefMut<Target = [u8]>> = match kind {
+            Host => Box::new(vec![0; len]),
+            Heap => Box::new(endpoint.alloc(len).unwrap()),
+            Gpu(_) => Box::new(Vec::new()),
+        };
+        let address = match kind {
+            Gpu(allocator) => driver.alloc(allocator, len as u64).unwrap(),
+            Host | Heap => host.as_mut_ptr() as u64,
+        };
+        Self { driver: driver.clone(), host, address, len, poisoned: false }
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        match self.heap.is_empty() {
+        match self.host.is_empty() {
             true => self.driver.write(self.address, bytes).unwrap(),
-            false => self.heap.copy_from_slice(bytes),
+            false => self.host.copy_from_slice(bytes),
         }
     }
 
     fn read(&self) -> Vec<u8> {
-        match self.heap.is_empty() {
+        match self.host.is_empty() {
             true => self.driver.read_vec(self.address, self.len).unwrap(),
-            false => self.heap.clone(),
+            false => self.host.to_vec(),
         }
     }
 
@@ -129,9 +146,11 @@ pub struct Traffic {
 impl Traffic {
     pub fn join(rank: &Rank) -> Self {
         let driver = SimDriver::builder().build();
+        let builder = rank.builder().simulated_gpu(driver.clone()).set("gpu_bounce_min", "128k");
+        let endpoint = builder.open().unwrap();
         let stream = |peer: usize, inbound: bool| {
             let block = |(source, target, len)| {
-                Block::new(&driver, if inbound { target } else { source }, len)
+                Block::new(&driver, &endpoint, if inbound { target } else { source }, len)
             };
             let first = agreed(rank, if inbound { (peer, rank.rank) } else { (rank.rank, peer) });
             let blocks = SHAPES.map(block).into();
@@ -139,8 +158,7 @@ impl Traffic {
         };
         let streams =
             (0..rank.size).map(|peer| [stream(peer, false), stream(peer, true)]).collect();
-        let builder = rank.builder().simulated_gpu(driver.clone()).set("gpu_bounce_min", "128k");
-        Self { endpoint: builder.open().unwrap(), driver, streams, lost: None }
+        Self { endpoint, driver, streams, lost: None }
     }
 
     /// The messages that have ended with a peer, in the slower direction.

@@ -47,6 +47,9 @@ pub fn ranks(size: usize, body: impl FnOnce(&Rank)) {
     Cast::new(size).run(body);
 }
 
+/// What ranks are given in place of `auto`, so that no rung depends on how fast this machine is.
+pub const KERNEL_COPY_MIN: &str = "256KiB";
+
 /// The processes of one run.
 pub struct Cast {
     size: usize,
@@ -58,7 +61,8 @@ pub struct Cast {
 
 impl Cast {
     pub fn new(size: usize) -> Self {
-        let (vars, mortal, wrapper) = Default::default();
+        let (mortal, wrapper) = Default::default();
+        let vars = vec![("NEARWIRE_KERNEL_COPY_MIN".into(), KERNEL_COPY_MIN.into())];
         Self { size, vars, deadline: Duration::from_secs(120), mortal, wrapper }
     }
 

@@ -1,5 +1,6 @@
 //! The ladder, against a statement of what each rung needs.
 
+use nearwire_fallback::contest::Way;
 use nearwire_fallback::{
     Choice, Class, Copiers, End, Facts, Limits, Route, Routes, Rung, Rungs, Verdict, Why, choose,
 };
@@ -8,8 +9,11 @@ use proptest::sample::select;
 
 fn end() -> impl Strategy<Value = End> {
     let classes = [Class::Host, Class::Pinned, Class::Managed, Class::Device, Class::Device];
-    (select(classes.to_vec()), any::<bool>())
-        .prop_map(|(class, handle)| End { class, exportable: handle && class == Class::Device })
+    (select(classes.to_vec()), any::<bool>()).prop_map(|(class, handle)| End {
+        class,
+        exportable: handle && class == Class::Device,
+        in_heap: handle && class.is_host(),
+    })
 }
 
 fn facts() -> impl Strategy<Value = Facts> {
@@ -27,15 +31,27 @@ fn facts() -> impl Strategy<Value = Facts> {
             }
         },
     );
-    (size(), end(), end(), prop::bool::weighted(0.2), any::<bool>(), any::<[u8; 2]>(), limits)
-        .prop_map(|(len, source, target, same_process, shared_gpu, [a, b], limits)| Facts {
-            len,
-            source,
-            target,
-            same_process,
-            shared_gpu,
-            refused: Routes(a & b),
-            limits,
+    (
+        size(),
+        end(),
+        end(),
+        prop::bool::weighted(0.2),
+        any::<bool>(),
+        any::<[u8; 2]>(),
+        limits,
+        select(&[Way::Both, Way::Alone, Way::Staged][..]),
+    )
+        .prop_map(|(len, source, target, same_process, shared_gpu, [a, b], limits, way)| {
+            Facts {
+                way,
+                len,
+                source,
+                target,
+                same_process,
+                shared_gpu,
+                refused: Routes(a & b),
+                limits,
+            }
         })
 }
 
@@ -51,7 +67,10 @@ fn routes(choice: Choice) -> Vec<Route> {
 
 fn is_valid(route: Route, facts: &Facts) -> bool {
     let Facts { len, source, target, limits, .. } = *facts;
-    let kernel = source.class.is_host() && target.class.is_host() && len >= limits.kernel_copy_min;
+    let kernel = source.class.is_host()
+        && target.class.is_host()
+        && len >= limits.kernel_copy_min
+        && facts.way != Way::Staged;
     let handles =
         !facts.same_process && len <= limits.gpu_ipc_max && limits.rungs.has(Rung::GpuIpc);
     let managed = [source.class, target.class].contains(&Class::Managed);
@@ -59,6 +78,8 @@ fn is_valid(route: Route, facts: &Facts) -> bool {
     !facts.refused.has(route)
         && match route {
             Route::Local => facts.same_process,
+            Route::HeapPull => source.in_heap && target.class.is_host(),
+            Route::HeapPush => target.in_heap && source.class.is_host(),
             Route::KernelPull => kernel,
             Route::KernelPush => kernel && limits.kernel_push,
             Route::GpuPull => handles && source.exportable && target.class != Class::Host,
@@ -92,6 +113,8 @@ proptest! {
         for (rung, why) in verdict.passed_over() {
             let holds = match why {
                 Why::SwitchedOff => !on.has(rung) || rung == Rung::GpuBounce && !on.has(Rung::GpuIpc),
+                Why::NotInHeap => !facts.source.in_heap && !facts.target.in_heap,
+Why::Slower => facts.way == Way::Staged,
                 Why::TwoProcesses => !facts.same_process,
                 Why::GpuMemory => hosts.contains(&false),
                 Why::HostMemory => hosts.contains(&true),
@@ -106,7 +129,7 @@ proptest! {
     }
 
     #[test]
-    fn refusals_lead_down_to_staged(mut facts in facts(), picks in any::<[usize; 6]>()) {
+    fn refusals_lead_down_to_staged(mut facts in facts(), picks in any::<[usize; 8]>()) {
         for pick in picks {
             let (before, routes) = (choose(&facts).verdict.rung(), routes(choose(&facts)));
             facts.refused.add(routes.get(pick % routes.len().max(1)).copied());

@@ -13,7 +13,7 @@ use super::line::Peer;
 use super::socket::{self, Received};
 use super::state::{Home, Key, Stage, State};
 use super::wire::Message;
-use super::{Switchboard, lock};
+use super::{Switchboard, heap, lock};
 use crate::{Arrival, Error, Sleep};
 
 /// Callers that have not yet said hello. One more pushes out the oldest, which can dial again.
@@ -72,7 +72,8 @@ impl Switchboard {
                 return self.request_chores();
             }
             Message::Fetch(token) => {
-                let (answer, fd) = match agent.descriptor(token) {
+                let found = heap::descriptor(token).unwrap_or_else(|| agent.descriptor(token));
+                let (answer, fd) = match found {
                     Ok(fd) => (Message::Fetched(token), Fd::new(|| Ok::<_, ()>(fd)).ok()),
                     Err(why) => (Message::FetchFailed(token, why), None),
                 };

@@ -11,6 +11,7 @@ use std::task::Poll;
 use rustix::net::{Shutdown, shutdown};
 
 use super::fork::Fd;
+use super::heap::{self, FarSegment};
 use super::kernel_copy::Remote;
 use super::life::Pulse;
 use super::segment::Mapping;
@@ -146,6 +147,10 @@ impl Line for PeerLine {
         Poll::Pending
     }
 
+    fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
+        self.fetch(heap::token(segment)).map(|file| FarSegment::map(file?))
+    }
+
     fn hang_up(&self) {
         self.board.lock().unlink(self.key);
         // It fails only if the peer has closed already.
@@ -194,6 +199,10 @@ impl Line for Loopback {
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
         Poll::Ready(self.0.options.agent.descriptor(token).map_err(io::Error::other))
+    }
+
+    fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
+        Poll::Ready(FarSegment::own(segment))
     }
 
     fn hang_up(&self) {}

@@ -11,6 +11,7 @@ mod futex;
 #[doc(hidden)]
 pub mod fuzz;
 mod handshake;
+pub mod heap;
 mod identity;
 mod kernel_copy;
 mod life;

@@ -15,6 +15,7 @@ use std::time::Duration;
 use memmap2::{MmapMut, MmapRaw};
 
 use super::{Booth, Machine, Point, Process};
+use crate::linux::heap::FarSegment;
 use crate::mailbox::Doorbell;
 use crate::{
     Address, Arrival, Connection, CopyError, Error, Health, Job, Layout, Line, MAX_LANES, Mapped,
@@ -236,6 +237,18 @@ struct SimLine {
 }
 
 impl SimLine {
+    /// The answer to a request is there at the second call.
+    fn ask(&self, token: u64) -> Poll<()> {
+        let mut asked = self.asked.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(at) = asked.iter().position(|other| *other == token) else {
+            asked.push(token);
+            self.near.ring_news();
+            return Poll::Pending;
+        };
+        asked.remove(at);
+        Poll::Ready(())
+    }
+
     /// # Safety
     /// Both ranges must be valid host memory, or mapped with no access.
     unsafe fn copy(
@@ -292,14 +305,16 @@ impl Line for SimLine {
     }
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
-        let mut asked = self.asked.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(at) = asked.iter().position(|other| *other == token) else {
-            asked.push(token);
-            self.near.ring_news();
-            return Poll::Pending;
-        };
-        asked.remove(at);
-        Poll::Ready(self.far.options.agent.descriptor(token).map_err(io::Error::other))
+        self.ask(token).map(|()| self.far.options.agent.descriptor(token).map_err(io::Error::other))
+    }
+
+    /// A mapping takes one of the process's reservations, so that it can be made to fail.
+    fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
+        self.ask(!u64::from(segment)).map(|()| {
+            let granted = self.near.process.fate(|fate| spend(&mut fate.reservations_left));
+            granted.ok_or(rustix::io::Errno::NOMEM)?;
+            FarSegment::own(segment)
+        })
     }
 
     fn hang_up(&self) {
