@@ -1,6 +1,7 @@
 """Sets up the chosen contestants, races them, and writes the results."""
 
 import argparse
+import functools
 import os
 import signal
 import sys
@@ -13,6 +14,9 @@ from .contestants import Contestant
 from .measure import OutOfTime, Race
 from .process import SetupError
 from .results import FLOOR, US, Result
+
+_PLUG_INS = {"btl": "nearwire-openmpi", "ofi": "nearwire-libfabric"}
+_HOSTS = {"btl": "openmpi", "ofi": "mpich"}
 
 
 def main() -> int:
@@ -36,6 +40,8 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
     ends_at = time.monotonic() + chosen.budget
     chosen.out.mkdir(parents=True, exist_ok=True)
     runners, floor = _set_up(chosen, scratch)
+    scales = any(row.case.kind == "scale" for row in chosen.rows)
+    scale = install.scale() if scales and US in chosen.names and not chosen.peers else None
     if not chosen.gpu:
         # Every contestant gets the same two cores, also with eight ranks.
         os.sched_setaffinity(0, machine.cores()[:2])
@@ -54,7 +60,8 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
 
     status = 0
     try:
-        Race(results, runners, floor, chosen.deadline, ends_at, save, notes).run(chosen.repetitions)
+        race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale)
+        race.run(chosen.repetitions)
     except OutOfTime:
         notes.append(f"The budget of {chosen.budget:g} s ran out, so rows have fewer samples.")
     except KeyboardInterrupt:
@@ -67,21 +74,36 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
 
 
 def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant], Path | None]:
-    """The contestants, and the floor program if it is wanted."""
-    names, runners = set(chosen.names), []
+    """The contestants that the rows call for, and the floor program if it is wanted."""
+    names, cases = set(chosen.names), {row.case for row in chosen.rows}
+    if all(case.kind == "scale" for case in cases):
+        return [], None
+    routes = sorted({case.via for case in cases if case.via and US in names})
+    packed = pack.unpack(chosen.peers, scratch) if chosen.peers else None
+
+    @functools.cache
+    def peer(name: str) -> Contestant:
+        if name == "mpich":
+            return contestants.mpich(install.mpich(), install.no_yield())
+        prefix = packed or (install.open_mpi_for_gpu() if chosen.gpu else install.open_mpi())
+        return (contestants.ucx if name == "ucx" else contestants.open_mpi)(prefix, chosen.gpu)
+
+    runners = []
     if US in names:
-        program = (chosen.nearwire or install.nearwire()).resolve()
+        plug_ins = [_PLUG_INS[via] for via in routes]
+        program = (chosen.nearwire or install.nearwire(*plug_ins)).resolve()
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")
         runners.append(contestants.nearwire(program))
-
-    packed = pack.unpack(chosen.peers, scratch) if chosen.peers and names != {US} else None
-    if names & {"openmpi", "ucx"}:
-        prefix = packed or (install.open_mpi_for_gpu() if chosen.gpu else install.open_mpi())
-        both = contestants.open_mpi(prefix, chosen.gpu), contestants.ucx(prefix, chosen.gpu)
-        runners += [runner for runner in both if runner.name in names]
-    if "mpich" in names:
-        runners.append(contestants.mpich(install.mpich()))
+        for via in routes:
+            mpi = peer("openmpi" if chosen.gpu else _HOSTS[via])
+            runners.append(contestants.inside(mpi, program, via))
+    if chosen.suite == "mpi":
+        # Each route is up against the shared memory of the MPI that it runs in.
+        return runners + [
+            peer(name).only_against(via) for via, name in _HOSTS.items() if name in names
+        ], None
+    runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
     if FLOOR not in names:
         return runners, None
     return runners, packed / "bin/floor" if packed else install.floor()

@@ -1,80 +1,149 @@
-"""Log-log SVG charts of the host rows against size."""
+"""SVG charts of the host rows against size: the values, and below them our ratio to the best."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 
 from .results import FLOOR, US, Result
 from .rows import Case, size_name
 
-_WIDTH, _HEIGHT = 800, 460
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 630, 60, 410
-_COLOURS = {US: "#d55e00", "openmpi": "#0072b2", "ucx": "#009e73", "mpich": "#cc79a7"}
+_WIDTH, _HEIGHT, _LEFT, _RIGHT = 800, 580, 78, 780
+_LEGEND = 82
+_VALUES = (104, 400)
+_RATIOS = (446, 546)
+_LABELS = {US: "nearwire", "openmpi": "Open MPI", "ucx": "UCX", "mpich": "MPICH"}
 
-Series = dict[str, list[tuple[int, float]]]
+# A chart brings its own background, so it reads well even where the page has the other theme.
+_STYLE = """<style>
+.page{fill:#fff} text{fill:#1f2328} .quiet{fill:#59636e} .grid{stroke:#e1e4e8} .even{stroke:#59636e}
+.nearwire{color:#d55e00} .openmpi{color:#0072b2} .ucx{color:#009e73} .mpich{color:#b8609a}
+.floor{color:#59636e}
+@media (prefers-color-scheme:dark){
+.page{fill:#0d1117} text{fill:#e6edf3} .quiet{fill:#9198a1} .grid{stroke:#2a313c}
+.even{stroke:#9198a1} .nearwire{color:#ff8a3d} .openmpi{color:#56b4e9} .ucx{color:#2cc79b}
+.mpich{color:#d891bd} .floor{color:#9198a1}}
+</style>"""
+
+Points = list[tuple[int, float]]
 
 
 def charts(results: Sequence[Result], names: Sequence[str], machine: str) -> dict[str, str]:
     """The charts that have data, by file name."""
-    latency = _series(results, names, "lat")
-    bandwidth = _series(results, names, "bw")
+    latency, bandwidth = _series(results, names, "lat"), _series(results, names, "bw")
     if bandwidth and FLOOR in latency:
-        bandwidth["size ÷ floor latency"] = [(size, size / time) for size, time in latency[FLOOR]]
-    wanted = [
-        ("latency.svg", "Half round trip in µs (lower is better)", latency),
-        ("bandwidth.svg", "Bandwidth in MB/s (higher is better)", bandwidth),
-    ]
-    return {file: _draw(title, machine, series) for file, title, series in wanted if series}
+        bandwidth[FLOOR] = [(size, size / time) for size, time in latency[FLOOR]]
+    files = {}
+    if latency:
+        title = "Latency between two processes, one way, in µs (lower is better)"
+        floor = "floor, with no library"
+        files["latency.svg"] = _draw(title, machine, floor, latency, _ratios(results, "lat"))
+    if bandwidth:
+        title = "Bandwidth between two processes, in MB/s (higher is better)"
+        floor = "floor, one message at a time"
+        files["bandwidth.svg"] = _draw(title, machine, floor, bandwidth, _ratios(results, "bw"))
+    return files
 
 
-def _series(results: Sequence[Result], names: Sequence[str], mode: str) -> Series:
-    series: Series = {}
-    for name in names:
-        for result in results:
-            if result.row.case == Case("host", mode) and (median := result.median(name)):
-                series.setdefault(name, []).append((result.row.size, median))
-    return series
+def _of_mode(results: Sequence[Result], mode: str) -> list[Result]:
+    return [result for result in results if result.row.case == Case("host", mode)]
 
 
-def _draw(title: str, machine: str, series: Series) -> str:
+def _series(results: Sequence[Result], names: Sequence[str], mode: str) -> dict[str, Points]:
+    rows = _of_mode(results, mode)
+    series = {name: [(r.row.size, m) for r in rows if (m := r.median(name))] for name in names}
+    return {name: points for name, points in series.items() if points}
+
+
+def _ratios(results: Sequence[Result], mode: str) -> Points:
+    return [(result.row.size, result.ratio) for result in _of_mode(results, mode) if result.ratio]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Lays the values from `low` to `high` over two pixel positions, on a logarithmic scale."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def at(self, value: float) -> float:
+        share = math.log(value / self.low) / math.log(self.high / self.low)
+        return round(self.start + (self.end - self.start) * share, 1)
+
+    def powers(self, base: int) -> list[float]:
+        first, last = (math.log(value, base) for value in (self.low, self.high))
+        return [base**power for power in range(math.ceil(first), math.floor(last) + 1)]
+
+
+def _draw(title: str, machine: str, floor: str, series: dict[str, Points], ratios: Points) -> str:
     sizes, values = zip(*(point for points in series.values() for point in points), strict=True)
-    first = int(math.log2(min(sizes)))
-    last = max(int(math.log2(max(sizes))), first + 1)
-    low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
-
-    def x(size: int) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * (math.log2(size) - first) / (last - first), 1)
-
-    def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (math.log10(value) - low) / (high - low), 1)
-
+    x = _Axis(min(sizes) / 1.5, max(sizes) * 1.5, _LEFT, _RIGHT)
+    low, high = min(values) / 1.5, max(values) * 1.5
+    y = _Axis(min(low, high / 10), high, _VALUES[1], _VALUES[0])
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        'font-family="sans-serif" font-size="12">',
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>',
-        _text(_LEFT, 24, title, 'font-size="16"'),
-        _text(_LEFT, 44, machine, 'fill="#555"'),
-        _text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, "message size", 'text-anchor="middle"'),
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        'font-family="system-ui,sans-serif" font-size="13">',
+        f"<title>{escape(title)}</title>",
+        _STYLE,
+        f'<rect class="page" width="{_WIDTH}" height="{_HEIGHT}" rx="8"/>',
+        _text(20, 30, title, 'font-size="18" font-weight="600"'),
+        _text(20, 52, f"{machine}. Host buffers; medians of interleaved runs.", 'class="quiet"'),
     ]
-    for size in (1 << power for power in range(first, last + 1, 2)):
-        parts.append(f'<path d="M{x(size)} {_TOP}V{_BOTTOM}" stroke="#ddd"/>')
+    for size in x.powers(4):
+        parts += [f'<path class="grid" d="M{x.at(size)} {a}V{b}"/>' for a, b in (_VALUES, _RATIOS)]
+        label = size_name(int(size))
         parts.append(
-            _text(x(size), _BOTTOM + 18, size_name(size), 'text-anchor="middle" font-size="10"')
+            _text(x.at(size), _RATIOS[1] + 19, label, 'text-anchor="middle" font-size="12"')
         )
-    for value in (10**power for power in range(low, high + 1)):
-        parts.append(f'<path d="M{_LEFT} {y(value)}H{_RIGHT}" stroke="#ddd"/>')
-        parts.append(_text(_LEFT - 8, y(value) + 4, f"{value:,}", 'text-anchor="end"'))
-    for index, (name, points) in enumerate(series.items()):
-        colour = _COLOURS.get(name, "#555")
-        dashes = "none" if name in _COLOURS else "5 4"
-        pen = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
-        line = " ".join(f"{x(size)},{y(value)}" for size, value in points)
-        parts.append(f'<polyline points="{line}" {pen}/>')
-        parts += [f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5" fill="{colour}"/>' for s, v in points]
-        legend = _TOP + 10 + 20 * index
-        parts.append(f'<path d="M{_RIGHT + 12} {legend}h24" {pen}/>')
-        parts.append(_text(_RIGHT + 42, legend + 4, name))
-    return "\n".join([*parts, "</svg>\n"])
+    for value in y.powers(10):
+        parts += _level(y.at(value), f"{value:,}", "grid")
+    # Ours is drawn last, on top.
+    for name, points in reversed(series.items()):
+        parts.append(_line(name, [(x.at(size), y.at(value)) for size, value in points]))
+    left = _LEFT
+    for name in series:
+        label = floor if name == FLOOR else _LABELS.get(name, name)
+        parts += [_key(name, left), _text(left + 32, _LEGEND + 4, label)]
+        left += 60 + 7 * len(label)
+    return "\n".join([*parts, *_ratio_panel(x, ratios), "</svg>\n"])
+
+
+def _ratio_panel(x: _Axis, ratios: Points) -> list[str]:
+    values = [1, 2, *(ratio for _, ratio in ratios)]
+    y = _Axis(min(values) / 1.15, max(values) * 1.15, _RATIOS[1], _RATIOS[0])
+    caption = "nearwire's speed over the best peer's at each size (above 1× is ahead)"
+    parts = [_text(_LEFT, _RATIOS[0] - 12, caption, 'font-weight="600"')]
+    for value in y.powers(2):
+        parts += _level(y.at(value), f"{value:g}×", "even" if value == 1 else "grid")
+    for size, ratio in ratios:
+        bar = f"M{x.at(size)} {y.at(1)}V{y.at(ratio)}"
+        parts.append(f'<path class="{US}" d="{bar}" stroke="currentColor" stroke-width="14"/>')
+    return parts
+
+
+def _level(y: float, label: str, style: str) -> list[str]:
+    line = f'<path class="{style}" d="M{_LEFT} {y}H{_RIGHT}"/>'
+    return [line, _text(_LEFT - 8, y + 4, label, 'text-anchor="end"')]
+
+
+def _pen(name: str) -> str:
+    dashes = ' stroke-dasharray="2 4"' if name == FLOOR else ""
+    return f'fill="none" stroke="currentColor" stroke-width="{3 if name == US else 1.5}"{dashes}'
+
+
+def _line(name: str, points: Sequence[tuple[float, float]]) -> str:
+    corners = " ".join(f"{x},{y}" for x, y in points)
+    # The floor is measured at few sizes, so its points stand out from its line.
+    radius = 3.5 if name in (US, FLOOR) else 2
+    dots = "".join(f'<circle cx="{x}" cy="{y}" r="{radius}"/>' for x, y in points)
+    line = f'<polyline points="{corners}" {_pen(name)}/>'
+    return f'<g class="{name}" fill="currentColor">{line}{dots}</g>'
+
+
+def _key(name: str, left: float) -> str:
+    return f'<path class="{name}" d="M{left} {_LEGEND}h26" {_pen(name)}/>'
 
 
 def _text(x: float, y: float, words: str, attributes: str = "") -> str:

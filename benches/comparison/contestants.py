@@ -16,38 +16,59 @@ _BIND = (
 )
 
 
+_MPIBENCH_MODES = {"lat", "work", "bw", "halo"}
+
+
+def _as_peer(case: Case) -> Case | None:
+    """An MPI has no shared heap and takes no route of ours, so its plain case competes."""
+    if case.mode not in _MPIBENCH_MODES:
+        return None
+    return replace(case, kind=case.kind.replace("heap", "host"), via=None)
+
+
 @dataclass(frozen=True)
 class Contestant:
-    """A program that takes KIND MODE SIZE... after the words that `launcher` gives for N ranks."""
+    """A program that takes KIND MODE SIZE... after the words that `launcher` gives for N ranks.
+
+    `runs` gives the case that it runs for a row's case, or None if it is not in that row.
+    """
 
     name: str
     launcher: Callable[[int], list[str]]
     environment: dict[str, str] = field(default_factory=dict)
-
-    def stand_in(self, case: Case) -> Case:
-        """The peers have no shared heap, so their host buffers compete with it."""
-        return replace(case, kind="host") if case.kind == "heap" and self.name != US else case
+    runs: Callable[[Case], Case | None] = _as_peer
 
     def command(self, case: Case, sizes: Sequence[int]) -> list[str]:
         return [*self.launcher(case.ranks), case.kind, case.mode, *map(str, sizes)]
 
+    def only_against(self, via: str) -> "Contestant":
+        return replace(self, runs=lambda case: self.runs(case) if case.via == via else None)
+
 
 def nearwire(program: Path) -> Contestant:
-    return Contestant(US, lambda ranks: [str(program), "bench", "-n", str(ranks)])
+    def runs(case: Case) -> Case | None:
+        return case if case.mode in _MPIBENCH_MODES and not case.via else None
+
+    return Contestant(US, lambda ranks: [str(program), "bench", "-n", str(ranks)], runs=runs)
 
 
-def mpich(prefix: Path) -> Contestant:
+def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
+    """The same launch of the same binary, with the choice of transport left to `nearwire mpi`."""
+    chosen = ("OMPI_MCA_pml", "OMPI_MCA_btl")
+    kept = {name: value for name, value in mpi.environment.items() if not name.startswith(chosen)}
+    return Contestant(
+        US,
+        lambda ranks: [str(program), "mpi", "--via", via, "--", *mpi.launcher(ranks)],
+        kept | {"NEARWIRE_STATS": "1"},
+        lambda case: case if case.via == via else None,
+    )
+
+
+def mpich(prefix: Path, no_yield: Path) -> Contestant:
     def launcher(ranks: int) -> list[str]:
-        start = [
-            f"{prefix}/bin/mpiexec",
-            "-launcher",
-            "fork",
-            "-hosts",
-            "127.0.0.1",
-            "-n",
-            str(ranks),
-        ]
-        return [*start, *_bound(ranks), f"{prefix}/bin/mpibench"]
+        start = [f"{prefix}/bin/mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1"]
+        spin = ["-genv", "LD_PRELOAD", str(no_yield)] if _bound(ranks) else []
+        return [*start, *spin, "-n", str(ranks), *_bound(ranks), f"{prefix}/bin/mpibench"]
 
     return Contestant("mpich", launcher, {"MPIR_CVAR_CH4_CMA_ENABLE": "1", "UCX_TLS": "self,sm"})
 

@@ -19,26 +19,34 @@ _MPICH = "mpich=5.0"
 _CUDA = ["cuda-version=13", "cuda-cudart", "cuda-cudart-dev", "cuda-driver-dev"]
 
 
-def nearwire() -> Path:
-    print("building nearwire", file=sys.stderr)
-    check(
-        "cargo",
-        "build",
-        "--release",
-        "-p",
-        "nearwire-cli",
-        "--manifest-path",
-        ROOT / "Cargo.toml",
-        "--target-dir",
-        TARGET,
-    )
-    return TARGET / "release/nearwire"
+def nearwire(*plug_ins: str) -> Path:
+    """Builds the command, and beside it these packages."""
+    return _cargo(ROOT, "nearwire-cli", *plug_ins) / "nearwire"
+
+
+def scale() -> Path:
+    return _cargo(ROOT, "nearwire-scale") / "nearwire-scale"
+
+
+def _cargo(workspace: Path, *packages: str) -> Path:
+    print(f"building {', '.join(packages)}", file=sys.stderr)
+    places = [f"--manifest-path={workspace}/Cargo.toml", f"--target-dir={TARGET}"]
+    check("cargo", "build", "--release", *places, *(f"--package={name}" for name in packages))
+    return TARGET / "release"
 
 
 def floor() -> Path:
+    return _cc("floor.c", "floor")
+
+
+def no_yield() -> Path:
+    return _cc("noyield.c", "noyield.so", "-shared", "-fPIC")
+
+
+def _cc(source: str, name: str, *flags: str) -> Path:
     PEERS.mkdir(parents=True, exist_ok=True)
-    check("cc", "-O2", BENCHES / "floor.c", "-o", PEERS / "floor")
-    return PEERS / "floor"
+    check("cc", "-O2", *flags, BENCHES / source, "-o", PEERS / name)
+    return PEERS / name
 
 
 def mpich() -> Path:

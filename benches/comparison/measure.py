@@ -10,8 +10,11 @@ from pathlib import Path
 
 from . import parse, process
 from .contestants import Contestant
-from .results import FLOOR, Cell, Result
-from .rows import Case
+from .results import FLOOR, US, Cell, Result
+from .rows import SCALE_LAUNCHES, Case
+
+# In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
+_FEWEST_ROUNDS = 18
 
 
 class OutOfTime(Exception):
@@ -29,9 +32,10 @@ class Race:
     ends_at: float = math.inf
     save: Callable[[], None] = lambda: None
     notes: list[str] = field(default_factory=list)
+    scale: Path | None = None
 
     def run(self, repetitions: int) -> None:
-        # Heap rows go with the host rows of their mode, since the peers run both as one.
+        # Heap rows and routes go with the plain rows of their mode: the peers run them as one.
         heats: dict[Case, list[Result]] = defaultdict(list)
         for result in self.results:
             case = result.row.case
@@ -39,12 +43,31 @@ class Race:
 
         for repetition in range(repetitions):
             progress = f"[{repetition + 1}/{repetitions}]"
+            self._run_scale(progress)
             self._run_floor(progress)
             for heat in heats.values():
                 # A different one goes first each time.
                 for turn in range(len(self.contestants)):
                     contestant = self.contestants[(turn + repetition) % len(self.contestants)]
                     self._run_heat(progress, contestant, heat)
+
+    def _run_scale(self, progress: str) -> None:
+        for arguments, modes in SCALE_LAUNCHES.items():
+            results = [result for result in self.results if result.row.case.mode in modes]
+            if not (self.scale and results):
+                continue
+            label = f"scale {arguments[0]}"
+            ended = self._launch(f"{progress} {label}", [str(self.scale), *arguments], {})
+            for result in results:
+                row, cell = result.row, result.cells.setdefault(US, Cell())
+                values = parse.values(ended.output, row.case)
+                if row.size not in values:
+                    cell.failure = result.growth.failure = _failure(ended)
+                    continue
+                cell.samples.append(values[row.size])
+                if row.base:
+                    result.growth.samples.append(values[row.size] / values[row.base])
+            self._finish(label, ended, complete=True)
 
     def _run_floor(self, progress: str) -> None:
         if not self.floor or not any(r.row.case.mode in ("lat", "work") for r in self.results):
@@ -58,9 +81,10 @@ class Race:
     def _run_heat(self, progress: str, contestant: Contestant, heat: list[Result]) -> None:
         cases: dict[Case, dict[int, list[Cell]]] = defaultdict(lambda: defaultdict(list))
         for result in heat:
-            cell = result.cells.setdefault(contestant.name, Cell())
-            if not cell.failure:
-                cases[contestant.stand_in(result.row.case)][result.row.size].append(cell)
+            if case := contestant.runs(result.row.case):
+                cell = result.cells.setdefault(contestant.name, Cell())
+                if not cell.failure:
+                    cases[case][result.row.size].append(cell)
 
         for case, cells in cases.items():
             label = f"{contestant.name} {case}"
@@ -108,6 +132,18 @@ def settle(ended: process.Ended, case: Case, sizes: Sequence[int]) -> dict[int, 
     wrong = parse.wrong_size(ended.errors)
     if wrong is not None and wrong in sizes:
         return settled | {wrong: "wrong data"}
-    failure = "hung" if ended.status is None else "failed"
+    if case.via and not _carried(ended, case.ranks, len(settled)):
+        # A rank that dies prints no counters, so its earlier times have no proof either.
+        return dict.fromkeys(sizes, "not carried" if ended.status == 0 else _failure(ended))
     # Sizes run in order, so the first one missing is to blame, unless nothing ran at all.
-    return settled | dict.fromkeys(missing[:1] if settled else missing, failure)
+    return settled | dict.fromkeys(missing[:1] if settled else missing, _failure(ended))
+
+
+def _carried(ended: process.Ended, ranks: int, sizes: int) -> bool:
+    """Whether every rank's counters show that the MPI sent its messages through nearwire."""
+    counts = parse.messages_sent(ended.errors)
+    return sum(count >= _FEWEST_ROUNDS * sizes for count in counts) >= ranks
+
+
+def _failure(ended: process.Ended) -> str:
+    return "hung" if ended.status is None else "failed"

@@ -7,7 +7,12 @@ from pathlib import Path
 from . import install, rows
 from .results import FLOOR, US
 
-_NAMES = {"host": [US, "openmpi", "ucx", "mpich", FLOOR], "gpu": [US, "openmpi", "ucx"]}
+_NAMES = {
+    "host": [US, "openmpi", "ucx", "mpich", FLOOR],
+    "mpi": [US, "openmpi", "mpich"],
+    "gpu": [US, "openmpi", "ucx"],
+}
+_NOT_PACKED = {"mpich"}
 
 
 def parse() -> argparse.Namespace:
@@ -16,13 +21,13 @@ def parse() -> argparse.Namespace:
         prog="benches/compare", description="Compares nearwire with its peers and the floors."
     )
     add = parser.add_argument
-    add("suite", choices=["host", "gpu", "pack"], help="pack: make the archive for --peers")
+    add("suite", choices=[*_NAMES, "pack"], help="pack: make the archive for --peers")
     add(
         "filters",
         nargs="*",
         default=[],
         metavar="FILTER",
-        help="rows, such as lat, host:bw, lat:4k or halo:n8",
+        help="rows, such as lat, host:bw, lat:4k, halo:n8, scale or btl",
     )
     add("--only", metavar="NAMES", help=f"contestants, out of {','.join(_NAMES['host'])}")
     add("--repetitions", "-r", type=int, default=5, metavar="N", help="default 5")
@@ -50,11 +55,11 @@ def parse() -> argparse.Namespace:
         if not getattr(options, name) > 0:
             parser.error(f"--{name} must be above zero")
     try:
-        options.rows = rows.select(rows.GPU if options.gpu else rows.HOST, options.filters)
+        options.rows = rows.select(rows.SUITES[options.suite], options.filters)
     except ValueError as error:
         parser.error(str(error))
 
-    known = [name for name in _NAMES[options.suite] if not (options.peers and name == "mpich")]
+    known = [name for name in _NAMES[options.suite] if not (options.peers and name in _NOT_PACKED)]
     wanted = options.only.split(",") if options.only else known
     if not set(wanted) <= set(known):
         parser.error(f"--only takes some of {','.join(known)} here, not {options.only!r}")

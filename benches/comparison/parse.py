@@ -14,7 +14,7 @@ def values(output: str, case: Case) -> dict[int, float]:
     """The values by size in a line such as `host lat (us): 8=0.150`, even if it was cut short."""
     # A peer's warnings may land in the middle of the line.
     _, _, rest = output.partition(f"{case.kind} {case.mode} ({case.unit}):")
-    return _pairs(rest)
+    return _pairs(re.split(r"^\w+ \w+ \(\S+\):", rest, flags=re.MULTILINE)[0])
 
 
 def floors(output: str, case: Case) -> dict[int, float]:
@@ -36,6 +36,11 @@ def wrong_size(errors: str) -> int | None:
     """The size in a complaint such as `WRONG DATA at 4096 bytes`."""
     found = re.search(r"wrong data at (\d+) bytes", errors, re.IGNORECASE)
     return int(found[1]) if found else None
+
+
+def messages_sent(errors: str) -> list[int]:
+    """The count in each line that NEARWIRE_STATS printed."""
+    return [int(count) for count in re.findall(r"nearwire: rank \d+ sent (\d+) messages", errors)]
 
 
 def _pairs(text: str) -> dict[int, float]:

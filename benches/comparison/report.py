@@ -4,36 +4,35 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from .results import Cell, Result
+from .results import FLOOR_FACTOR, FLOOR_MARGIN_US, US, Cell, Result
 from .rows import size_name
+
+_SCALE_MODES = {
+    "memory": ("shared memory per rank", "ranks"),
+    "pair": ("a pair's lat 8 B, the rest asleep", "ranks"),
+    "poll": ("an idle poll", "ranks"),
+    "waiting": ("CPU of a waiting rank", "ranks"),
+    "posted": ("a message among posted receives", "waiting"),
+    "unexpected": ("a message among unexpected ones", "waiting"),
+}
 
 
 def markdown(
     results: Sequence[Result], names: Sequence[str], machine: str, notes: Sequence[str]
 ) -> str:
-    header = ["case", "size", "unit", *names, "best peer", "ratio", "target", "verdict"]
-    table = [header, ["---"] * len(header)]
-    for result in results:
-        row = result.row
-        table.append(
-            [str(row.case), size_name(row.size), row.case.unit.replace("us", "µs")]
-            + [_cell(result.cells.get(name, Cell())) for name in names]
-            + [result.best_peer or "", f"{result.ratio:.2f}×" if result.ratio else ""]
-            + [f"{row.target:g}×", result.verdict]
-        )
+    scale = [result for result in results if result.row.case.kind == "scale"]
+    raced = [result for result in results if result.row.case.kind != "scale"]
     verdicts = Counter(result.verdict for result in results)
     lines = [
-        f"{machine}.",
+        f"{machine}. Medians, with the least and greatest sample.",
         "",
-        "Medians, with the least and greatest sample. The ratio is the best peer's time over ours.",
-        "",
-        *(f"| {' | '.join(cells)} |" for cells in table),
-        "",
+        *(_race_table(raced, names) if raced else []),
+        *(_scale_table(scale) if scale else []),
         "Rows: "
         + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
         + ".",
     ]
-    if any(result.row.case.kind not in ("host", "heap") for result in results):
+    if any(result.row.case.kind not in ("host", "heap") for result in raced):
         lines += [
             "",
             "Large ratios come from not making a shared GPU change process. "
@@ -42,6 +41,48 @@ def markdown(
     if notes:
         lines += ["", *(f"- {note}" for note in notes)]
     return "\n".join(lines) + "\n"
+
+
+def _race_table(results: Sequence[Result], names: Sequence[str]) -> list[str]:
+    names = [name for name in names if any(name in result.cells for result in results)]
+    rows = [
+        [str(result.row.case), size_name(result.row.size), _unit(result)]
+        + [_cell(result.cells.get(name, Cell())) for name in names]
+        + [result.best_peer or "", f"{result.ratio:.2f}×" if result.ratio else ""]
+        + [f"{result.row.target:g}×" if result.row.target else "", result.verdict]
+        for result in results
+    ]
+    return _table(
+        "The ratio is the best peer's time over ours. A row is also reached within "
+        f"{FLOOR_FACTOR - 1:.0%} or {FLOOR_MARGIN_US * 1000:g} ns of its floor.",
+        ["case", "size", "unit", *names, "best peer", "ratio", "target", "verdict"],
+        rows,
+    )
+
+
+def _scale_table(results: Sequence[Result]) -> list[str]:
+    rows = []
+    for result in results:
+        row = result.row
+        what, counted = _SCALE_MODES[row.case.mode]
+        most = f"≤ {row.target:g}{'×' if row.base else ' ' + _unit(result)}" if row.target else ""
+        ours, growth = _cell(result.cells.get(US, Cell())), _cell(result.growth)
+        size = f"{row.size:,} {counted}"
+        rows.append([what, size, _unit(result), ours, growth, most, result.verdict])
+    return _table(
+        "Growth is the value over that at the least size, in the same launch.",
+        ["scale", "size", "unit", US, "growth", "target", "verdict"],
+        rows,
+    )
+
+
+def _table(caption: str, header: list[str], rows: list[list[str]]) -> list[str]:
+    table = [header, ["---"] * len(header), *rows]
+    return [caption, "", *(f"| {' | '.join(cells)} |" for cells in table), ""]
+
+
+def _unit(result: Result) -> str:
+    return result.row.case.unit.replace("us", "µs")
 
 
 def as_json(results: Sequence[Result], machine: str, notes: Sequence[str]) -> str:
@@ -61,6 +102,7 @@ def as_json(results: Sequence[Result], machine: str, notes: Sequence[str]) -> st
             },
             "best_peer": result.best_peer,
             "ratio": result.ratio,
+            "growth": result.growth.median,
             "target": result.row.target,
             "verdict": result.verdict,
         }

@@ -29,10 +29,11 @@ class Cell:
 
 @dataclass
 class Result:
-    """All contestants on one row."""
+    """All contestants on one row. `growth` is ours over ours at its base, launch by launch."""
 
     row: Row
     cells: dict[str, Cell] = field(default_factory=dict)
+    growth: Cell = field(default_factory=Cell)
 
     def median(self, name: str) -> float | None:
         return self.cells.get(name, Cell()).median
@@ -58,6 +59,13 @@ class Result:
     def verdict(self) -> str:
         if self.cells.get(US, Cell()).failure:
             return "missed"
+        if self.row.target is None:
+            return "no target"
+        if self.row.case.kind == "scale":
+            value = self.growth.median if self.row.base else self.median(US)
+            if value is None:
+                return "not judged"
+            return "reached" if value <= self.row.target else "missed"
         ours, floor, ratio = self.time(US), self.time(FLOOR), self.ratio
         if ratio and ratio >= self.row.target:
             return "reached"

@@ -2,13 +2,16 @@
 
 import contextlib
 import io
+import tempfile
 import time
 import unittest
+from pathlib import Path
 
 from comparison.contestants import Contestant
-from comparison.measure import OutOfTime, Race
+from comparison.measure import OutOfTime, Race, settle
+from comparison.process import Ended
 from comparison.results import Cell, Result
-from comparison.rows import Case, Row
+from comparison.rows import SUITES, Case, Row, select
 
 
 def race(at_size_two: str, deadline: float = 60, budget: float = 600) -> list[Cell]:
@@ -37,3 +40,43 @@ class Failures(unittest.TestCase):
     def test_the_budget_ends_the_race(self) -> None:
         with self.assertRaises(OutOfTime):
             race("sleep 600", budget=0.2)
+
+
+class Routes(unittest.TestCase):
+    def settled(self, *sent: int, status: int = 0) -> dict[int, float | str]:
+        errors = "".join(f"nearwire: rank 0 sent {count} messages; received 0\n" for count in sent)
+        ended = Ended(status, "host lat (us): 8=0.200 16=0.300", errors)
+        return settle(ended, Case("host", "lat", via="btl"), [8, 16])
+
+    def test_times_count_once_every_rank_has_sent_through_nearwire(self) -> None:
+        self.assertEqual(self.settled(9000, 9000), {8: 0.2, 16: 0.3})
+
+    def test_an_idle_or_absent_plug_in_is_found_out(self) -> None:
+        for sent in [(), (9000,), (9000, 3)]:
+            self.assertEqual(self.settled(*sent), {8: "not carried", 16: "not carried"})
+        self.assertEqual(self.settled(status=1), {8: "failed", 16: "failed"})
+
+
+class Scale(unittest.TestCase):
+    def test_growth_is_judged_and_a_missing_line_fails(self) -> None:
+        results = [Result(row) for row in select(SUITES["host"], ["10000", "scale:256"])]
+        lines = """scale memory (KiB): 256=2049.0
+scale pair (us): 2=0.300 256=0.320
+scale posted (ns): 10=50.0 10000=101.0
+scale unexpected (ns): 10=60.0 10000=119.0"""
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            program = Path(folder, "scale")
+            program.write_text(f"#!/bin/sh\necho '{lines}'\n")
+            program.chmod(0o755)
+            Race(results, [], None, 60, scale=program).run(1)
+        self.assertEqual(
+            {result.row.case.mode: result.verdict for result in results},
+            {
+                "memory": "missed",
+                "pair": "reached",
+                "poll": "missed",
+                "waiting": "missed",
+                "posted": "missed",
+                "unexpected": "reached",
+            },
+        )

@@ -30,9 +30,9 @@ class Parsing(unittest.TestCase):
         self.assertEqual(parse.floors(FLOORS, Case("host", "bw")), {})
 
     def test_filters(self) -> None:
-        chosen = rows.select(rows.HOST, ["host:lat:4k", "n8"])
+        chosen = rows.select(rows.SUITES["host"], ["host:lat:4k", "n8"])
         self.assertEqual(
             [(row.case.mode, row.size) for row in chosen], [("lat", 4096), ("halo", 8)]
         )
         with self.assertRaisesRegex(ValueError, "no row matches 'device'"):
-            rows.select(rows.HOST, ["device"])
+            rows.select(rows.SUITES["host"], ["device"])
