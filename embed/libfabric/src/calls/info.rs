@@ -42,8 +42,10 @@ pub unsafe extern "C" fn getinfo(
     out: *mut *mut fi_info,
 ) -> c_int {
     status(guard(|| {
-        // A destination cannot be given by host name.
-        if !node.is_null() && flags & FI_SOURCE == 0 || api < version(1, 5) {
+        // Older callers have shorter error entries. Intel MPI's first query gives no version at all.
+        let is_too_old = (version(1, 0)..version(1, 5)).contains(&api);
+        let names_a_host = !node.is_null() && flags & FI_SOURCE == 0;
+        if is_too_old || names_a_host {
             return Err(FI_ENODATA);
         }
         // SAFETY: the contract.
