@@ -161,6 +161,8 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
 
 fn open(host: &Host) -> Result<Link, String> {
     let builder = Builder::new().known_as(host.name().rank as usize);
+    #[cfg(feature = "sim")]
+    let builder = crate::sim::equip(builder);
     let link = builder.open_link().map_err(|error| error.to_string())?;
     host.modex.publish(&link.address())?;
     Ok(link)

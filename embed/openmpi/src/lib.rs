@@ -22,4 +22,6 @@ mod rdma;
 mod registration;
 mod report;
 mod send;
+#[cfg(feature = "sim")]
+mod sim;
 mod state;

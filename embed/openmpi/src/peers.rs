@@ -18,8 +18,8 @@ use crate::send::label;
 use crate::state::{self, Btl};
 
 /// How long the launcher is given to end the job over a rank's death. It knows that rank's exit
-/// status or signal, which our own abort would hide.
-const LAUNCHER_FIRST: Duration = Duration::from_secs(1);
+/// status or signal, which our own abort would hide, and it may take two seconds over its killing.
+const LAUNCHER_FIRST: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Peer {
