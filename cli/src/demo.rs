@@ -53,9 +53,9 @@ impl Demo {
         {
             let fits = |len| kind != Kind::Gpu(Allocator::Managed) || len <= MOST_MANAGED;
             let sizes: Vec<_> = SIZES.into_iter().filter(|(len, _)| fits(*len)).collect();
-            let allocate = || Memory::new(kind, sizes[sizes.len() - 1].0, Some(&gpu));
+            let allocate = || Memory::new(kind, sizes[sizes.len() - 1].0, &endpoint, Some(&gpu));
             let mut buffers = [allocate()?, allocate()?];
-            let name = format!("{kind}{}", if kind == Kind::Host { "" } else { label });
+            let name = format!("{kind}{}", if kind.is_gpu() { label } else { "" });
             for &(len, size) in &sizes {
                 let (status, time) = exchange(&mut endpoint, &mut buffers, len)?;
                 let (rung, micros) = (status.rung(), time.as_secs_f64() * 1e6);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use nearwire::sim::SimDriver;
-use nearwire::{Builder, RawBuffer};
+use nearwire::{Builder, Endpoint, RawBuffer};
 use nearwire_ipc::app::{self, Allocator, App};
 
 const PAGE: usize = 4096;
@@ -17,6 +17,8 @@ const PAGE: usize = 4096;
 pub enum Kind {
     /// The program's own heap.
     Host,
+    /// The library's shared heap.
+    Heap,
     /// A GPU driver.
     Gpu(Allocator),
 }
@@ -24,7 +26,12 @@ pub enum Kind {
 impl Kind {
     /// Every kind.
     pub fn all() -> impl Iterator<Item = Self> {
-        std::iter::once(Self::Host).chain(Allocator::ALL.map(Self::Gpu))
+        [Self::Host, Self::Heap].into_iter().chain(Allocator::ALL.map(Self::Gpu))
+    }
+
+    /// Whether it comes from a GPU driver.
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Self::Gpu(_))
     }
 
     /// The kind with this name.
@@ -40,6 +47,7 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host => f.pad("host"),
+            Self::Heap => f.pad("heap"),
             Self::Gpu(allocator) => allocator.fmt(f),
         }
     }
@@ -82,9 +90,22 @@ impl Memory {
         Self { address: (bytes.as_mut_ptr() as u64).next_multiple_of(PAGE as u64), len, gpu: None }
     }
 
-    /// Allocates `len` bytes of any kind. Only host memory needs no `gpu`.
-    pub fn new(kind: Kind, len: usize, gpu: Option<&Arc<dyn App>>) -> Result<Self> {
-        let Kind::Gpu(allocator) = kind else { return Ok(Self::host(len)) };
+    /// Allocates `len` bytes of any kind. Only a GPU kind needs `gpu`.
+    pub fn new(
+        kind: Kind,
+        len: usize,
+        endpoint: &Endpoint,
+        gpu: Option<&Arc<dyn App>>,
+    ) -> Result<Self> {
+        let allocator = match kind {
+            Kind::Host => return Ok(Self::host(len)),
+            Kind::Heap => {
+                let bytes = Box::leak(Box::new(endpoint.alloc::<u8>(len)?));
+                bytes.fill(1);
+                return Ok(Self { address: bytes.as_mut_ptr() as u64, len, gpu: None });
+            }
+            Kind::Gpu(allocator) => allocator,
+        };
         let gpu = Arc::clone(gpu.context("there is no GPU")?);
         let address = gpu.alloc(allocator, len as u64);
         let address = address.with_context(|| format!("cannot allocate {kind} memory"))?;

@@ -20,6 +20,7 @@ fn the_demo_shows_each_kind_on_its_rung_and_says_what_is_simulated() {
     for (start, reason) in [
         ("host 8 B inline", "the highest rung"),
         ("host 4 KiB staged", "inline: too large"),
+        ("heap 1 MiB shared-heap", "too large"),
         ("device (simulated) 8 B gpu-ipc", "the highest rung"),
         ("vmm (simulated) 16 MiB gpu-ipc", "the highest rung"),
         ("managed (simulated) 4 KiB staged", "gpu-ipc: not exportable"),
@@ -38,6 +39,7 @@ fn every_mode_prints_the_line_of_the_yardstick() {
     for (arguments, start) in [
         ("host lat", "host lat (us):"),
         ("host work", "host work (us):"),
+        ("heap work", "heap work (us):"),
         ("host bw", "host bw (MB/s):"),
         ("-n 3 host halo", "host halo (us):"),
         ("--simulate device bw", "device bw (MB/s):"),

@@ -36,7 +36,7 @@ pub struct Bench {
     simulate: bool,
     #[arg(long, hide = true)]
     as_rank: bool,
-    /// host, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
+    /// host, heap, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
     #[arg(value_parser = Kind::parse)]
     kind: Kind,
     /// The pattern of traffic
@@ -72,7 +72,7 @@ impl Bench {
         if self.ranks < 2 || (self.ranks > 2 && self.mode != Mode::Halo) {
             bail!("halo takes two ranks or more, and the other modes two, not {}", self.ranks);
         }
-        if self.stage_by_hand && (self.kind == Kind::Host || self.mode == Mode::Bw) {
+        if self.stage_by_hand && (!self.kind.is_gpu() || self.mode == Mode::Bw) {
             bail!("--stage-by-hand is for GPU kinds, in the modes lat, work and halo");
         }
         // A bad setting is then reported once, and not by every rank.
@@ -87,7 +87,7 @@ impl Bench {
 
     fn measure(&self) -> Result<()> {
         let (builder, gpu) = match (self.kind, self.simulate) {
-            (Kind::Host, _) => (Endpoint::builder(), None),
+            (Kind::Host | Kind::Heap, _) => (Endpoint::builder(), None),
             (_, false) => (Endpoint::builder(), Some(real_gpu()?)),
             (_, true) => {
                 let (builder, gpu) = simulated_gpu();
@@ -95,7 +95,7 @@ impl Bench {
             }
         };
         let mut endpoint = builder.launch().open()?;
-        let allocate = || Memory::new(self.kind, self.capacity(), gpu.as_ref());
+        let allocate = || Memory::new(self.kind, self.capacity(), &endpoint, gpu.as_ref());
         let mut buffers = [allocate()?, allocate()?];
         let (prints, mut out, mut rows) = (endpoint.rank() == 0, std::io::stdout(), Vec::new());
         let (unit, digits) = if self.mode == Mode::Bw { ("MB/s", 1) } else { ("us", 3) };
