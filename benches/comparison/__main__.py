@@ -88,16 +88,21 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
         prefix = packed or (install.open_mpi_for_gpu() if chosen.gpu else install.open_mpi())
         return (contestants.ucx if name == "ucx" else contestants.open_mpi)(prefix, chosen.gpu)
 
-    runners = []
-    if US in names:
+    @functools.cache
+    def command() -> Path:
         plug_ins = [_PLUG_INS[via] for via in routes]
-        program = (chosen.nearwire or install.nearwire(*plug_ins)).resolve()
+        program: Path = (chosen.nearwire or install.nearwire(*plug_ins)).resolve()
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")
-        runners.append(contestants.nearwire(program))
-        for via in routes:
-            mpi = peer("openmpi" if chosen.gpu else _HOSTS[via])
-            runners.append(contestants.inside(mpi, program, via))
+        return program
+
+    runners = [contestants.nearwire(command())] if US in names else []
+    for via in routes:
+        mpi = peer("openmpi" if chosen.gpu else _HOSTS[via])
+        runners.append(contestants.inside(mpi, command(), via))
+    if any(case.mode == "touch" for case in cases) and not packed:
+        for name in sorted(names & {US, "iceoryx2"}):
+            runners.append(contestants.touchbench(name, install.touchbench(), command()))
     if chosen.suite == "mpi":
         # Each route is up against the shared memory of the MPI that it runs in.
         return runners + [

@@ -52,6 +52,18 @@ def nearwire(program: Path) -> Contestant:
     return Contestant(US, lambda ranks: [str(program), "bench", "-n", str(ranks)], runs=runs)
 
 
+def touchbench(name: str, program: Path, nearwire: Path) -> Contestant:
+    """nearwire or iceoryx2 in the mode `touch`. The memory of iceoryx2 is always its own."""
+
+    def runs(case: Case) -> Case | None:
+        if case.mode != "touch":
+            return None
+        return case if name == US else replace(case, kind="host")
+
+    start = [str(nearwire), "run", "-n"]
+    return Contestant(name, lambda ranks: [*start, str(ranks), str(program), name], runs=runs)
+
+
 def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
     """The same launch of the same binary, with the choice of transport left to `nearwire mpi`."""
     chosen = ("OMPI_MCA_pml", "OMPI_MCA_btl")

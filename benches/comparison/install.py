@@ -28,6 +28,10 @@ def scale() -> Path:
     return _cargo(ROOT, "nearwire-scale") / "nearwire-scale"
 
 
+def touchbench() -> Path:
+    return _cargo(BENCHES / "iceoryx2", "touchbench") / "touchbench"
+
+
 def _cargo(workspace: Path, *packages: str) -> Path:
     print(f"building {', '.join(packages)}", file=sys.stderr)
     places = [f"--manifest-path={workspace}/Cargo.toml", f"--target-dir={TARGET}"]

@@ -8,11 +8,11 @@ from . import install, rows
 from .results import FLOOR, US
 
 _NAMES = {
-    "host": [US, "openmpi", "ucx", "mpich", FLOOR],
+    "host": [US, "openmpi", "ucx", "mpich", "iceoryx2", FLOOR],
     "mpi": [US, "openmpi", "mpich"],
     "gpu": [US, "openmpi", "ucx"],
 }
-_NOT_PACKED = {"mpich"}
+_NOT_PACKED = {"mpich", "iceoryx2"}
 
 
 def parse() -> argparse.Namespace:

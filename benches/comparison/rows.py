@@ -94,7 +94,11 @@ _HOST = _rows(
         | {8: 1.4, 4 * KIB: 1.25, 64 * KIB: 1.15, MIB: 1.45, 16 * MIB: 1.5},
         Case("host", "bw"): _POWERS | {8: 3, MIB: 1.5},
         Case("host", "work"): {MIB: 1.35},
+        Case("heap", "lat"): {64 * KIB: 3, MIB: 3},
+        Case("heap", "work"): {MIB: 2.2},
         Case("host", "halo", 8): {8: 1},
+        Case("host", "touch"): _TOUCHED,
+        Case("heap", "touch"): {size: None for size in _TOUCHED if size >= 64 * KIB},
     }
 )
 
