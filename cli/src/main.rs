@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod launch;
 mod memory;
+mod mpi;
 
 use std::process::ExitCode;
 
@@ -21,6 +22,8 @@ struct Cli {
 enum Command {
     /// Start N ranks of a command on this machine
     Run(launch::Job),
+    /// Run an MPI job over nearwire
+    Mpi(mpi::Mpi),
     /// Exchange checked messages of every kind of buffer, and show how each travelled
     Demo(demo::Demo),
     /// Time one kind of buffer in one pattern of traffic
@@ -32,6 +35,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(job) => job.run().map(ExitCode::from),
+        Command::Mpi(mpi) => mpi.main(),
         Command::Demo(demo) => demo.main(),
         Command::Bench(bench) => bench.main(),
         Command::Supervise(arguments) => launch::supervise(&arguments),

@@ -1,0 +1,72 @@
+"""Runs other projects' MPI tests over nearwire, and installs the MPIs that they need."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import install
+from cases import every_case, quick_cases
+from jobs import Failure, Jobs, Skip
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="scripts/test-mpi", description=__doc__)
+    parser.add_argument(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help="`quick` for the part that scripts/test runs; otherwise words of a case's name "
+        "joined by colons, such as lammps, mpich:n3 or openmpi5:btl:rma",
+    )
+    parser.add_argument("--list", action="store_true", help="name the cases, and run nothing")
+    parser.add_argument("--dev", action="store_true", help="use the dev build, as `quick` does")
+    parser.add_argument("--seconds", type=int, default=900, help="the limit of each job")
+    options = parser.parse_args()
+
+    quick = "quick" in options.filters
+    filters = [set(it.split(":")) for it in options.filters if it != "quick"]
+    cases = quick_cases() if quick else every_case()
+    for words in filters:
+        if not any(words <= set(name.split(":")) for name in cases):
+            parser.error(f"no case has {' and '.join(sorted(words))}; --list names them")
+    options.dev |= quick
+    options.cases = {
+        name: case
+        for name, case in cases.items()
+        if not filters or any(words <= set(name.split(":")) for words in filters)
+    }
+    return options
+
+
+def main():
+    options = parse()
+    if options.list:
+        print(*options.cases, sep="\n")
+        return 0
+
+    built = install.nearwire(options.dev)
+    failed, skipped = [], []
+    for name, case in options.cases.items():
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory(prefix="nw-") as folder:
+            try:
+                verdict, detail = "ok", case(Jobs(built, Path(folder), options.seconds))
+            except Skip as why:
+                verdict, detail = "SKIPPED", why
+                skipped.append(name)
+            except Failure as why:
+                verdict, detail = "FAILED", why
+                failed.append(name)
+        print(f"{verdict} {name} ({time.monotonic() - start:.0f} s) {detail or ''}", flush=True)
+
+    passed = len(options.cases) - len(failed) - len(skipped)
+    print(f"{passed} passed, {len(skipped)} skipped, {len(failed)} failed", *failed, sep="\n  ")
+    return 1 if failed else 0
+
+
+try:
+    sys.exit(main())
+except install.SetupError as error:
+    sys.exit(f"scripts/test-mpi: {error}")

@@ -1,0 +1,91 @@
+"""Other projects' tests and programs. Each returns a few words on what it saw."""
+
+import re
+from pathlib import Path
+
+import install
+import mpis
+from jobs import Skip
+
+_RANK = Path(__file__).with_name("mpi4py_rank.py")
+_BTL_SCRIPTS = install.ROOT / "embed/openmpi/scripts"
+
+
+def mpi4py(name, route, ranks, patterns, jobs):
+    """A test that fails is let off if it also fails without nearwire."""
+    mpi, running = mpis.get(name), jobs.folder / "running"
+    program = [mpi.python, "-B", _RANK, install.mpi4py_tests()]
+    let_off = []
+    while True:
+        ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off)
+        if ended.status == 0 or not running.exists():
+            break
+        test = running.read_text()
+        running.unlink()
+        stock = jobs.stock(mpi, ranks, *program, test)
+        fails_too = stock.status != 0 and running.exists()
+        ended.expect(
+            fails_too, f"{test} ended with status {ended.status}, but not on the stock MPI"
+        )
+        running.unlink()
+        let_off.append(f"-{test}")
+
+    passed = re.search(r"([1-9]\d*) tests passed", ended.succeeded().stdout)
+    ended.expect(passed, "no test ran")
+    # Each test starts with a barrier.
+    carried = ended.carried(ranks, int(passed[1]))
+    others = "".join(f"; {it[1:]} fails on the stock MPI too" for it in let_off)
+    return f"{passed[0]}, {carried}{others}"
+
+
+def netpipe(name, route, longest, jobs):
+    mpi = mpis.get(name)
+    program = install.debian("/usr/bin/NPopenmpi", "netpipe-openmpi")
+    options = ["-i", "-n", 20, "-u", longest]
+    ended = jobs.over_nearwire(mpi, route, 2, *mpi.in_place_of_its_own(), program, *options)
+    carried = ended.carried(2, 500)
+    sizes = re.findall(r"(\d+) bytes +\d+ times -->  Integrity check (\w+)", ended.warnings())
+    ended.expect(sizes and all(verdict == "passed" for _, verdict in sizes), "wrong data")
+    ended.expect(int(sizes[-1][0]) > longest // 2, "it stopped early")
+    return f"{len(sizes)} sizes, {carried}"
+
+
+def imb(name, ranks, jobs):
+    mpi, program = mpis.get(name), mpis.get("intel").python.with_name("IMB-MPI1")
+    options = ["-npmin", ranks, "-iter", 20, "-time", 2, "-msglog", "0:22"]
+    ended = jobs.over_nearwire(mpi, "ofi", ranks, *mpi.in_place_of_its_own(), program, *options)
+    carried = ended.carried(ranks, 1000)
+    ended.expect("All processes entering MPI_Finalize" in ended.stdout, "it stopped early")
+    return f"{ended.stdout.count('# Benchmarking')} benchmarks, {carried}"
+
+
+def lammps(name, route, jobs):
+    mpi = mpis.get(name)
+    melt = install.debian("/usr/share/lammps/examples/melt/in.melt", "lammps-examples")
+    program = [*mpi.in_place_of_its_own(), install.debian("/usr/bin/lmp", "lammps"), "-in", melt]
+
+    def thermodynamics(ended):
+        table = re.search(r"^ *Step .*?^ *250 .*?$", ended.succeeded().stdout, re.M | re.S)
+        ended.expect(table and "on 4 procs for 250 steps" in ended.stdout, "it stopped early")
+        return table[0]
+
+    ended = jobs.over_nearwire(mpi, route, 4, *program)
+    carried, stock = ended.carried(4, 1000), thermodynamics(jobs.stock(mpi, 4, *program))
+    ended.expect(thermodynamics(ended) == stock, f"the stock MPI gives\n{stock}")
+    return f"the stock result, {carried}"
+
+
+def two_hosts(name, jobs):
+    install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
+    install.debian("/bin/ip", "iproute2")
+    prefix = Path(mpis.get(name).launcher[0]).parents[1]
+    ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.built / "libnearwire_btl.so", prefix)
+    if ended.status == 77:
+        raise Skip(ended.stderr.strip())
+    return ended.succeeded().stdout.strip()
+
+
+def layouts(version, jobs):
+    install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
+    ended = jobs.run(_BTL_SCRIPTS / "check-layouts", version, CARGO_TARGET_DIR=str(install.TARGET))
+    return ended.succeeded().stdout.strip()
