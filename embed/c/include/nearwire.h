@@ -1,0 +1,570 @@
+// nearwire moves any host or GPU buffer between processes on one Linux machine.
+//
+// - A call returns NW_OK or more if it worked, and a negative NW_ERROR_* if it failed.
+//   nw_last_error() then has the message.
+// - A pointer may be null only where that is said. `options` and `status` always may.
+// - One thread at a time may use an endpoint or a link.
+// - A buffer is the library's until its operation has been seen to end.
+// - Times are in nanoseconds. Fields named `reserved` are written as zero.
+//
+// cbindgen generates this file from embed/c/src.
+
+#ifndef NEARWIRE_H
+#define NEARWIRE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Every option at its default: `nw_options options = NW_OPTIONS_INIT;`
+#define NW_OPTIONS_INIT {sizeof(nw_options), 0, 0, 0, 0, 0, NULL, NULL}
+
+// In no job, and with the settings of the environment: `nw_config config = NW_CONFIG_INIT;`
+#define NW_CONFIG_INIT {sizeof(nw_config), 0, NULL, 0, 0, NULL}
+
+// The call has done its work.
+#define NW_OK 0
+
+// The operation has started, and nw_poll() will give its end.
+#define NW_PENDING 1
+
+// There was nothing to give, or no room. Nothing has happened.
+#define NW_AGAIN 2
+
+// An argument, a setting or a variable makes no sense.
+#define NW_ERROR_INVALID -1
+
+// A stated limit was reached.
+#define NW_ERROR_LIMIT -2
+
+// Another endpoint has this rank of this job.
+#define NW_ERROR_RANK_TAKEN -3
+
+// The other side has another size of job, user, machine or version.
+#define NW_ERROR_INCOMPATIBLE -4
+
+// The time ran out. No message was lost.
+#define NW_ERROR_TIMED_OUT -5
+
+// The caller cancelled it. No message was lost.
+#define NW_ERROR_CANCELLED -6
+
+// The receive buffer was too short, and has what fits. The status has the true length.
+#define NW_ERROR_TRUNCATED -7
+
+// The peer exited, closed its endpoint, or was cut off.
+#define NW_ERROR_PEER_LOST -8
+
+// The peer took its buffer back while it was being read or written.
+#define NW_ERROR_WITHDRAWN -9
+
+// A buffer is null, runs past its allocation, or is not the kind of memory that was stated.
+#define NW_ERROR_BAD_BUFFER -10
+
+// The GPU driver failed, and no rung was left.
+#define NW_ERROR_DRIVER -11
+
+// A system call failed, or memory ran out.
+#define NW_ERROR_SYSTEM -12
+
+// The handle was made before a fork, and this is the child.
+#define NW_ERROR_FORKED -13
+
+// A bug in the library. The handle can only be closed.
+#define NW_ERROR_INTERNAL -14
+
+// In nw_config.flags: join the ranks that this process's launcher started on this machine.
+#define NW_LAUNCH 1
+
+// As the peer of a receive or a probe: any.
+#define NW_ANY_PEER -1
+
+// As nw_options.ignore: any tag.
+#define NW_ANY_TAG 18446744073709551615ull
+
+// As a timeout: none. So is any negative one.
+#define NW_FOREVER -1
+
+// The buffer is host memory, which saves asking the GPU driver.
+#define NW_HOST 1
+
+// A GPU driver allocated the buffer. A freed pointer is then an error, and not a crash.
+#define NW_GPU 2
+
+// The operation starts after the work that is now queued on nw_options.stream.
+#define NW_AFTER_STREAM 4
+
+// The send completes only once a receive has taken the message.
+#define NW_SYNCHRONOUS 8
+
+// Peers may put into the exposed buffer, as well as get from it.
+#define NW_WRITABLE 16
+
+// No rung: nothing was carried. Given to nw_get_counts(), all rungs.
+#define NW_RUNG_NONE 0
+
+// In the lane itself.
+#define NW_RUNG_INLINE 1
+
+// One copy, between two buffers of one process.
+#define NW_RUNG_LOCAL 2
+
+// One copy in user space, to or from memory that nw_alloc() gave.
+#define NW_RUNG_SHARED_HEAP 3
+
+// One copy by the kernel.
+#define NW_RUNG_KERNEL_COPY 4
+
+// One device copy, through a handle to one of the two buffers.
+#define NW_RUNG_GPU_IPC 5
+
+// Two device copies, through a device buffer of the library.
+#define NW_RUNG_GPU_BOUNCE 6
+
+// Two copies, through shared host buffers. It serves everything, always.
+#define NW_RUNG_STAGED 7
+
+// The most bytes in one record.
+#define NW_MAX_RECORD 65536
+
+// A record has come from `peer`, with the label `context`.
+#define NW_EVENT_RECORD 1
+
+// A put or a get has finished with the caller's buffer.
+#define NW_EVENT_TRANSFERRED 2
+
+// A flush has ended. `code` is the first failure among the puts that had not yet landed.
+#define NW_EVENT_FLUSHED 3
+
+// A buffer that was withdrawn is the caller's again.
+#define NW_EVENT_WITHDRAWN 4
+
+// `peer`, which is outside the job, has connected, whichever side began it.
+#define NW_EVENT_CONNECTED 5
+
+// `peer` has exited, closed or been cut off. All of its records came before this.
+#define NW_EVENT_LOST 6
+
+// The most bytes in a key. That of a host buffer is far shorter.
+#define NW_MAX_KEY 1024
+
+// Sends and receives tagged messages, by MPI's point-to-point rules.
+typedef struct nw_endpoint nw_endpoint;
+
+// Records, put and get, for embedders who do their own matching. Its peers must be links too.
+typedef struct nw_link nw_link;
+
+// Owns memory that the library has allocated. It may outlive its endpoint or link.
+typedef struct nw_memory nw_memory;
+
+// How to open an endpoint or a link. Zero is the default of every field but `size`.
+typedef struct nw_config {
+    // sizeof(nw_config).
+    uint32_t size;
+    // NW_LAUNCH, or zero.
+    uint32_t flags;
+    // The name of a job to join, in UTF-8, or null.
+    const char *job;
+    // Its number in `job`. With no job, the rank that NEARWIRE_STATS prints.
+    uint32_t rank;
+    // The number of ranks in `job`.
+    uint32_t ranks;
+    // Null, or strings such as "eager_limit=4k" and then a null. They win over the environment.
+    const char *const *settings;
+} nw_config;
+
+// What another process needs to connect. Pass its bytes on in any way.
+typedef struct nw_address {
+    // They are opaque.
+    uint8_t bytes[64];
+} nw_address;
+
+// A message that a probe has claimed. It may be copied, and needs no freeing.
+typedef struct nw_claim {
+    // Not to be read or changed.
+    uint64_t opaque[16];
+} nw_claim;
+
+// The options of one operation, which reads those that apply to it, during the call. Zero is the
+// default of every field but `size`.
+typedef struct nw_options {
+    // sizeof(nw_options).
+    uint32_t size;
+    // Any of NW_HOST or NW_GPU, NW_AFTER_STREAM, NW_SYNCHRONOUS and NW_WRITABLE.
+    uint32_t flags;
+    // The matching space. No wildcard reaches from one to another.
+    uint32_t space;
+    // Bits that ride along with a send, to the receiver's status.
+    uint32_t data;
+    // The bits of the tag that a receive or a probe does not compare.
+    uint64_t ignore;
+    // If above zero, a send, a receive or a probe gives up after this time.
+    int64_t timeout_ns;
+    // With NW_AFTER_STREAM, a CUstream or hipStream_t. Null is the default stream.
+    void *stream;
+    // If not null, a receive takes this message, whatever its peer, tag and space say.
+    const struct nw_claim *claim;
+} nw_options;
+
+// A message that was sent, received or found. After a failure it has what is known, if anything.
+typedef struct nw_status {
+    // The other end, or NW_ANY_PEER if none is known.
+    int64_t peer;
+    // Its tag.
+    uint64_t tag;
+    // Its length in bytes, as it was sent.
+    size_t len;
+    // The sender's nw_options.data.
+    uint32_t data;
+    // The NW_RUNG_* that carried it.
+    int rung;
+    // For later releases.
+    uint64_t reserved[2];
+} nw_status;
+
+// The end of an operation that was NW_PENDING. Its buffer is the caller's again.
+typedef struct nw_completion {
+    // What the call was given.
+    uint64_t context;
+    // NW_OK, or the operation's error.
+    int code;
+    // For later releases.
+    uint32_t reserved;
+    // Its message.
+    struct nw_status status;
+} nw_completion;
+
+// What a link has found. Skip a kind that you do not know.
+typedef struct nw_event {
+    // One of NW_EVENT_*.
+    int kind;
+    // NW_OK, or what went wrong.
+    int code;
+    // The peer of a record, a connection or a failure; otherwise NW_ANY_PEER.
+    int64_t peer;
+    // What the call was given, or a record's label.
+    uint64_t context;
+    // A record's bytes, in shared memory. They last, across sends too, until the link's next
+    // poll, release, arm, disconnect or close.
+    const void *payload;
+    // How many those are.
+    size_t len;
+    // The NW_RUNG_* that carried a put or a get.
+    int rung;
+    // For later releases.
+    uint32_t reserved[5];
+} nw_event;
+
+// What peers need to reach an exposed buffer.
+typedef struct nw_key {
+    // How many of the bytes count. Only those need be sent.
+    size_t len;
+    // They are opaque.
+    uint8_t bytes[NW_MAX_KEY];
+} nw_key;
+
+// A put or a get, for nw_link_cancel(). It may be copied, and needs no freeing.
+typedef struct nw_transfer {
+    // Not to be read or changed.
+    uint64_t opaque[4];
+} nw_transfer;
+
+// What one rung has done, or all of them.
+typedef struct nw_counts {
+    // Messages sent.
+    uint64_t sent;
+    // Messages received.
+    uint64_t received;
+    // How often the system or the driver would not allow it.
+    uint64_t refused;
+    // For later releases.
+    uint64_t reserved[5];
+} nw_counts;
+
+// A rung that was not allowed. The message went by a lower one.
+typedef struct nw_refusal {
+    // The NW_RUNG_*.
+    int rung;
+    // What `call` returned.
+    uint32_t code;
+    // The peer that it was refused for, or NW_ANY_PEER if it was for all.
+    int64_t peer;
+    // How often it has happened.
+    uint64_t count;
+    // For later releases.
+    uint64_t reserved[2];
+    // The driver call or system call that failed, or "" if none did.
+    char call[64];
+    // Why, cut short if need be.
+    char message[512];
+} nw_refusal;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of the last failure that this thread was given, by a call or in a completion or an
+// event. It stays until the next one, and is empty before the first.
+const char *nw_last_error(void);
+
+// The library's version, such as "0.1.0".
+const char *nw_version(void);
+
+// The name of a rung in settings and messages, such as "kernel-copy". "none" for any other number.
+const char *nw_rung_name(int rung);
+
+// Joins the ranks that `nearwire run`, mpirun, mpiexec, srun or torchrun started on this machine.
+int nw_join(struct nw_endpoint **endpoint);
+
+// Opens an endpoint; in a job, once every rank is connected. `config` may be null.
+int nw_open(const struct nw_config *config, struct nw_endpoint **endpoint);
+
+// Withdraws pending operations and frees the endpoint. Completed sends can still be received.
+int nw_close(struct nw_endpoint *endpoint);
+
+// Returns its number in its job, which is also the peer that reaches itself.
+int nw_rank(struct nw_endpoint *endpoint);
+
+// Returns the number of ranks in its job; 1 if it is in none.
+int nw_size(struct nw_endpoint *endpoint);
+
+// Gives what another endpoint needs to connect to this one.
+int nw_get_address(struct nw_endpoint *endpoint, struct nw_address *address);
+
+// Connects, unless that is done already, and gives the peer's number. The other side need not be
+// in the library, and need not connect in turn to receive or to answer.
+int nw_connect(struct nw_endpoint *endpoint, const struct nw_address *address, int64_t *peer);
+
+// Ends a connection. Pending operations with that peer fail on both sides.
+int nw_disconnect(struct nw_endpoint *endpoint, int64_t peer);
+
+// Returns how many peers are connected, itself aside, and writes the first `capacity` of them.
+// `peers` may be null if that is zero.
+int nw_peers(struct nw_endpoint *endpoint, int64_t *peers, size_t capacity);
+
+// Waits until every rank of the job has called this. After NW_ERROR_TIMED_OUT, the next call goes
+// on with the same barrier.
+int nw_barrier(struct nw_endpoint *endpoint, int64_t timeout_ns);
+
+// Moves pending operations on, without waiting and without taking a completion.
+int nw_progress(struct nw_endpoint *endpoint);
+
+// Returns a file descriptor for poll() and its like. It stays the endpoint's. See nw_arm().
+int nw_descriptor(struct nw_endpoint *endpoint);
+
+// Has the descriptor become readable when a call could make progress. Call it last before each
+// wait. Gives the longest that the wait may be: zero if there is work already, or NW_FOREVER.
+int nw_arm(struct nw_endpoint *endpoint, int64_t *timeout_ns);
+
+// Sends `len` bytes of any memory, and returns once the receiver can get them without this
+// process: at once for a short host message, and otherwise when a receive has taken it.
+int nw_send(struct nw_endpoint *endpoint,
+            const void *buffer,
+            size_t len,
+            int64_t peer,
+            uint64_t tag,
+            const struct nw_options *options,
+            struct nw_status *status);
+
+// Receives a message of at most `len` bytes into any memory.
+int nw_recv(struct nw_endpoint *endpoint,
+            void *buffer,
+            size_t len,
+            int64_t peer,
+            uint64_t tag,
+            const struct nw_options *options,
+            struct nw_status *status);
+
+// Starts a send. After NW_PENDING, nw_poll() gives its end, with `context`. Any other code is its
+// end: `status` is then filled, and no completion follows.
+int nw_isend(struct nw_endpoint *endpoint,
+             const void *buffer,
+             size_t len,
+             int64_t peer,
+             uint64_t tag,
+             const struct nw_options *options,
+             uint64_t context,
+             struct nw_status *status);
+
+// Starts a receive, likewise.
+int nw_irecv(struct nw_endpoint *endpoint,
+             void *buffer,
+             size_t len,
+             int64_t peer,
+             uint64_t tag,
+             const struct nw_options *options,
+             uint64_t context,
+             struct nw_status *status);
+
+// Makes progress and gives the oldest completion, or NW_AGAIN if none has come in time. With a
+// timeout of zero it never blocks. A failed operation is NW_OK here: see the completion's `code`.
+int nw_poll(struct nw_endpoint *endpoint, int64_t timeout_ns, struct nw_completion *completion);
+
+// Cancels the pending operations that have this context; NW_AGAIN if there are none. Their
+// completions come as usual, with NW_ERROR_CANCELLED unless it was too late.
+int nw_cancel(struct nw_endpoint *endpoint, uint64_t context);
+
+// The same by MPI's rule: only a receive that no message has matched, or a send of which the peer
+// has seen nothing.
+int nw_cancel_unmatched(struct nw_endpoint *endpoint, uint64_t context);
+
+// Waits for a message without receiving it. If `claim` is null any receive may take it. Otherwise
+// only one with that claim in its options can.
+int nw_probe(struct nw_endpoint *endpoint,
+             int64_t peer,
+             uint64_t tag,
+             const struct nw_options *options,
+             struct nw_claim *claim,
+             struct nw_status *status);
+
+// The same without waiting: NW_AGAIN if no message has come.
+int nw_iprobe(struct nw_endpoint *endpoint,
+              int64_t peer,
+              uint64_t tag,
+              const struct nw_options *options,
+              struct nw_claim *claim,
+              struct nw_status *status);
+
+// Allocates zeroed host memory in the shared heap, in whole pages. A long message from or into
+// any part of it takes one copy, on any endpoint or link of the process. Allocating is slow, so
+// keep it for many messages. A forked child cannot touch it.
+int nw_alloc(struct nw_endpoint *endpoint, size_t len, void **start, struct nw_memory **memory);
+
+// As nw_alloc().
+int nw_link_alloc(struct nw_link *link, size_t len, void **start, struct nw_memory **memory);
+
+// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The
+// application must have initialised its driver.
+int nw_alloc_device(struct nw_endpoint *endpoint,
+                    uint32_t gpu,
+                    size_t len,
+                    void **start,
+                    struct nw_memory **memory);
+
+// Frees memory that no operation is using. Any thread may call it.
+int nw_free(struct nw_memory *memory);
+
+// Makes what cudaMallocAsync() allocates on this GPU from now on exportable, so that it goes by
+// NW_RUNG_GPU_IPC. It replaces the device's current pool, for the whole process.
+int nw_make_pool_exportable(struct nw_endpoint *endpoint, uint32_t gpu);
+
+// Has peers close, at once, what they keep open of the GPU allocation at `start`, which may be
+// null, and of those that have been freed. Without this they do so shortly after each free.
+int nw_release_device(struct nw_endpoint *endpoint, const void *start);
+
+// As nw_open().
+int nw_link_open(const struct nw_config *config, struct nw_link **link);
+
+// Withdraws what is unclaimed, waits for claimed copies to end, and frees the link.
+int nw_link_close(struct nw_link *link);
+
+// As nw_rank().
+int nw_link_rank(struct nw_link *link);
+
+// As nw_size().
+int nw_link_size(struct nw_link *link);
+
+// As nw_get_address().
+int nw_link_get_address(struct nw_link *link, struct nw_address *address);
+
+// As nw_connect().
+int nw_link_connect(struct nw_link *link, const struct nw_address *address, int64_t *peer);
+
+// As nw_disconnect().
+int nw_link_disconnect(struct nw_link *link, int64_t peer);
+
+// Sends a record from host memory. Records arrive in order. NW_AGAIN means that the peer has yet
+// to read earlier ones: poll, and try again.
+int nw_link_send(struct nw_link *link,
+                 const void *buffer,
+                 size_t len,
+                 int64_t peer,
+                 uint64_t label);
+
+// Gives room for a record, aligned to eight, to be filled in place; or NW_AGAIN likewise. The
+// link's next call must be a commit, an abandon or a close.
+int nw_link_reserve(struct nw_link *link, size_t len, int64_t peer, void **room);
+
+// Sends the reserved record.
+int nw_link_commit(struct nw_link *link, uint64_t label);
+
+// Gives the reserved room back, and sends nothing.
+int nw_link_abandon(struct nw_link *link);
+
+// Releases the last record, makes progress, and gives the next event. With a timeout of zero it
+// never blocks. NW_AGAIN if the time is up, or a record that found no room could be tried again.
+int nw_link_poll(struct nw_link *link, int64_t timeout_ns, struct nw_event *event);
+
+// Gives the last record's room back to its sender, without waiting for the next poll.
+int nw_link_release(struct nw_link *link);
+
+// As nw_descriptor().
+int nw_link_descriptor(struct nw_link *link);
+
+// As nw_arm().
+int nw_link_arm(struct nw_link *link, int64_t *timeout_ns);
+
+// Lets every peer that is given the key reach a buffer in any memory. `context` names it, and
+// must differ from that of the link's other exposed buffers.
+int nw_link_expose(struct nw_link *link,
+                   void *buffer,
+                   size_t len,
+                   const struct nw_options *options,
+                   uint64_t context,
+                   struct nw_key *key);
+
+// Takes an exposed buffer back, without any peer's help. Transfers that are under way fail. The
+// buffer is in use until NW_EVENT_WITHDRAWN comes.
+int nw_link_withdraw(struct nw_link *link, uint64_t context);
+
+// Starts filling `buffer` from `offset` in a peer's exposed buffer. `key` is the `key_len` bytes
+// of its nw_key, unaltered. After NW_OK, NW_EVENT_TRANSFERRED comes with `context`. `transfer` may
+// be null.
+int nw_link_get(struct nw_link *link,
+                void *buffer,
+                size_t len,
+                int64_t peer,
+                const void *key,
+                size_t key_len,
+                uint64_t offset,
+                const struct nw_options *options,
+                uint64_t context,
+                struct nw_transfer *transfer);
+
+// Starts copying `buffer` into a peer's exposed buffer, likewise. The event says only that
+// `buffer` is free; a flush says that the bytes have landed.
+int nw_link_put(struct nw_link *link,
+                const void *buffer,
+                size_t len,
+                int64_t peer,
+                const void *key,
+                size_t key_len,
+                uint64_t offset,
+                const struct nw_options *options,
+                uint64_t context,
+                struct nw_transfer *transfer);
+
+// Withdraws the unclaimed part of a put or a get, if it has not ended. Its event comes as usual.
+int nw_link_cancel(struct nw_link *link, const struct nw_transfer *transfer);
+
+// Has NW_EVENT_FLUSHED come once every earlier put to this peer has landed, and every earlier
+// record can be read there even if this process exits.
+int nw_link_flush(struct nw_link *link, int64_t peer, uint64_t context);
+
+// Gives the counts of one rung, or with NW_RUNG_NONE of all.
+int nw_get_counts(struct nw_endpoint *endpoint, int rung, struct nw_counts *counts);
+
+// Gives a refusal by its index, from zero; NW_AGAIN past the last. There is one for each rung,
+// peer and failed call, up to 256.
+int nw_get_refusal(struct nw_endpoint *endpoint, size_t index, struct nw_refusal *refusal);
+
+// As nw_get_counts().
+int nw_link_get_counts(struct nw_link *link, int rung, struct nw_counts *counts);
+
+// As nw_get_refusal().
+int nw_link_get_refusal(struct nw_link *link, size_t index, struct nw_refusal *refusal);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* NEARWIRE_H */

@@ -1,0 +1,225 @@
+//! Sends, receives, completions and probes.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use nearwire::{Endpoint, Status};
+
+use crate::endpoint::nw_endpoint;
+use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
+use crate::opaque::Seal;
+use crate::options::{Options, nw_claim, nw_options, timeout};
+use crate::status::nw_status;
+
+/// The end of an operation that was NW_PENDING. Its buffer is the caller's again.
+#[derive(Debug)]
+#[repr(C)]
+pub struct nw_completion {
+    /// What the call was given.
+    pub context: u64,
+    /// NW_OK, or the operation's error.
+    pub code: c_int,
+    /// For later releases.
+    pub reserved: u32,
+    /// Its message.
+    pub status: nw_status,
+}
+
+/// A call that takes options. If `body` gives no end, the code is `unfinished` and the status blank.
+///
+/// # Safety
+/// That of [`Options::new`].
+#[inline(always)]
+unsafe fn operation(
+    endpoint: Option<&mut nw_endpoint>,
+    options: *const nw_options,
+    mut status: Out<nw_status>,
+    unfinished: c_int,
+    body: impl FnOnce(&mut Endpoint, Options, Seal) -> Result<Option<nearwire::Result<Status>>>,
+) -> c_int {
+    let code = nw_endpoint::call(endpoint, |endpoint, seal| {
+        // SAFETY: the caller's promise.
+        let ended = body(endpoint, unsafe { Options::new(options) }?, seal)?;
+        Ok(ended.map_or(unfinished, |result| nw_status::report(result, status.take())))
+    });
+    if let Some(status) = status {
+        status.write(nw_status::blank(None));
+    }
+    code
+}
+
+/// Sends `len` bytes of any memory, and returns once the receiver can get them without this
+/// process: at once for a short host message, and otherwise when a receive has taken it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_send(
+    endpoint: Option<&mut nw_endpoint>,
+    buffer: *const c_void,
+    len: usize,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the buffer.
+    unsafe {
+        operation(endpoint, options, status, NW_OK, |endpoint, options, _| {
+            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag)?)))
+        })
+    }
+}
+
+/// Receives a message of at most `len` bytes into any memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_recv(
+    endpoint: Option<&mut nw_endpoint>,
+    buffer: *mut c_void,
+    len: usize,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the buffer.
+    unsafe {
+        operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
+            let from = options.from(peer, tag, seal)?;
+            Ok(Some(endpoint.recv(&mut options.buffer(buffer, len)?, from)))
+        })
+    }
+}
+
+/// Starts a send. After NW_PENDING, nw_poll() gives its end, with `context`. Any other code is its
+/// end: `status` is then filled, and no completion follows.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_isend(
+    endpoint: Option<&mut nw_endpoint>,
+    buffer: *const c_void,
+    len: usize,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    context: u64,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the buffer.
+    unsafe {
+        operation(endpoint, options, status, NW_PENDING, |endpoint, options, _| {
+            Ok(endpoint.submit_send(options.buffer(buffer, len)?, options.to(peer, tag)?, context))
+        })
+    }
+}
+
+/// Starts a receive, likewise.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_irecv(
+    endpoint: Option<&mut nw_endpoint>,
+    buffer: *mut c_void,
+    len: usize,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    context: u64,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the buffer.
+    unsafe {
+        operation(endpoint, options, status, NW_PENDING, |endpoint, options, seal| {
+            let from = options.from(peer, tag, seal)?;
+            Ok(endpoint.submit_recv(options.buffer(buffer, len)?, from, context))
+        })
+    }
+}
+
+/// Makes progress and gives the oldest completion, or NW_AGAIN if none has come in time. With a
+/// timeout of zero it never blocks. A failed operation is NW_OK here: see the completion's `code`.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_poll(
+    endpoint: Option<&mut nw_endpoint>,
+    timeout_ns: i64,
+    completion: Option<&mut MaybeUninit<nw_completion>>,
+) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| {
+        let out = given(completion, "completion")?;
+        let next = match timeout_ns {
+            0 => endpoint.poll()?,
+            _ => endpoint.poll_for(timeout(timeout_ns))?,
+        };
+        let Some(next) = next else { return Ok(NW_AGAIN) };
+        let (code, status) = nw_status::of_result(next.result);
+        out.write(nw_completion { context: next.context, code, reserved: 0, status });
+        Ok(NW_OK)
+    })
+}
+
+/// Cancels the pending operations that have this context; NW_AGAIN if there are none. Their
+/// completions come as usual, with NW_ERROR_CANCELLED unless it was too late.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_cancel(endpoint: Option<&mut nw_endpoint>, context: u64) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| Ok(ok_if(endpoint.cancel_submitted(context)?)))
+}
+
+/// The same by MPI's rule: only a receive that no message has matched, or a send of which the peer
+/// has seen nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_cancel_unmatched(endpoint: Option<&mut nw_endpoint>, context: u64) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| Ok(ok_if(endpoint.cancel_unmatched(context)?)))
+}
+
+/// Waits for a message without receiving it. If `claim` is null any receive may take it. Otherwise
+/// only one with that claim in its options can.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_probe(
+    endpoint: Option<&mut nw_endpoint>,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    claim: *mut nw_claim,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the claim.
+    unsafe {
+        operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
+            let from = options.from(peer, tag, seal)?;
+            Ok(Some(match claim.is_null() {
+                true => endpoint.peek(from),
+                false => endpoint.probe(from).map(|message| hand_over(message, seal, claim)),
+            }))
+        })
+    }
+}
+
+/// The same without waiting: NW_AGAIN if no message has come.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_iprobe(
+    endpoint: Option<&mut nw_endpoint>,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    claim: *mut nw_claim,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    // SAFETY: C's promises about the options and the claim.
+    unsafe {
+        operation(endpoint, options, status, NW_AGAIN, |endpoint, options, seal| {
+            let from = options.from(peer, tag, seal)?;
+            let found = match claim.is_null() {
+                true => endpoint.try_peek(from),
+                false => endpoint.try_probe(from).map(|it| Some(hand_over(it?, seal, claim))),
+            };
+            Ok(found.transpose())
+        })
+    }
+}
+
+/// # Safety
+/// `claim` can be written. It is a raw pointer because the options may point to it too.
+unsafe fn hand_over(message: nearwire::Message, seal: Seal, claim: *mut nw_claim) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe { claim.write(nw_claim { opaque: seal.wrap(message) }) };
+    message.status()
+}
+
+#[inline(always)]
+pub(crate) fn ok_if(done: bool) -> c_int {
+    if done { NW_OK } else { NW_AGAIN }
+}

@@ -1,0 +1,158 @@
+//! The options of one operation, and their translation.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use nearwire::{Match, Message, RawBuffer, To};
+
+use crate::error::{Failure, Result, invalid};
+use crate::opaque::{Seal, check_range, sized};
+
+/// As the peer of a receive or a probe: any.
+pub const NW_ANY_PEER: i64 = -1;
+/// As nw_options.ignore: any tag.
+#[allow(dead_code, reason = "only C uses it")]
+pub const NW_ANY_TAG: u64 = 0xffff_ffff_ffff_ffff;
+/// As a timeout: none. So is any negative one.
+pub const NW_FOREVER: i64 = -1;
+
+/// The buffer is host memory, which saves asking the GPU driver.
+pub const NW_HOST: u32 = 1;
+/// A GPU driver allocated the buffer. A freed pointer is then an error, and not a crash.
+pub const NW_GPU: u32 = 2;
+/// The operation starts after the work that is now queued on nw_options.stream.
+pub const NW_AFTER_STREAM: u32 = 4;
+/// The send completes only once a receive has taken the message.
+pub const NW_SYNCHRONOUS: u32 = 8;
+/// Peers may put into the exposed buffer, as well as get from it.
+pub const NW_WRITABLE: u32 = 16;
+
+/// A message that a probe has claimed. It may be copied, and needs no freeing.
+#[derive(Debug)]
+#[repr(C)]
+pub struct nw_claim {
+    /// Not to be read or changed.
+    pub opaque: [MaybeUninit<u64>; 16],
+}
+
+/// The options of one operation, which reads those that apply to it, during the call. Zero is the
+/// default of every field but `size`.
+#[derive(Debug)]
+#[repr(C)]
+pub struct nw_options {
+    /// sizeof(nw_options).
+    pub size: u32,
+    /// Any of NW_HOST or NW_GPU, NW_AFTER_STREAM, NW_SYNCHRONOUS and NW_WRITABLE.
+    pub flags: u32,
+    /// The matching space. No wildcard reaches from one to another.
+    pub space: u32,
+    /// Bits that ride along with a send, to the receiver's status.
+    pub data: u32,
+    /// The bits of the tag that a receive or a probe does not compare.
+    pub ignore: u64,
+    /// If above zero, a send, a receive or a probe gives up after this time.
+    pub timeout_ns: i64,
+    /// With NW_AFTER_STREAM, a CUstream or hipStream_t. Null is the default stream.
+    pub stream: *mut c_void,
+    /// If not null, a receive takes this message, whatever its peer, tag and space say.
+    pub claim: *const nw_claim,
+}
+
+#[inline(always)]
+pub(crate) fn timeout(nanoseconds: i64) -> Option<Duration> {
+    u64::try_from(nanoseconds).ok().map(Duration::from_nanos)
+}
+
+#[inline(always)]
+pub(crate) fn peer_number(peer: i64) -> Result<usize> {
+    #[cold]
+    fn negative(peer: i64) -> Failure {
+        invalid(format!("there is no peer {peer}; only a receive or a probe takes NW_ANY_PEER"))
+    }
+    usize::try_from(peer).map_err(|_| negative(peer))
+}
+
+/// Options whose pointers C has vouched for.
+#[derive(Clone, Copy)]
+pub(crate) struct Options<'a>(&'a nw_options);
+
+impl Options<'_> {
+    const DEFAULT: Self = Self(&nw_options {
+        size: 0,
+        flags: 0,
+        space: 0,
+        data: 0,
+        ignore: 0,
+        timeout_ns: 0,
+        stream: std::ptr::null_mut(),
+        claim: std::ptr::null(),
+    });
+
+    /// # Safety
+    /// `options` is null, or is as its fields describe for as long as the result lives.
+    #[inline(always)]
+    pub unsafe fn new(options: *const nw_options) -> Result<Self> {
+        const KNOWN: u32 = NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE;
+        // SAFETY: the caller's promise.
+        let this = unsafe { sized(options, "nw_options") }?.map_or(Self::DEFAULT, Self);
+        if this.0.flags & !KNOWN != 0 {
+            return Err(invalid("nw_options.flags has bits that this nearwire does not know"));
+        }
+        Ok(this)
+    }
+
+    #[inline(always)]
+    pub fn has(self, flag: u32) -> bool {
+        self.0.flags & flag != 0
+    }
+
+    /// # Safety
+    /// That of [`RawBuffer::new`], and the flags are true of the buffer.
+    #[inline(always)]
+    pub unsafe fn buffer(self, start: *const c_void, len: usize) -> Result<RawBuffer> {
+        check_range(start, len)?;
+        // SAFETY: the caller's promise, and that of `new` for the stream.
+        unsafe {
+            let raw = RawBuffer::new(start, len);
+            let raw = match self.0.flags & (NW_HOST | NW_GPU) {
+                NW_HOST => raw.host(),
+                NW_GPU => raw.gpu(),
+                0 => raw,
+                _ => return Err(invalid("a buffer cannot be both NW_HOST and NW_GPU")),
+            };
+            match self.has(NW_AFTER_STREAM) {
+                true => Ok(raw.after_stream(self.0.stream)),
+                false if self.0.stream.is_null() => Ok(raw),
+                false => Err(invalid("nw_options.stream is set, but NW_AFTER_STREAM is not")),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn timeout(self) -> Option<Duration> {
+        if self.0.timeout_ns > 0 { timeout(self.0.timeout_ns) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn to(self, peer: i64, tag: u64) -> Result<To> {
+        let to = nearwire::to(peer_number(peer)?).tag(tag).space(self.0.space).data(self.0.data);
+        let to = if self.has(NW_SYNCHRONOUS) { to.synchronous() } else { to };
+        Ok(self.timeout().map_or(to, |timeout| to.timeout(timeout)))
+    }
+
+    #[inline(always)]
+    pub fn from(self, peer: i64, tag: u64, seal: Seal) -> Result<Match> {
+        let like = |from: Match| from.tag_ignoring(tag, self.0.ignore).space(self.0.space);
+        // SAFETY: the promise of `new`.
+        let from = match unsafe { self.0.claim.as_ref() } {
+            None if peer == NW_ANY_PEER => like(nearwire::from_any()),
+            None => like(nearwire::from(peer_number(peer)?)),
+            // SAFETY: an endpoint seals nothing but messages.
+            Some(claim) => unsafe { seal.unwrap::<Message>(&claim.opaque) }
+                .ok_or_else(|| invalid("nw_options.claim is not from a probe of this endpoint"))?
+                .claimed(),
+        };
+        Ok(self.timeout().map_or(from, |timeout| from.timeout(timeout)))
+    }
+}
