@@ -10,8 +10,9 @@ use crate::abi::{self, BaseComponent, Component, Function, Module};
 use crate::host::{self, Host, Series};
 use crate::{atomics, fragment, peers, progress, rdma, registration, report, send, state};
 
-/// The longest fragment that is sent without waiting for its receive, header included.
-const EAGER_LIMIT: usize = (32 << 10) + 128;
+/// The longest fragment that is sent without waiting for its receive: 16 KiB, and room for ob1's
+/// longest header. Its two copies do not overlap, so past that a `get` is faster.
+const EAGER_LIMIT: usize = (16 << 10) + 128;
 /// The pieces of a long message that has to be packed.
 const MAX_SEND_SIZE: usize = 32 << 10;
 /// Longer than any header of Open MPI's, so that each fragment carries some of its message.

@@ -24,9 +24,10 @@ impl Pace {
         Self { idle_polls: 0, limit: POLLS_ALONE }
     }
 
+    /// Notes that something has come, and returns whether the poll before was idle.
     #[inline(always)]
-    pub fn stir(&mut self) {
-        self.idle_polls = 0;
+    pub fn stir(&mut self) -> bool {
+        std::mem::take(&mut self.idle_polls) != 0
     }
 
     /// Counts an idle poll, and returns whether it is time to yield.
@@ -34,7 +35,7 @@ impl Pace {
     pub fn is_due(&mut self) -> bool {
         self.idle_polls += 1;
         self.idle_polls >= self.limit && {
-            self.stir();
+            self.idle_polls = 1;
             true
         }
     }

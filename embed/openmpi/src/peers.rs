@@ -88,7 +88,7 @@ unsafe fn connect(host: &Host, process: *mut Proc) -> Option<usize> {
     if name == ours || locality & abi::PROC_ON_NODE != abi::PROC_ON_NODE {
         return None;
     }
-    let why = match host.modex.look_up(name) {
+    let why = match host.modex.look_up(name, name.job == ours.job) {
         // Another job need not have been started with nearwire.
         None if name.job != ours.job => return None,
         None => "that rank has not started the BTL".to_owned(),

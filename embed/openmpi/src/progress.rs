@@ -20,6 +20,9 @@ use crate::{pace, report};
 
 /// The most steps in one call, so that a stream of records does not keep the caller.
 const BATCH: c_int = 32;
+/// A record of up to this length is left for the next poll to release. A longer one holds staging
+/// buffers, which its sender needs for other peers too.
+const KEPT: usize = 1024;
 
 /// Something that Open MPI is yet to be told.
 pub enum Upcall {
@@ -39,28 +42,37 @@ enum Step {
         peer: usize,
         tag: u8,
         segment: Segment,
+        was_awaited: bool,
     },
 }
 
 /// Returns how many things have happened.
 pub extern "C" fn progress() -> c_int {
-    let mut step = state::with(Btl::first_step).unwrap_or(Step::Idle);
     let mut count = 0;
     loop {
-        match step {
+        let Some(step) = state::with(|btl| btl.step(count)) else { return count };
+        let goes_on = match step {
             Step::Idle => return count,
             Step::Yield => {
                 give_way();
                 return count;
             }
-            Step::Other => call_up(),
-            // SAFETY: the record stays current until our next step.
-            Step::Record { host, peer, tag, segment } => unsafe {
-                deliver(host, peer, tag, segment)
-            },
-        }
+            Step::Other => {
+                call_up();
+                true
+            }
+            Step::Record { host, peer, tag, segment, was_awaited } => {
+                // SAFETY: the record stays current until our next step.
+                unsafe { deliver(host, peer, tag, segment) };
+                // It is probably what the caller waits for, and another poll would delay its answer.
+                !was_awaited
+            }
+        };
         count += 1;
-        step = state::with(|btl| btl.next_step(count < BATCH)).unwrap_or(Step::Idle);
+        if !goes_on || count == BATCH {
+            state::with(Btl::pause);
+            return count;
+        }
     }
 }
 
@@ -71,52 +83,49 @@ fn give_way() {
 }
 
 impl Btl {
+    /// The next step of a call that has taken `count` so far.
     #[inline(always)]
-    fn first_step(&mut self) -> Step {
-        if self.is_calling_up {
-            return Step::Idle;
+    fn step(&mut self, count: c_int) -> Step {
+        if count == 0 {
+            if self.is_calling_up {
+                return Step::Idle;
+            }
+            if !self.backlogs.is_empty() {
+                self.send_backlogs();
+            }
         }
-        if !self.backlogs.is_empty() {
-            self.send_backlogs();
-        }
-        let step = self.step();
-        if !matches!(step, Step::Idle) {
-            self.is_calling_up = true;
-            self.pace.stir();
-            return step;
-        }
-        // SAFETY: the flag lives as long as Open MPI.
-        if self.pace.is_due() && !unsafe { *self.host.yields } { Step::Yield } else { Step::Idle }
-    }
-
-    #[inline(always)]
-    fn next_step(&mut self, may_go_on: bool) -> Step {
-        let step = if may_go_on { self.step() } else { Step::Idle };
-        if matches!(step, Step::Idle) {
-            self.link.release();
-            self.is_calling_up = false;
-        }
-        step
-    }
-
-    #[inline(always)]
-    fn step(&mut self) -> Step {
+        self.is_calling_up = true;
         if !self.upcalls.is_empty() {
             return Step::Other;
         }
         match self.link.poll() {
-            // Only a forked child gets an error, and it has no part in the job.
-            Ok(None) | Err(_) => Step::Idle,
             Ok(Some(Event::Record { peer, label, .. })) if label < abi::TAG_MAX => {
                 self.heard.note(peer);
-                let payload = self.link.payload();
+                let (payload, was_awaited) = (self.link.payload(), self.pace.stir());
                 let segment = Segment { address: payload.as_ptr().cast_mut(), len: payload.len() };
-                Step::Record { host: self.host, peer, tag: label as u8, segment }
+                Step::Record { host: self.host, peer, tag: label as u8, segment, was_awaited }
             }
             Ok(Some(event)) => {
+                self.pace.stir();
                 self.handle(event);
                 Step::Other
             }
+            // Only a forked child gets an error, and it has no part in the job.
+            Ok(None) | Err(_) => {
+                self.is_calling_up = false;
+                // SAFETY: the flag lives as long as Open MPI.
+                let yields = count == 0 && self.pace.is_due() && !unsafe { *self.host.yields };
+                if yields { Step::Yield } else { Step::Idle }
+            }
+        }
+    }
+
+    /// Ends a call that has not polled in vain.
+    #[inline(always)]
+    fn pause(&mut self) {
+        self.is_calling_up = false;
+        if self.link.payload().len() > KEPT {
+            self.link.release();
         }
     }
 

@@ -123,6 +123,14 @@ fn a_neighbour_without_the_btl_ends_the_job() {
 mod only_5 {
     use super::rig::{Job, Rig, library};
 
+    #[test]
+    #[ignore = "needs Open MPI 5"]
+    fn each_session_starts_the_btl_anew() {
+        for counters in Rig::new("sessions").run("-n 3 ./sessions").counters(3 * 4) {
+            assert!(counters.sent("inline") > 2);
+        }
+    }
+
     fn run(rig: &Rig, kinds: &[&str]) -> Job {
         assert!(rig.is_5, "only Open MPI 5 gives device buffers to a BTL");
         rig.run_with("-n 2 ./device", &[&[library().to_str().unwrap()], kinds].concat())

@@ -9,7 +9,7 @@
 static int rank, ranks, next, previous;
 static char *program;
 
-static const int SIZES[] = {0, 1, 34, 35, 257, 1100, 4096, 32768, 33000, 65536, 300000, 1 << 20};
+static const int SIZES[] = {0, 1, 34, 35, 257, 1100, 4096, 16384, 16500, 65536, 300000, 1 << 20};
 
 /* One message each way, from and into buffers with these strides. */
 static void swap(MPI_Comm comm, int to, int from, int tag, int len, const int stride[2], int sync) {
