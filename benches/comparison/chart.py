@@ -18,11 +18,11 @@ _LABELS = {US: "nearwire", "openmpi": "Open MPI", "ucx": "UCX", "mpich": "MPICH"
 _STYLE = """<style>
 .page{fill:#fff} text{fill:#1f2328} .quiet{fill:#59636e} .grid{stroke:#e1e4e8} .even{stroke:#59636e}
 .nearwire{color:#d55e00} .openmpi{color:#0072b2} .ucx{color:#009e73} .mpich{color:#b8609a}
-.floor{color:#59636e}
+.floor{color:#1f2328}
 @media (prefers-color-scheme:dark){
 .page{fill:#0d1117} text{fill:#e6edf3} .quiet{fill:#9198a1} .grid{stroke:#2a313c}
 .even{stroke:#9198a1} .nearwire{color:#ff8a3d} .openmpi{color:#56b4e9} .ucx{color:#2cc79b}
-.mpich{color:#d891bd} .floor{color:#9198a1}}
+.mpich{color:#d891bd} .floor{color:#e6edf3}}
 </style>"""
 
 Points = list[tuple[int, float]]
@@ -115,7 +115,7 @@ def _ratio_panel(x: _Axis, ratios: Points) -> list[str]:
     y = _Axis(min(values) / 1.15, max(values) * 1.15, _RATIOS[1], _RATIOS[0])
     caption = "nearwire's speed over the best peer's at each size (above 1× is ahead)"
     parts = [_text(_LEFT, _RATIOS[0] - 12, caption, 'font-weight="600"')]
-    for value in y.powers(2):
+    for value in y.powers(2) + ([1.5] if y.high / y.low < 6 else []):
         parts += _level(y.at(value), f"{value:g}×", "even" if value == 1 else "grid")
     for size, ratio in ratios:
         bar = f"M{x.at(size)} {y.at(1)}V{y.at(ratio)}"
@@ -128,22 +128,21 @@ def _level(y: float, label: str, style: str) -> list[str]:
     return [line, _text(_LEFT - 8, y + 4, label, 'text-anchor="end"')]
 
 
-def _pen(name: str) -> str:
-    dashes = ' stroke-dasharray="2 4"' if name == FLOOR else ""
-    return f'fill="none" stroke="currentColor" stroke-width="{3 if name == US else 1.5}"{dashes}'
-
-
 def _line(name: str, points: Sequence[tuple[float, float]]) -> str:
+    if name == FLOOR:
+        # It is measured at few sizes, and a line between those would be a guess.
+        marks = "".join(f"M{x - 10} {y}h20" for x, y in points)
+        return f'<path class="{name}" d="{marks}" stroke="currentColor" stroke-width="3"/>'
+    width, radius = (3, 3.5) if name == US else (1.5, 2)
     corners = " ".join(f"{x},{y}" for x, y in points)
-    # The floor is measured at few sizes, so its points stand out from its line.
-    radius = 3.5 if name in (US, FLOOR) else 2
+    pen = f'fill="none" stroke="currentColor" stroke-width="{width}"'
     dots = "".join(f'<circle cx="{x}" cy="{y}" r="{radius}"/>' for x, y in points)
-    line = f'<polyline points="{corners}" {_pen(name)}/>'
-    return f'<g class="{name}" fill="currentColor">{line}{dots}</g>'
+    return f'<g class="{name}" fill="currentColor"><polyline points="{corners}" {pen}/>{dots}</g>'
 
 
 def _key(name: str, left: float) -> str:
-    return f'<path class="{name}" d="M{left} {_LEGEND}h26" {_pen(name)}/>'
+    pen = f'stroke="currentColor" stroke-width="{3 if name in (US, FLOOR) else 1.5}"'
+    return f'<path class="{name}" d="M{left + 4} {_LEGEND}h20" {pen}/>'
 
 
 def _text(x: float, y: float, words: str, attributes: str = "") -> str:

@@ -66,8 +66,7 @@ def touchbench(name: str, program: Path, nearwire: Path) -> Contestant:
 
 def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
     """The same launch of the same binary, with the choice of transport left to `nearwire mpi`."""
-    chosen = ("OMPI_MCA_pml", "OMPI_MCA_btl")
-    kept = {name: value for name, value in mpi.environment.items() if not name.startswith(chosen)}
+    kept = {name: value for name, value in mpi.environment.items() if name != "OMPI_MCA_pml"}
     return Contestant(
         US,
         lambda ranks: [str(program), "mpi", "--via", via, "--", *mpi.launcher(ranks)],

@@ -49,4 +49,5 @@ class Verdicts(unittest.TestCase):
         )
         self.assertEqual(json.loads(report.as_json(rows, "", []))["rows"][0]["ratio"], 2)
         svg = ElementTree.fromstring(chart.charts(rows, names, "a <machine>")["latency.svg"])
-        self.assertEqual(len(svg.findall(".//{*}polyline")), 3)
+        self.assertEqual(len(svg.findall(".//{*}polyline")), 2)
+        self.assertEqual(len(svg.findall("{*}path[@class='floor']")), 2)
