@@ -4,6 +4,7 @@ mod matching;
 mod peers;
 mod resident;
 
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +14,15 @@ const USAGE: &str = "usage: nearwire-scale peers RANKS... | nearwire-scale match
 /// The sizes take turns in samples this short, so that a change in the machine hits all alike.
 const SAMPLE: Duration = Duration::from_millis(2);
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    let Err(error) = measure() else { return ExitCode::SUCCESS };
+    // In one write, since hundreds of ranks may fail together.
+    let line = format!("nearwire-scale: {error:#}\n");
+    eprint!("{line}");
+    ExitCode::FAILURE
+}
+
+fn measure() -> Result<()> {
     let words: Vec<_> = std::env::args().skip(1).collect();
     let (case, sizes) = words.split_first().filter(|it| !it.1.is_empty()).context(USAGE)?;
     let sizes: Vec<usize> =

@@ -5,6 +5,7 @@
 //! is a process of its own, which takes part in an all-to-all and then waits in a receive.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -34,6 +35,7 @@ const STOP: u64 = 2;
 pub fn main(sizes: &[usize]) -> Result<()> {
     let Ok(place) = std::env::var(PLACE) else { return lead(sizes) };
     let (launch, rank) = place.split_once(' ').context("a child was given no rank")?;
+    std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?;
     match rank.parse()? {
         1 => partner(launch, sizes),
         rank => sleeper(&format!("{launch}-{}", sizes[0]), rank, sizes[0]),
@@ -46,12 +48,12 @@ fn lead(sizes: &[usize]) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     let (launch, cores) = (format!("scale-{}", std::process::id()), sched_getaffinity(None)?);
     let mut children = Children::default();
-    children.start(&launch, 1, sizes)?;
+    children.start(&launch, 1..2, sizes)?;
     let (mut jobs, mut memory) = (Vec::new(), Vec::new());
     for &size in sizes {
         // Children inherit the mask.
         sched_setaffinity(None, &cores)?;
-        (2..size).try_for_each(|rank| children.start(&launch, rank, &[size]))?;
+        children.start(&launch, 2..size, &[size])?;
         bind(&cores, 0)?;
         let (mut job, own) = join(&format!("{launch}-{size}"), 0, size)?;
         memory.push((size, total_bytes(&mut job, own)? as f64 / size as f64 / 1024.0));
@@ -215,10 +217,14 @@ fn bind(cores: &CpuSet, position: usize) -> Result<()> {
 struct Children(Vec<Child>);
 
 impl Children {
-    fn start(&mut self, launch: &str, rank: usize, sizes: &[usize]) -> Result<()> {
+    /// They wait for the end of their input, so the first do not take the cores from this loop.
+    fn start(&mut self, launch: &str, ranks: Range<usize>, sizes: &[usize]) -> Result<()> {
+        let (input, _ends_on_return) = std::io::pipe()?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("peers").args(sizes.iter().map(usize::to_string));
-        self.0.push(command.env(PLACE, format!("{launch} {rank}")).spawn()?);
+        command.arg("peers").args(sizes.iter().map(usize::to_string)).stdin(input);
+        for rank in ranks {
+            self.0.push(command.env(PLACE, format!("{launch} {rank}")).spawn()?);
+        }
         Ok(())
     }
 }
