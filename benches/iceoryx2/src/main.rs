@@ -16,7 +16,7 @@ use nearwire::{Endpoint, from, to};
 
 const USAGE: &str = "usage: nearwire run -n 2 touchbench nearwire|iceoryx2 host|heap touch SIZE...";
 const SAMPLES: usize = 5;
-const SECONDS_PER_SAMPLE: f64 = 0.03;
+const SECONDS_PER_SAMPLE: f64 = 0.02;
 
 /// One end of a ping-pong of one size. It must call [`write`] and [`read`] on each payload.
 trait Transport {

@@ -15,7 +15,7 @@ use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};
 use rounds::{Mode, Rounds};
 
 const SAMPLES: usize = 5;
-const SECONDS_PER_SAMPLE: f64 = 0.03;
+const SECONDS_PER_SAMPLE: f64 = 0.02;
 const CONTROL_TAG: u64 = 9;
 
 /// The arguments of `bench`.
