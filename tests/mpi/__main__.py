@@ -21,7 +21,7 @@ def parse():
         "joined by colons, such as lammps, mpich:n3 or openmpi5:btl:rma",
     )
     parser.add_argument("--list", action="store_true", help="name the cases, and run nothing")
-    parser.add_argument("--dev", action="store_true", help="use the dev build, as `quick` does")
+    parser.add_argument("--nearwire", type=Path, help="test this command, and build nothing")
     parser.add_argument("--seconds", type=int, default=900, help="the limit of each job")
     options = parser.parse_args()
 
@@ -31,7 +31,7 @@ def parse():
     for words in filters:
         if not any(words <= set(name.split(":")) for name in cases):
             parser.error(f"no case has {' and '.join(sorted(words))}; --list names them")
-    options.dev |= quick
+    options.quick = quick
     options.cases = {
         name: case
         for name, case in cases.items()
@@ -46,13 +46,13 @@ def main():
         print(*options.cases, sep="\n")
         return 0
 
-    built = install.nearwire(options.dev)
+    nearwire = (options.nearwire or install.nearwire(options.quick)).resolve()
     failed, skipped = [], []
     for name, case in options.cases.items():
         start = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="nw-") as folder:
             try:
-                verdict, detail = "ok", case(Jobs(built, Path(folder), options.seconds))
+                verdict, detail = "ok", case(Jobs(nearwire, Path(folder), options.seconds))
             except Skip as why:
                 verdict, detail = "SKIPPED", why
                 skipped.append(name)

@@ -38,6 +38,7 @@ def every_case():
     for name, version in [("openmpi4", "4.1"), ("openmpi5", "5.0")]:
         cases[f"layouts:{name}:btl"] = partial(suites.layouts, version)
         cases[f"two-hosts:{name}:btl"] = partial(suites.two_hosts, name)
+    cases["own:openmpi5:btl"] = suites.btl_tests
     for name, route in _OPEN_MPI:
         cases[f"netpipe:{name}:{route}"] = partial(suites.netpipe, name, route, 8 << 20)
         cases[f"lammps:{name}:{route}"] = partial(suites.lammps, name, route)

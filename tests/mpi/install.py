@@ -29,12 +29,16 @@ def check(*command):
 
 
 def nearwire(dev):
-    """The folder of the command and the plug-ins."""
+    """Builds the command, and the plug-ins beside it."""
     print("building nearwire", file=sys.stderr)
-    packages = [f"--package=nearwire-{name}" for name in ("cli", "libfabric", "openmpi")]
-    places = [f"--manifest-path={ROOT}/Cargo.toml", f"--target-dir={TARGET}"]
-    check("cargo", "build", f"--profile={'dev' if dev else 'release'}", *places, *packages)
-    return TARGET / ("debug" if dev else "release")
+    if dev:
+        # With a test among the targets, these are the very units that scripts/test has built.
+        what = ["--workspace", "--exclude=nearwire-loom-tests", "--all-features"]
+        what += ["--lib", "--bin=nearwire", "--test=mpi"]
+    else:
+        what = ["--release", *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "openmpi"))]
+    check("cargo", "build", f"--manifest-path={ROOT}/Cargo.toml", f"--target-dir={TARGET}", *what)
+    return TARGET / ("debug" if dev else "release") / "nearwire"
 
 
 def debian(file, *packages):

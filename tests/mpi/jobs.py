@@ -54,13 +54,13 @@ class Ended:
 class Jobs:
     """`folder` is the working directory, and empty at the start of each case."""
 
-    built: Path
+    nearwire: Path
     folder: Path
     seconds: int
 
-    @property
-    def nearwire(self):
-        return self.built / "nearwire"
+    def plugin(self, name):
+        beside = self.nearwire.with_name(name)
+        return beside if beside.exists() else self.nearwire.parents[1] / "lib/nearwire" / name
 
     def over_nearwire(self, mpi, route, ranks, *words, **variables):
         via = ["--via", route] if route else []

@@ -34,6 +34,10 @@ def flatten(suite):
         yield from flatten(test) if isinstance(test, unittest.TestSuite) else [test]
 
 
+def matches(test, patterns):
+    return any(fnmatchcase(test.id(), pattern) for pattern in patterns)
+
+
 def main(folder, *patterns):
     sys.path[0] = folder
     wanted = [it for it in patterns if not it.startswith("-")]
@@ -44,7 +48,7 @@ def main(folder, *patterns):
         test
         for module in modules
         for test in flatten(loader.loadTestsFromModule(__import__(module)))
-        if any(fnmatchcase(test.id(), it) for it in wanted) and test.id() not in unwanted
+        if matches(test, wanted) and not matches(test, unwanted)
     ]
     result = unittest.TestSuite(tests).run(Result())
     WORLD.Barrier()

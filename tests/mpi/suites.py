@@ -15,9 +15,14 @@ def mpi4py(name, route, ranks, patterns, jobs):
     """A test that fails is let off if it also fails without nearwire."""
     mpi, running = mpis.get(name), jobs.folder / "running"
     program = [mpi.python, "-B", _RANK, install.mpi4py_tests()]
-    let_off = []
+    let_off, variables = [], {}
+    if (name, route) == ("openmpi4", "ofi"):
+        # Two faults of 4.1's OFI MTL, with any provider: a matched receive never acknowledges a
+        # synchronous send, and cancelling a send reads fields that were not set.
+        variables["MPI4PY_RC_RECV_MPROBE"] = "0"
+        patterns = [*patterns, "-*.testCancel"]
     while True:
-        ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off)
+        ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off, **variables)
         if ended.status == 0 or not running.exists():
             break
         test = running.read_text()
@@ -79,7 +84,7 @@ def two_hosts(name, jobs):
     install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
     install.debian("/bin/ip", "iproute2")
     prefix = Path(mpis.get(name).launcher[0]).parents[1]
-    ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.built / "libnearwire_btl.so", prefix)
+    ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.plugin("libnearwire_btl.so"), prefix)
     if ended.status == 77:
         raise Skip(ended.stderr.strip())
     return ended.succeeded().stdout.strip()
@@ -87,5 +92,16 @@ def two_hosts(name, jobs):
 
 def layouts(version, jobs):
     install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
-    ended = jobs.run(_BTL_SCRIPTS / "check-layouts", version, CARGO_TARGET_DIR=str(install.TARGET))
+    ended = jobs.run(_BTL_SCRIPTS / "check-layouts", version, CARGO_TARGET_DIR=install.TARGET)
     return ended.succeeded().stdout.strip()
+
+
+def btl_tests(jobs):
+    """The BTL's own, of which those with simulated device buffers need Open MPI 5."""
+    command = ["cargo", "test", f"--manifest-path={install.ROOT}/Cargo.toml"]
+    command += ["--package=nearwire-openmpi", "--features=sim", "--test=openmpi", "--", "--ignored"]
+    places = {"NEARWIRE_TEST_OPENMPI": install.conda_open_mpi(), "CARGO_TARGET_DIR": install.TARGET}
+    ended = jobs.run(*command, **places).succeeded()
+    passed = re.search(r"[1-9]\d* passed", ended.stdout)
+    ended.expect(passed, "no test ran")
+    return passed[0]

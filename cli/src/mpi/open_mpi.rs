@@ -48,6 +48,10 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
         // conda-forge's build has CUDA, but its parameter file turns it off.
         settings.suggest("OMPI_MCA_opal_cuda_support", "1");
     }
+    if info.components("osc").contains(&"ucx") {
+        // It would take windows past nearwire, and prints an error for each where it cannot.
+        settings.merge("OMPI_MCA_osc", |given| Merged::Agrees(without(given, "ucx")))?;
+    }
     match route {
         Route::Btl => select_btl(&info, settings),
         Route::Ofi => select_provider(settings),
@@ -152,6 +156,17 @@ fn select_only(settings: &mut Settings, parameter: &str, component: &str) -> Res
 fn admits(selection: &str, component: &str) -> bool {
     let listed = selection.trim_start_matches('^').split(',').any(|name| name == component);
     selection.is_empty() || listed != selection.starts_with('^')
+}
+
+/// Leaves a component out of a selection, unless that asks for it by name.
+fn without(selection: &str, component: &str) -> String {
+    match selection {
+        "" => format!("^{component}"),
+        _ if selection.starts_with('^') && admits(selection, component) => {
+            format!("{selection},{component}")
+        }
+        _ => selection.to_owned(),
+    }
 }
 
 /// A list of nearwire and the BTLs that a selection allows.

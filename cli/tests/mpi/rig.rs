@@ -21,6 +21,7 @@ mca:btl:self:version:"component:4.1.4"
 mca:btl:openib:version:"component:4.1.4"
 mca:btl:tcp:version:"component:4.1.4"
 mca:mtl:ofi:version:"component:4.1.4"
+mca:osc:ucx:version:"component:4.1.4"
 mca:mca:base:param:mca_base_component_path:value:"/stock:/home/components"
 mca:btl:base:param:btl:value:^openib
 mca:btl:base:param:btl:source:file (/etc/openmpi/openmpi-mca-params.conf:68)

@@ -26,6 +26,9 @@ fn lists_are_extended() {
         let ended = rig.run(&format!("-- mpirun --mca btl {given} program"), &[]);
         assert!(ended.got("ARGUMENTS").ends_with(&format!("--mca btl {merged} program")));
     }
+    for (given, merged) in [("", "^ucx"), ("^pt2pt", "^pt2pt,ucx"), ("ucx,sm", "ucx,sm")] {
+        assert_eq!(rig.run("-- mpirun", &[("OMPI_MCA_osc", given)]).got("OMPI_MCA_osc"), merged);
+    }
     let path = rig.run("--via ofi -- mpirun", &[("FI_PROVIDER_PATH", "@/a:/b")]);
     let links = rig.path("lib/nearwire/nearwire-mpi");
     assert_eq!(path.got("FI_PROVIDER_PATH"), format!("@{}:/a:/b", links.display()));
