@@ -36,7 +36,10 @@ def nearwire(dev):
         what = ["--workspace", "--exclude=nearwire-loom-tests", "--all-features"]
         what += ["--lib", "--bin=nearwire", "--test=mpi"]
     else:
-        what = ["--release", *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "openmpi"))]
+        what = [
+            "--release",
+            *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "openmpi")),
+        ]
     check("cargo", "build", f"--manifest-path={ROOT}/Cargo.toml", f"--target-dir={TARGET}", *what)
     return TARGET / ("debug" if dev else "release") / "nearwire"
 

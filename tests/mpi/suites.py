@@ -1,6 +1,7 @@
 """Other projects' tests and programs. Each returns a few words on what it saw."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import install
@@ -16,6 +17,11 @@ def mpi4py(name, route, ranks, patterns, jobs):
     mpi, running = mpis.get(name), jobs.folder / "running"
     program = [mpi.python, "-B", _RANK, install.mpi4py_tests()]
     let_off, variables = [], {}
+    if name == "openmpi4" and any(it.startswith("test_rma") for it in patterns):
+        # mpi4py skips these tests unless one rank alone can make a window. That takes osc pt2pt,
+        # which Debian turns off, and which refuses MPI_THREAD_MULTIPLE.
+        allowed = {"OMPI_MCA_osc": "^ucx", "MPI4PY_RC_THREAD_LEVEL": "serialized"}
+        mpi = replace(mpi, environment=mpi.environment | allowed)
     if (name, route) == ("openmpi4", "ofi"):
         # Two faults of 4.1's OFI MTL, with any provider: a matched receive never acknowledges a
         # synchronous send, and cancelling a send reads fields that were not set.
