@@ -23,10 +23,11 @@ def mpi4py(name, route, ranks, patterns, jobs):
         allowed = {"OMPI_MCA_osc": "^ucx", "MPI4PY_RC_THREAD_LEVEL": "serialized"}
         mpi = replace(mpi, environment=mpi.environment | allowed)
     if (name, route) == ("openmpi4", "ofi"):
-        # Two faults of 4.1's OFI MTL, with any provider: a matched receive never acknowledges a
-        # synchronous send, and cancelling a send reads fields that were not set.
+        # Faults of 4.1.4's OFI MTL, with any provider: a matched receive never acknowledges a
+        # synchronous send, cancelling a send reads fields that were not set, and a persistent
+        # send drops its datatype's lower bound.
         variables["MPI4PY_RC_RECV_MPROBE"] = "0"
-        patterns = [*patterns, "-*.testCancel"]
+        patterns = [*patterns, "-*.testCancel", "-test_cco_vec.*.testAlltoallwBottom"]
     while True:
         ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off, **variables)
         if ended.status == 0 or not running.exists():

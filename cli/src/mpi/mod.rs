@@ -78,8 +78,8 @@ impl Mpi {
         } else if mpi.family == Family::OpenMpi && mpi.launcher.is_some() {
             open_mpi::forward(&mut settings)?;
         }
-        for conflict in settings.conflicts() {
-            eprintln!("nearwire: {conflict}");
+        for warning in &settings.warnings {
+            eprintln!("nearwire: {warning}");
         }
         if self.print { print(&settings) } else { Ok(execute(&settings)) }
     }

@@ -28,10 +28,10 @@ impl Info {
         Some(info)
     }
 
-    /// The major and minor version.
-    pub fn series(&self) -> (u32, u32) {
-        let mut numbers = self.version.split('.').map(|it| it.parse().unwrap_or(0));
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    /// The version's three numbers, without a suffix such as `rc1`.
+    pub fn release(&self) -> [u32; 3] {
+        let mut numbers = self.version.split(|it: char| !it.is_ascii_digit());
+        [(); 3].map(|()| numbers.next().and_then(|it| it.parse().ok()).unwrap_or(0))
     }
 
     pub fn get(&self, path: &str) -> Option<&str> {

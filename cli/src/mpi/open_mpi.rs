@@ -10,8 +10,8 @@ use super::recognise::Installation;
 use super::settings::{Merged, Settings};
 use super::{Route, mpich, plugins};
 
-/// The series whose layouts the BTL knows.
-const BTL_SERIES: [(u32, u32); 2] = [(4, 1), (5, 0)];
+/// The oldest release that was seen to keep a datatype's lower bound in its OFI MTL. 4.1.4 drops it.
+const SOUND_MTL: [u32; 3] = [4, 1, 8];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Gpu {
@@ -43,6 +43,14 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
     let gpu = Gpu::of_this_machine();
     let route = choose(&info, via, gpu, || check_provider(mpi, &info))?;
 
+    if via.is_none() && route == Route::Ofi && info.release() < SOUND_MTL {
+        settings.warnings.push(format!(
+            "this job takes the provider, and with any libfabric provider Open MPI {} may send the \
+             wrong bytes of a derived datatype; use 4.1.8 or later, or choose with --via",
+            info.version
+        ));
+    }
+
     settings.filed = info.filed();
     if gpu == Some(Gpu::Nvidia) && Gpu::Nvidia.is_known_to(&info) {
         // conda-forge's build has CUDA, but its parameter file turns it off.
@@ -54,7 +62,7 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
     }
     match route {
         Route::Btl => select_btl(&info, settings),
-        Route::Ofi => select_provider(settings),
+        Route::Ofi => select_provider(&info, settings),
     }
 }
 
@@ -111,7 +119,7 @@ fn choose(
 
 fn check_btl(info: &Info) -> Result<()> {
     ensure!(info.get("option:dlopen") != Some("no"), "it was built without dlopen");
-    ensure!(BTL_SERIES.contains(&info.series()), "the BTL is for Open MPI 4.1 and 5.0");
+    ensure!(matches!(info.release(), [4, 1, _] | [5, 0, _]), "the BTL is for Open MPI 4.1 and 5.0");
     Ok(())
 }
 
@@ -126,7 +134,7 @@ fn check_provider(mpi: &Installation, info: &Info) -> Result<()> {
 fn select_btl(info: &Info, settings: &mut Settings) -> Result<()> {
     let stock = info.parameter("mca", "mca_base_component_path").unwrap_or_default();
     settings.prepend("OMPI_MCA_mca_base_component_path", &plugins::folder(Route::Btl)?, stock)?;
-    if info.series() >= (5, 0) {
+    if info.release() >= [5, 0, 0] {
         // Unless this is set, mpirun copies that path to it, and PMIx warns of each file there.
         settings.suggest("PMIX_MCA_mca_base_component_path", "");
     }
@@ -138,10 +146,14 @@ fn select_btl(info: &Info, settings: &mut Settings) -> Result<()> {
     settings.merge("OMPI_MCA_btl", |given| with_nearwire(given, &installed))
 }
 
-fn select_provider(settings: &mut Settings) -> Result<()> {
+fn select_provider(info: &Info, settings: &mut Settings) -> Result<()> {
     select_only(settings, "pml", "cm")?;
     select_only(settings, "mtl", "ofi")?;
     select_only(settings, "mtl_ofi_provider_include", "nearwire")?;
+    // BTLs are left with the windows of one machine, where a network's only get in the way.
+    let mut local = info.components("btl");
+    local.retain(|name| ["self", "sm", "vader"].contains(name));
+    settings.merge("OMPI_MCA_btl", |given| Merged::Agrees(allowed(given, &local).join(",")))?;
     mpich::select_provider(settings)
 }
 
@@ -169,17 +181,21 @@ fn without(selection: &str, component: &str) -> String {
     }
 }
 
-/// A list of nearwire and the BTLs that a selection allows.
-fn with_nearwire(selection: &str, installed: &[&str]) -> Merged {
-    let excludes = selection.is_empty() || selection.starts_with('^');
-    let mut names: Vec<_> = match excludes {
+/// The components that a selection lists, or else those of `installed` that it does not leave out.
+fn allowed<'a>(selection: &'a str, installed: &[&'a str]) -> Vec<&'a str> {
+    match selection.is_empty() || selection.starts_with('^') {
         true => installed.iter().copied().filter(|name| admits(selection, name)).collect(),
         false => selection.split(',').collect(),
-    };
+    }
+}
+
+/// A list of nearwire and the BTLs that a selection allows.
+fn with_nearwire(selection: &str, installed: &[&str]) -> Merged {
+    let mut names = allowed(selection, installed);
     if !names.contains(&"nearwire") {
         names.insert(0, "nearwire");
     }
-    match excludes && !admits(selection, "nearwire") {
+    match selection.starts_with('^') && !admits(selection, "nearwire") {
         true => Merged::Conflicts(names.join(",")),
         false => Merged::Agrees(names.join(",")),
     }

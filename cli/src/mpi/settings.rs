@@ -41,22 +41,18 @@ pub struct Settings {
     pub line: CommandLine,
     /// By the name of the variable that replaces each.
     pub filed: HashMap<String, Filed>,
+    /// What the user must be told, such as each of their values that was replaced.
+    pub warnings: Vec<String>,
     variables: BTreeMap<String, String>,
-    conflicts: Vec<String>,
 }
 
 impl Settings {
     pub fn new(line: CommandLine) -> Self {
-        Self { line, filed: HashMap::new(), variables: BTreeMap::new(), conflicts: Vec::new() }
+        Self { line, filed: HashMap::new(), warnings: Vec::new(), variables: BTreeMap::new() }
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         self.variables.iter().map(|(name, value)| (name.as_str(), value.as_str()))
-    }
-
-    /// One line for each of the user's values that was replaced.
-    pub fn conflicts(&self) -> &[String] {
-        &self.conflicts
     }
 
     /// Whether anybody has given the variable a value.
@@ -119,7 +115,7 @@ impl Settings {
         }
         if let (Merged::Conflicts(_), Some(origin), true) = (&merged, origin, options.is_empty()) {
             let conflict = format!("{name} is {given:?} in {origin}; this job uses {value:?}");
-            self.conflicts.push(conflict);
+            self.warnings.push(conflict);
         }
         self.variables.insert(name.to_owned(), value.clone());
         Ok(())

@@ -10,6 +10,7 @@ fn a_sites_defaults_are_extended_or_replaced_without_a_word() {
     assert!(btl.got("OMPI_MCA_mca_base_component_path").ends_with("-mpi:/stock:/home/components"));
     let ofi = rig.run("--via ofi -- mpirun", &[]);
     assert_eq!(ofi.got("OMPI_MCA_mtl"), "ofi");
+    assert_eq!(ofi.got("OMPI_MCA_btl"), "self");
     assert_eq!(btl.stderr + &ofi.stderr, "");
 }
 
