@@ -67,6 +67,9 @@ def touchbench(name: str, program: Path, nearwire: Path) -> Contestant:
 def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
     """The same launch of the same binary, with the choice of transport left to `nearwire mpi`."""
     kept = {name: value for name, value in mpi.environment.items() if name != "OMPI_MCA_pml"}
+    if "OMPI_MCA_btl" in kept:
+        # Without smcuda, which no route uses.
+        kept["OMPI_MCA_btl"] = "self,sm"
     return Contestant(
         US,
         lambda ranks: [str(program), "mpi", "--via", via, "--", *mpi.launcher(ranks)],
