@@ -27,7 +27,7 @@ def mpi4py(name, route, ranks, patterns, jobs):
         # synchronous send, cancelling a send reads fields that were not set, and a persistent
         # send drops its datatype's lower bound.
         variables["MPI4PY_RC_RECV_MPROBE"] = "0"
-        patterns = [*patterns, "-*.testCancel", "-test_cco_vec.*.testAlltoallwBottom"]
+        patterns = [*patterns, "-*Cancel", "-test_cco_vec.*.testAlltoallwBottom"]
     while True:
         ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off, **variables)
         if ended.status == 0 or not running.exists():
