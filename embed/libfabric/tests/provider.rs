@@ -102,6 +102,7 @@ cases! {
     truncation: 4, [], [STAGED];
     peek_claim_and_discard: 6, [], [STAGED];
     cancel: 1, [];
+    after_many_tagged: 903, [];
     multi_receive: 500, [], [FLOODED];
     rma_by_offset: 20, [], [STAGED], [NEVER_EAGER];
     rma_by_address: 20, [];

@@ -56,6 +56,16 @@ impl Op {
     pub fn is_owed(&self) -> bool {
         matches!(self, Self::Owed(_))
     }
+
+    pub fn is_cancelled_by(&self, context: usize) -> bool {
+        match self {
+            Self::Send(it)
+            | Self::SendCopy(it, _)
+            | Self::Receive(it, _)
+            | Self::Scatter(it, _) => it.context == context && it.flags & FI_RMA == 0,
+            _ => false,
+        }
+    }
 }
 
 impl Ep {
@@ -92,6 +102,7 @@ impl Ep {
         {
             // Neither owns anything, which their drop code would take a call to find out.
             std::mem::forget((op, completion));
+            self.count_tagged();
             return self.succeed(shared, entry_of(report, span, &status));
         }
         self.finish(shared, op, completion.result);
@@ -187,16 +198,6 @@ impl Ep {
     fn counter(&self, flags: u64) -> Option<usize> {
         // The counted flags are neighbours, and an operation has one of them.
         *self.counters.get((flags / FI_READ).trailing_zeros() as usize)?
-    }
-
-    pub(super) fn is_cancelled_by(&self, op: &Op, context: usize) -> bool {
-        match op {
-            Op::Send(it) | Op::SendCopy(it, _) | Op::Receive(it, _) | Op::Scatter(it, _) => {
-                it.context == context && it.flags & FI_RMA == 0
-            }
-            Op::Multi => self.untagged.first_context() == Some(context),
-            _ => false,
-        }
     }
 }
 

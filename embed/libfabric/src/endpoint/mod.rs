@@ -4,6 +4,7 @@ mod finish;
 mod receive;
 mod rma;
 mod send;
+mod standing;
 mod untagged;
 
 use std::time::{Duration, Instant};
@@ -60,8 +61,7 @@ pub struct Ep {
     endpoint: Endpoint,
     /// What nearwire has pending, by the context that it was given.
     ops: Slab<Op>,
-    /// How many of those wait for messages that may never come.
-    standing: usize,
+    standing: standing::Standing,
     pub tx: Side,
     pub rx: Side,
     counters: [Option<usize>; 4],
@@ -85,7 +85,7 @@ impl Ep {
         Ok(Self {
             endpoint: builder.open().map_err(code)?,
             ops: Slab::new(),
-            standing: 0,
+            standing: standing::Standing::default(),
             tx: side(tx),
             rx: side(rx),
             counters: [None; 4],
@@ -171,11 +171,12 @@ impl Ep {
     /// Takes a turn, and goes on while that completes something and more is expected.
     #[inline(always)]
     pub fn progress(&mut self, shared: &mut Shared) {
+        self.count_turn(shared);
         // The bound keeps a stream of requests from holding the caller.
         for _ in 0..64 {
             let Ok(Some(completion)) = self.endpoint.poll() else { return };
             self.complete(shared, completion);
-            if self.ops.len() == self.standing {
+            if self.ops.len() == self.standing.posted {
                 return;
             }
         }
@@ -183,16 +184,17 @@ impl Ep {
 
     pub fn settle(&mut self, shared: &mut Shared) {
         if self.endpoint.progress().is_ok() {
+            self.look_around(shared);
             self.progress(shared);
         }
     }
 
     /// Cancels a receive that no message has matched, or a send of which the peer has seen nothing.
     pub fn cancel(&mut self, shared: &mut Shared, context: usize) -> Result {
-        if self.cancel_waiting(shared, context) {
+        if self.cancel_untagged(shared, context)? {
             return Ok(());
         }
-        let ops = self.ops.iter().filter(|(_, op)| self.is_cancelled_by(op, context));
+        let ops = self.ops.iter().filter(|(_, op)| op.is_cancelled_by(context));
         for index in ops.map(|(index, _)| index as u64).collect::<Vec<_>>() {
             if self.endpoint.cancel_unmatched(index).map_err(code)? {
                 return Ok(());
@@ -213,6 +215,10 @@ impl Ep {
             }
         }
     }
+}
+
+fn is_cancelled(result: &nearwire::Result<nearwire::Status>) -> bool {
+    result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Cancelled)
 }
 
 /// Whether an error would only come again if the receive were posted again.

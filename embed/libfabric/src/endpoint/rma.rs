@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use nearwire::{Match, Status, from, from_any, to};
 
 use super::finish::{Ended, Op, Report};
-use super::{Ep, QUEUE_SIZE, is_final, send, space};
+use super::{Ep, QUEUE_SIZE, is_cancelled, is_final, send, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};
@@ -138,16 +138,19 @@ impl Ep {
 
     /// Keeps a receive posted for the next request.
     pub(super) fn listen(&mut self, shared: &mut Shared) {
-        while self.enabled && !self.rma.listening {
-            (self.rma.listening, self.standing) = (true, self.standing + 1);
+        while self.enabled && !self.rma.listening && !self.standing.resting {
+            self.rma.listening = true;
+            self.standing.posted += 1;
             let inbox = self.rma.inbox.buffer();
             self.start_receive(shared, inbox, from_any().space(space::REQUEST), Op::Listen);
         }
     }
 
     pub(super) fn serve(&mut self, shared: &mut Shared, ended: Ended) {
-        (self.rma.listening, self.standing) = (is_final(&ended), self.standing - 1);
+        self.rma.listening = is_final(&ended) && !is_cancelled(&ended);
+        self.standing.posted -= 1;
         let Ok(status) = ended else { return };
+        self.standing.rouse();
         let wanted: Wanted = bytemuck::pod_read_unaligned(self.rma.inbox.bytes());
         let is_write = wanted.flags & FI_REMOTE_WRITE != 0;
         let access = if is_write { FI_REMOTE_WRITE } else { FI_REMOTE_READ };

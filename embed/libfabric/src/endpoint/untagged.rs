@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 use nearwire::{ErrorKind, Match};
 
 use super::finish::{Ended, Op, Report};
-use super::{Ep, is_final, space};
+use super::{Ep, is_cancelled, is_final, space};
 use crate::abi::*;
 use crate::domain::Shared;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, code};
 use crate::memory::{Pieces, Span};
 
 #[derive(Debug)]
@@ -27,19 +27,21 @@ pub struct Untagged {
     waiting: VecDeque<Waiting>,
     /// Whether the first of those has a receive posted.
     posted: bool,
+    /// Whether the caller has cancelled it since.
+    cancelled: bool,
     /// A buffer with less room than this is full.
     pub min_room: usize,
 }
 
 impl Default for Untagged {
     fn default() -> Self {
-        Self { waiting: VecDeque::new(), posted: false, min_room: 16 << 10 }
+        Self { waiting: VecDeque::new(), posted: false, cancelled: false, min_room: 16 << 10 }
     }
 }
 
 impl Untagged {
-    pub(super) fn first_context(&self) -> Option<usize> {
-        self.waiting.front().map(|it| it.report.context)
+    pub(super) fn first_match(&self) -> Option<Match> {
+        self.waiting.front().map(|it| it.from)
     }
 }
 
@@ -72,8 +74,12 @@ impl Ep {
     pub(super) fn post_untagged(&mut self, shared: &mut Shared) {
         while let Some(first) = self.untagged.waiting.front().filter(|_| !self.untagged.posted) {
             if first.report.flags & FI_MULTI_RECV != 0 {
+                if self.standing.resting {
+                    return;
+                }
                 let (buffer, from) = (shared.memory.buffer(first.room.spans()[0]).0, first.from);
-                (self.untagged.posted, self.standing) = (true, self.standing + 1);
+                self.untagged.posted = true;
+                self.standing.posted += 1;
                 self.start_receive(shared, buffer, from, Op::Multi);
             } else if let Some(Waiting { report, from, room }) = self.untagged.waiting.pop_front()
                 && let Err(code) = self.receive_into(shared, room, from, report)
@@ -84,7 +90,13 @@ impl Ep {
     }
 
     pub(super) fn received_multi(&mut self, shared: &mut Shared, ended: Ended) {
-        (self.untagged.posted, self.standing) = (false, self.standing - 1);
+        self.untagged.posted = false;
+        self.standing.posted -= 1;
+        let cancelled = std::mem::take(&mut self.untagged.cancelled);
+        if is_cancelled(&ended) && !cancelled {
+            return;
+        }
+        self.standing.rouse();
         let Some(first) = self.untagged.waiting.front_mut() else { return };
         let (mut report, room) = (first.report, first.room.spans()[0]);
         let left: Span = match &ended {
@@ -93,7 +105,7 @@ impl Ep {
             Err(error) if error.kind() == ErrorKind::PeerLost && !is_final(&ended) => room,
             Err(_) => Span::EMPTY,
         };
-        if left.len < self.untagged.min_room.max(1) {
+        if cancelled || left.len < self.untagged.min_room.max(1) {
             // The caller must hear that the buffer is its own again.
             report.flags |= FI_COMPLETION;
             self.untagged.waiting.pop_front();
@@ -104,12 +116,19 @@ impl Ep {
         self.received(shared, report, room, ended);
     }
 
-    /// Cancels a receive that has not been posted yet.
-    pub(super) fn cancel_waiting(&mut self, shared: &mut Shared, context: usize) -> bool {
-        let mut waiting = self.untagged.waiting.iter().enumerate().skip(1);
-        let at = waiting.find(|(_, it)| it.report.context == context).map(|(at, _)| at);
-        let Some(found) = at.and_then(|at| self.untagged.waiting.remove(at)) else { return false };
-        self.fail(shared, found.report.entry(), Failure::new(FI_ECANCELED, "it was cancelled"), 0);
-        true
+    /// Cancels a receive that waits here, after any message that is on its way into it.
+    pub(super) fn cancel_untagged(&mut self, shared: &mut Shared, context: usize) -> Result<bool> {
+        let at = self.untagged.waiting.iter().position(|it| it.report.context == context);
+        let Some(at) = at else { return Ok(false) };
+        let posted = self.ops.iter().find(|(_, op)| at == 0 && matches!(op, Op::Multi));
+        if let Some((index, _)) = posted {
+            // It may have ended already, withdrawn or with a message that must be reported first.
+            self.endpoint.cancel_unmatched(index as u64).map_err(code)?;
+            self.untagged.cancelled = true;
+        } else if let Some(Waiting { report, .. }) = self.untagged.waiting.remove(at) {
+            self.fail(shared, report.entry(), Failure::new(FI_ECANCELED, "it was cancelled"), 0);
+            self.post_untagged(shared);
+        }
+        Ok(true)
     }
 }

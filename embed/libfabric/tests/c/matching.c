@@ -127,6 +127,37 @@ CASE(cancel) {
     EQUAL(fi_cancel(&ep->fid, ID(2)), -FI_ENOENT);
 }
 
+/* A long run of tagged messages has the provider withdraw its other receives for a while. */
+CASE(after_many_tagged) {
+    start();
+    char *many = blank(1 << 16), word[4] = "";
+    struct fid_mr *mr;
+    OK(fi_mr_reg(domain, "abc", 4, FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
+    struct fi_msg msg = {&(struct iovec){many, 1 << 16}, NULL, 1, FI_ADDR_UNSPEC, ID(2), 0};
+    OK(fi_recvmsg(ep, &msg, FI_MULTI_RECV));
+    for (int round = 0; round < 3; round++) {
+        for (int at = 0; at < 300; at++) {
+            OK(fi_trecv(ep, word, 1, NULL, self, 0, 0, ID(1)));
+            RETRY(fi_tinject(ep, "t", 1, self, 0));
+            done(1);
+        }
+        meet();
+        if (round == 0) {
+            OK(fi_read(ep, word, 4, NULL, peer, 0, 1, ID(3)));
+            done(3);
+            OK(strcmp(word, "abc"));
+        } else if (round == 1) {
+            RETRY(fi_inject(ep, "u", 2, peer));
+            OK(strcmp(done(2).buf, "u"));
+        } else {
+            OK(fi_cancel(&ep->fid, ID(2)));
+            failed(2, FI_ECANCELED);
+        }
+        meet();
+    }
+    OK(fi_close(&mr->fid));
+}
+
 /* Two buffers are posted again as they fill, as MPICH's are. */
 CASE(multi_receive) {
     enum { COUNT = 500, LONGEST = 20000, ROOM = 100000 };
