@@ -71,7 +71,7 @@ pub struct Ep {
     enabled: bool,
     /// Whether receives heed their source.
     directed: bool,
-    /// Injects that were turned away since one was last taken.
+    /// Injects that were turned away since one last went at once, or found its lane full.
     refusals: u32,
     /// Messages that peeks have claimed, by their contexts.
     claims: FxHashMap<usize, Message>,

@@ -97,10 +97,10 @@ impl Ep {
         }
         let to = send.to(self.peer(shared, send.address).map_err(|failure| failure.code)?);
         let (buffer, is_host) = shared.memory.buffer(span);
-        if !is_host || self.endpoint.try_send(buffer, to).is_none() {
-            self.inject_copy(shared, span, to, is_host)?;
+        match is_host && self.endpoint.try_send(buffer, to).is_some() {
+            true => self.refusals = 0,
+            false => self.inject_copy(shared, span, to, is_host)?,
         }
-        self.refusals = 0;
         self.succeed(shared, send.report(0, 0).entry());
         Ok(())
     }
@@ -115,17 +115,17 @@ impl Ep {
             self.refusals += 1;
             return Err(FI_EAGAIN);
         }
-        self.refusals = 0;
         let copy = shared.memory.gather(&mut self.endpoint, &Pieces::One(span));
         let (mut copy, index) = (copy.map_err(|failure| failure.code)?, self.ops.vacant_key());
         if let Some(ended) = self.endpoint.submit_send(copy.buffer(), to, index as u64) {
             return ended.map(drop).map_err(code);
         }
         self.ops.insert(Op::Owed(copy));
-        match self.endpoint.cancel_unmatched(index as u64).map_err(code)? {
-            true => Err(FI_EAGAIN),
-            false => Ok(()),
+        if self.endpoint.cancel_unmatched(index as u64).map_err(code)? {
+            self.refusals = 0;
+            return Err(FI_EAGAIN);
         }
+        Ok(())
     }
 }
 
