@@ -136,7 +136,8 @@ fn select_btl(info: &Info, settings: &mut Settings) -> Result<()> {
     settings.prepend("OMPI_MCA_mca_base_component_path", &plugins::folder(Route::Btl)?, stock)?;
     if info.release() >= [5, 0, 0] {
         // Unless this is set, mpirun copies that path to it, and PMIx warns of each file there.
-        settings.suggest("PMIX_MCA_mca_base_component_path", "");
+        // This adds no folder to PMIx's own. An empty value crashes mpirun when it starts ssh.
+        settings.suggest("PMIX_MCA_mca_base_component_path", "::");
     }
     select_only(settings, "pml", "ob1")?;
     // Only a component that is asked for by name is missed, on a machine that lacks the plug-in.
