@@ -92,7 +92,8 @@ macro_rules! cases {
 cases! {
     remote_data: 4, [];
     iovecs: 4, [], [STAGED];
-    injects: 3000, [], [NEVER_EAGER], [FLOODED];
+    injects: 3000, [];
+    injects_that_wait: 260, [NEVER_EAGER], [FLOODED];
     last_inject: 1, [], [NEVER_EAGER];
     selective_completion_and_counters: 3, [];
     match_complete: 1, [];
@@ -103,6 +104,7 @@ cases! {
     peek_claim_and_discard: 6, [], [STAGED];
     cancel: 1, [];
     after_many_tagged: 903, [];
+    untagged_are_not_overtaken: 612, [];
     multi_receive: 500, [], [FLOODED];
     rma_by_offset: 20, [], [STAGED], [NEVER_EAGER];
     rma_by_address: 20, [];

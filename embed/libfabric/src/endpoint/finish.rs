@@ -163,7 +163,14 @@ impl Ep {
     #[inline(always)]
     pub(super) fn tell(&self, shared: &mut Shared, entry: Entry) {
         if let Some(queue) = self.queue(entry.flags).filter(|_| entry.flags & FI_COMPLETION != 0) {
-            shared.queues[queue].push(Entry { flags: entry.flags & !FI_COMPLETION, ..entry });
+            let entry = Entry { flags: entry.flags & !FI_COMPLETION, ..entry };
+            if entry.flags & FI_RECV != 0 {
+                if entry.flags & FI_MSG != 0 {
+                    return shared.queues[queue].push_ahead(entry);
+                }
+                shared.overtaking |= self.untagged.first_match().is_some();
+            }
+            shared.queues[queue].push(entry);
         }
     }
 

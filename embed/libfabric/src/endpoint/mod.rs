@@ -173,10 +173,10 @@ impl Ep {
     pub fn progress(&mut self, shared: &mut Shared) {
         self.count_turn(shared);
         // The bound keeps a stream of requests from holding the caller.
-        for _ in 0..64 {
+        for _ in 0..QUEUE_SIZE {
             let Ok(Some(completion)) = self.endpoint.poll() else { return };
             self.complete(shared, completion);
-            if self.ops.len() == self.standing.posted {
+            if self.ops.is_empty() {
                 return;
             }
         }

@@ -140,7 +140,6 @@ impl Ep {
     pub(super) fn listen(&mut self, shared: &mut Shared) {
         while self.enabled && !self.rma.listening && !self.standing.resting {
             self.rma.listening = true;
-            self.standing.posted += 1;
             let inbox = self.rma.inbox.buffer();
             self.start_receive(shared, inbox, from_any().space(space::REQUEST), Op::Listen);
         }
@@ -148,7 +147,6 @@ impl Ep {
 
     pub(super) fn serve(&mut self, shared: &mut Shared, ended: Ended) {
         self.rma.listening = is_final(&ended) && !is_cancelled(&ended);
-        self.standing.posted -= 1;
         let Ok(status) = ended else { return };
         self.standing.rouse();
         let wanted: Wanted = bytemuck::pod_read_unaligned(self.rma.inbox.bytes());

@@ -4,7 +4,7 @@
 //! nearwire matches fastest when a message is for the oldest receive, which these would always be.
 //! So they are withdrawn while only tagged messages come, and an occasional peek brings them back.
 
-use nearwire::from_any;
+use nearwire::{Match, from_any};
 
 use super::finish::Op;
 use super::{Ep, space};
@@ -17,8 +17,6 @@ const TURNS: u32 = 64;
 
 #[derive(Debug, Default)]
 pub struct Standing {
-    /// How many of them nearwire has.
-    pub posted: usize,
     pub resting: bool,
     streak: u32,
     turns: u32,
@@ -61,11 +59,18 @@ impl Ep {
     /// Posts them again if a message is waiting for either.
     #[inline(never)]
     pub(super) fn look_around(&mut self, shared: &mut Shared) {
-        let mut wanted = [Some(from_any().space(space::REQUEST)), self.untagged.first_match()]
-            .into_iter()
-            .flatten();
-        if self.standing.resting && wanted.any(|it| !matches!(self.endpoint.try_peek(it), Ok(None)))
-        {
+        self.look_for(shared, from_any().space(space::REQUEST));
+        self.look_for_untagged(shared);
+    }
+
+    pub fn look_for_untagged(&mut self, shared: &mut Shared) {
+        if let Some(wanted) = self.untagged.first_match() {
+            self.look_for(shared, wanted);
+        }
+    }
+
+    fn look_for(&mut self, shared: &mut Shared, wanted: Match) {
+        if self.standing.resting && !matches!(self.endpoint.try_peek(wanted), Ok(None)) {
             self.standing.rouse();
             self.listen(shared);
             self.post_untagged(shared);

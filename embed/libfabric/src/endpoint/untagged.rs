@@ -79,7 +79,6 @@ impl Ep {
                 }
                 let (buffer, from) = (shared.memory.buffer(first.room.spans()[0]).0, first.from);
                 self.untagged.posted = true;
-                self.standing.posted += 1;
                 self.start_receive(shared, buffer, from, Op::Multi);
             } else if let Some(Waiting { report, from, room }) = self.untagged.waiting.pop_front()
                 && let Err(code) = self.receive_into(shared, room, from, report)
@@ -91,7 +90,6 @@ impl Ep {
 
     pub(super) fn received_multi(&mut self, shared: &mut Shared, ended: Ended) {
         self.untagged.posted = false;
-        self.standing.posted -= 1;
         let cancelled = std::mem::take(&mut self.untagged.cancelled);
         if is_cancelled(&ended) && !cancelled {
             return;

@@ -158,6 +158,50 @@ CASE(after_many_tagged) {
     OK(fi_close(&mr->fid));
 }
 
+/* MPI_Win_test after a barrier counts on this. Each order of posting and arriving is tried, at
+ * first and after long runs of tagged messages. */
+CASE(untagged_are_not_overtaken) {
+    start();
+    char word;
+    if (rank == 1) {
+        /* A peek is sure to find what was sent only once the two are connected. */
+        look(9, 3, FI_PEEK);
+        failed(3, FI_ENOMSG);
+    }
+    struct fi_msg msg = {&(struct iovec){blank(1 << 16), 1 << 16}, NULL, 1, FI_ADDR_UNSPEC, ID(2), 0};
+    OK(fi_recvmsg(ep, &msg, FI_MULTI_RECV));
+    for (int round = 0; round < 4; round++) {
+        for (int at = 0; at < (round & 2 ? 300 : 0); at++) {
+            OK(fi_trecv(ep, &word, 1, NULL, self, 0, 0, ID(1)));
+            RETRY(fi_tinject(ep, "t", 1, self, 0));
+            done(1);
+        }
+        if (rank == 1 && round & 1) {
+            OK(fi_trecv(ep, &word, 1, NULL, peer, 0, 0, ID(1)));
+        }
+        swap(&(char){0}, 1);
+        if (rank == 0) {
+            RETRY(fi_inject(ep, "a", 2, peer));
+            RETRY(fi_inject(ep, "b", 2, peer));
+            RETRY(fi_tinject(ep, "t", 1, peer, 0));
+        }
+        swap(&(char){0}, 1);
+        if (rank == 1 && !(round & 1)) {
+            /* This takes the messages in, and reads no completion. */
+            look(0, 3, FI_PEEK);
+            OK(fi_trecv(ep, &word, 1, NULL, peer, 0, 0, ID(1)));
+        }
+        if (rank == 1) {
+            OK(strcmp(done(2).buf, "a"));
+            OK(strcmp(done(2).buf, "b"));
+            if (!(round & 1)) {
+                done(3);
+            }
+            done(1);
+        }
+    }
+}
+
 /* Two buffers are posted again as they fill, as MPICH's are. */
 CASE(multi_receive) {
     enum { COUNT = 500, LONGEST = 20000, ROOM = 100000 };

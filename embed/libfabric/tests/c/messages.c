@@ -80,15 +80,14 @@ CASE(iovecs) {
     }
 }
 
-/* Far more than a lane holds, from one buffer, at first to a rank that is not looking. */
-CASE(injects) {
-    enum { COUNT = 3000 };
+/* From one buffer, to a rank that does not look until one has been turned away. */
+static void inject_many(int count) {
     start();
     size_t most = info->tx_attr->inject_size;
-    char *bytes = blank(most + 1), *all = pattern(most + COUNT, 0);
+    char *bytes = blank(most + 1), *all = pattern(most + count, 0);
     if (rank == 1) {
         swap(&(char){0}, 1);
-        for (int at = 0; at < COUNT; at++) {
+        for (int at = 0; at < count; at++) {
             OK(fi_trecv(ep, bytes, most, NULL, peer, 0, ~0ull, ID(1)));
             entry found = done(1);
             EQUAL(found.tag, at);
@@ -98,7 +97,7 @@ CASE(injects) {
         return;
     }
     int woken = 0;
-    for (int at = 0; at < COUNT; at++) {
+    for (int at = 0; at < count; at++) {
         size_t len = at % (most + 1);
         memcpy(bytes, all + at, len);
         if (woken || fi_tinject(ep, bytes, len, peer, at) == -FI_EAGAIN) {
@@ -112,6 +111,12 @@ CASE(injects) {
     CHECK(woken);
     EQUAL(fi_tinject(ep, bytes, most + 1, peer, 0), -FI_EMSGSIZE);
 }
+
+/* Far more than a lane holds. */
+CASE(injects) { inject_many(3000); }
+
+/* For settings under which none can be left with its receiver. */
+CASE(injects_that_wait) { inject_many(260); }
 
 /* The sender closes at once, and the receiver looks only after it has begun to. */
 CASE(last_inject) {
