@@ -105,8 +105,11 @@ def layouts(version, jobs):
 
 def btl_tests(jobs):
     """The BTL's own, of which those with simulated device buffers need Open MPI 5."""
-    command = ["cargo", "test", f"--manifest-path={install.ROOT}/Cargo.toml"]
-    command += ["--package=nearwire-openmpi", "--features=sim", "--test=openmpi", "--", "--ignored"]
+    chosen = [f"--manifest-path={install.ROOT}/Cargo.toml"]
+    chosen += ["--package=nearwire-openmpi", "--features=sim", "--test=openmpi"]
+    # `cargo test` builds no cdylib.
+    jobs.run("cargo", "build", "--lib", *chosen, CARGO_TARGET_DIR=install.TARGET).succeeded()
+    command = ["cargo", "test", *chosen, "--", "--ignored"]
     places = {"NEARWIRE_TEST_OPENMPI": install.conda_open_mpi(), "CARGO_TARGET_DIR": install.TARGET}
     ended = jobs.run(*command, **places).succeeded()
     passed = re.search(r"[1-9]\d* passed", ended.stdout)

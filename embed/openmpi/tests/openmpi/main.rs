@@ -1,4 +1,9 @@
-//! The BTL under a real Open MPI: `cargo test -p nearwire-openmpi --features sim -- --ignored`.
+//! The BTL under a real Open MPI. `cargo test` builds no cdylib, so the library comes first:
+//!
+//! ```sh
+//! cargo build -p nearwire-openmpi --features sim --lib --test openmpi
+//! cargo test -p nearwire-openmpi --features sim --test openmpi -- --ignored
+//! ```
 //!
 //! `NEARWIRE_TEST_OPENMPI` gives that Open MPI's prefix, if it is not `/usr`. The tests in
 //! `only_5` need Open MPI 5 built with CUDA; under any other add `--skip only_5`.
