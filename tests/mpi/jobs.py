@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _STATS = re.compile(r"nearwire: rank (\d+) sent (\d+) messages[^;\n]*; received (\d+).*\n")
-_SETTINGS = ("NEARWIRE_", "OMPI_MCA_", "FI_", "I_MPI_", "MPIR_CVAR_")
+_SETTINGS = ("NEARWIRE_", "OMPI_MCA_", "PMIX_MCA_", "FI_", "I_MPI_", "MPIR_CVAR_")
 
 
 class Failure(Exception):
@@ -57,10 +57,6 @@ class Jobs:
     nearwire: Path
     folder: Path
     seconds: int
-
-    def plugin(self, name):
-        beside = self.nearwire.with_name(name)
-        return beside if beside.exists() else self.nearwire.parents[1] / "lib/nearwire" / name
 
     def over_nearwire(self, mpi, route, ranks, *words, **variables):
         via = ["--via", route] if route else []

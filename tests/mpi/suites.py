@@ -91,7 +91,7 @@ def two_hosts(name, jobs):
     install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
     install.debian("/bin/ip", "iproute2")
     prefix = Path(mpis.get(name).launcher[0]).parents[1]
-    ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.plugin("libnearwire_btl.so"), prefix)
+    ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.nearwire, prefix)
     if ended.status == 77:
         raise Skip(ended.stderr.strip())
     return ended.succeeded().stdout.strip()
