@@ -10,6 +10,9 @@ use std::sync::atomic::{self, AtomicU64, Ordering};
 /// An access outside the view is a bug of the caller and panics, so numbers that come from a
 /// peer are checked before they get here.
 pub trait Memory: Clone {
+    /// Whether [`stream`](Self::stream) differs from [`write`](Self::write).
+    const CAN_STREAM: bool = false;
+
     /// The length of the view.
     fn len(&self) -> usize;
     /// Whether the view has no bytes.
@@ -41,6 +44,12 @@ pub trait Memory: Clone {
     fn read(&self, at: usize, out: &mut [u8]);
     /// Copies bytes in, not atomically.
     fn write(&self, at: usize, bytes: &[u8]);
+    /// The same, past the caches. Later stores are ordered after it as they are after `write`.
+    fn stream(&self, at: usize, bytes: &[u8]) {
+        self.write(at, bytes);
+    }
+    /// Waits for earlier stores to land, so that they can be timed. Nothing relies on it for order.
+    fn drain_stores() {}
     /// A hint that this cache line will be written soon.
     fn prefetch(&self, _at: usize) {}
     /// A fence of the processor.
@@ -100,6 +109,8 @@ impl Mapped {
 }
 
 impl Memory for Mapped {
+    const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
+
     #[inline(always)]
     fn len(&self) -> usize {
         self.len
@@ -149,6 +160,15 @@ impl Memory for Mapped {
         // SAFETY: `at` checks the target, and no reference such as `bytes` points into a view.
         unsafe { copy(bytes.as_ptr(), self.at(at, bytes.len()).as_ptr(), bytes.len()) }
     }
+    #[inline]
+    fn stream(&self, at: usize, bytes: &[u8]) {
+        // SAFETY: as for `write`.
+        unsafe { stream(bytes.as_ptr(), self.at(at, bytes.len()).as_ptr(), bytes.len()) }
+    }
+    #[inline]
+    fn drain_stores() {
+        atomic::fence(Ordering::SeqCst);
+    }
     #[inline(always)]
     fn prefetch(&self, at: usize) {
         let line = self.base.as_ptr().wrapping_add(at);
@@ -196,4 +216,31 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             _ => ptr::copy_nonoverlapping(from, to, len),
         }
     }
+}
+
+/// `memcpy` with stores that pass the caches by, where the processor has them.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
+    let mut at = 0;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: everything lies within the `len` bytes, each streaming store is aligned, and SSE2 is
+    // part of x86-64. Nothing touches those lines again before the fence.
+    unsafe {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        at += to.align_offset(64).min(len);
+        copy(from, to, at);
+        while len - at >= 64 {
+            for at in [at, at + 16, at + 32, at + 48] {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+            at += 64;
+        }
+        // Without it a later release store could pass them.
+        _mm_sfence();
+    }
+    // SAFETY: the caller's promise, for the rest.
+    unsafe { copy(from.add(at), to.add(at), len - at) }
 }

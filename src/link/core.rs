@@ -7,6 +7,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::{Pod, bytes_of_mut};
 use nearwire_fallback::Verdict;
 use nearwire_ipc::Gpus;
 use nearwire_shm::{
@@ -28,6 +29,9 @@ use crate::{Address, Counters, Error, Result};
 
 /// Records taken in a row before transfers and queues get their turn.
 const STREAK: u32 = 64;
+
+/// Records taken from one lane before the others get theirs.
+const BURST: u32 = 64;
 
 /// What the layer above is told.
 #[derive(Debug)]
@@ -103,7 +107,9 @@ pub(crate) struct Core {
     /// Whether something that no peer will wake us for needs looking at again soon.
     pub(super) restless: bool,
     pub(super) habit: Habit,
+    /// What is left of each.
     streak: u32,
+    burst: u32,
     pub counters: Counters,
     pub settings: Settings,
     pub rank: usize,
@@ -165,6 +171,7 @@ impl Core {
             restless: false,
             habit: Habit::default(),
             streak: STREAK,
+            burst: BURST,
             counters: Counters::default(),
             rank: own.lane,
             size: job.as_ref().map_or(1, Job::size),
@@ -214,19 +221,58 @@ impl Core {
             self.tend();
             return Turn::Moved;
         }
+        self.burst = BURST;
         match self.mailbox.poll() {
             Polled::Record(record) if record.kind < kind::OWN => {
                 self.streak -= 1;
                 Turn::Record(record)
             }
+            Polled::Empty => {
+                if self.tend() {
+                    Turn::Moved
+                } else {
+                    Turn::Idle
+                }
+            }
             other => self.handle(other),
         }
+    }
+
+    /// Passes `take` the next records of one lane, with their sender's number, for as long as they
+    /// are inline ones of this kind and it takes them. It is cheaper than turns, but stops when one
+    /// is due. Returns whether any was taken.
+    #[inline(always)]
+    pub fn take_inline<H: Pod>(
+        &mut self,
+        lane: usize,
+        kind: u8,
+        most: u32,
+        mut take: impl FnMut(usize, H, Mapped) -> bool,
+    ) -> bool {
+        let Some(Some(peer)) = self.peers.get(lane) else { return false };
+        let (peer, most) = (peer.id, most.min(self.burst));
+        let taken = self.mailbox.take_inline(
+            lane,
+            (kind, size_of::<H>()),
+            most,
+            #[inline(always)]
+            |bytes, body| {
+                let mut head = H::zeroed();
+                bytes.read(0, bytes_of_mut(&mut head));
+                take(peer, head, body)
+            },
+        );
+        if taken != 0 {
+            (self.burst, self.streak) = (self.burst - taken, self.streak.saturating_sub(taken));
+            self.counters.count_received_inline(taken);
+        }
+        taken != 0
     }
 
     #[inline(never)]
     fn handle(&mut self, polled: Polled<Mapped>) -> Turn {
         match polled {
-            Polled::Empty => return if self.tend() { Turn::Moved } else { Turn::Idle },
+            Polled::Empty => {}
             Polled::News => {
                 self.take_news();
                 return if self.tend() || self.mailbox.is_ready() {

@@ -120,7 +120,7 @@ impl Core {
 
     fn stage(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<(), Full> {
         let space = self.mailbox.reserve_staged(lane, head.len(), body.len())?;
-        space.body().write(0, body);
+        self.mailbox.fill(&space, body);
         self.mailbox.commit(space, kind, head);
         Ok(())
     }

@@ -39,6 +39,7 @@ impl Reservation<'_> {
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         match &mut self.room {
+            Some(Room::Shared(space)) if offset == 0 => self.core.mailbox.fill(space, bytes),
             Some(Room::Shared(space)) => space.body().write(offset, bytes),
             Some(Room::Private(room)) => room[offset..][..bytes.len()].copy_from_slice(bytes),
             None => {}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::calls::Calls;
 use super::endpoint::Endpoint;
 use super::engine::Engine;
-use super::op::{Started, State};
+use super::op::{Fate, Op, Started, State};
 use super::withdraw::cancelled;
 use crate::{Match, RawBuffer, Result, Status, To};
 
@@ -81,7 +81,7 @@ impl Endpoint {
             Started::Done(result) => Some(result),
             Started::Pending(index) => {
                 let op = &mut engine.ops[index];
-                op.context = Some(context);
+                op.fate = Fate::Submitted(context);
                 if let Some(at) = op.deadline {
                     let earliest = &mut engine.completions.earliest;
                     *earliest = Some(earliest.map_or(at, |other| other.min(at)));
@@ -140,7 +140,9 @@ impl Endpoint {
 impl Engine {
     fn cancel_submitted(&mut self, context: u64, may: impl Fn(&State) -> bool) -> bool {
         self.take_events();
-        let ops = self.ops.iter().filter(|(_, op)| op.context == Some(context) && may(&op.state));
+        let chosen =
+            |op: &Op| matches!(op.fate, Fate::Submitted(it) if it == context) && may(&op.state);
+        let ops = self.ops.iter().filter(|(_, op)| chosen(op));
         let found: Vec<_> = ops.map(|(index, _)| index).collect();
         found.iter().for_each(|index| self.abort(*index, cancelled()));
         !found.is_empty()
@@ -156,7 +158,7 @@ impl Engine {
     #[inline(never)]
     fn expire_each_submitted(&mut self) {
         let timed = |engine: &Self| {
-            let ops = engine.ops.iter().filter(|(_, op)| op.context.is_some());
+            let ops = engine.ops.iter().filter(|(_, op)| op.is_submitted());
             ops.filter_map(|(index, op)| Some((op.deadline?, index))).collect::<Vec<_>>()
         };
         for (_, index) in timed(self) {

@@ -4,19 +4,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use nearwire_shm::{Mapped, Record};
-use slab::Slab;
 
 use super::barrier::Barrier;
+use super::chain::Chain;
 use super::completions::{Completion, Completions};
 use super::envelope::{Filter, Status};
-use super::op::{Op, Started, State};
-use super::queue::Queue;
-use super::receive::Posted;
+use super::op::{Fate, Op, Ops, State};
 use super::request::Orphans;
+use super::scope::Entry;
 use super::unexpected::Unexpected;
 use crate::link::wire::{Checked, Corrupt, kind};
 use crate::link::{Core, CoreEvent, Turn};
-use crate::{Error, Result};
+use crate::{Error, Result, Rung};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
 const BATCH: usize = 64;
@@ -24,8 +23,11 @@ const BATCH: usize = 64;
 pub(super) struct Engine {
     /// First, so that it has stopped copying when the buffers in `ops` are dropped.
     pub core: Core,
-    pub ops: Slab<Op>,
-    pub posted: Queue<Posted>,
+    pub ops: Ops,
+    /// The receives that wait for their messages, by index.
+    pub posted: Chain,
+    /// The lane of the last record.
+    pub last_lane: usize,
     pub unexpected: Unexpected,
     /// By lane: the sends that wait for room, and those behind them.
     pub sends: Vec<VecDeque<usize>>,
@@ -35,20 +37,24 @@ pub(super) struct Engine {
     pub completions: Completions,
     /// Orders receives and arrivals.
     pub clock: u64,
-    /// The longest eager message, plus one.
+    /// The longest eager message, plus one, and the same for one that goes in the lane.
     pub eager_below: usize,
+    pub inline_below: usize,
     pub orphans: Arc<Orphans>,
     /// The allocation that scopes use.
-    pub tickets: Vec<(Started, bool)>,
+    pub tickets: Vec<Entry>,
 }
 
 impl Engine {
     pub fn new(core: Core) -> Self {
         let mut unexpected = Unexpected::default();
         unexpected.account(&core, 0, 0);
+        let eager_below = core.settings.eager_limit.min(core.max_body() as u64) as usize + 1;
+        let has_inline = core.settings.rungs.has(Rung::Inline);
         Self {
-            ops: Slab::new(),
-            posted: Queue::default(),
+            ops: Ops::default(),
+            posted: Chain::default(),
+            last_lane: 0,
             unexpected,
             sends: Vec::new(),
             blocked: Vec::new(),
@@ -56,7 +62,8 @@ impl Engine {
             completions: Completions::default(),
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
             clock: core.unique_base(),
-            eager_below: core.settings.eager_limit.min(core.max_body() as u64) as usize + 1,
+            eager_below,
+            inline_below: if has_inline { eager_below.min(core.max_inline() + 1) } else { 0 },
             orphans: Arc::default(),
             tickets: Vec::new(),
             core,
@@ -73,28 +80,33 @@ impl Engine {
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.adopt_orphans();
-        let mut moved = false;
-        loop {
-            match self.core.turn() {
-                Turn::Record(record) => {
-                    self.take_record(&record);
-                    moved = true;
-                    // While receives wait, go straight on to the next short message. The link
-                    // ends a streak of records by itself.
-                    if record.kind == kind::EAGER
-                        && !self.posted.is_empty()
-                        && !self.core.has_events()
-                    {
-                        continue;
-                    }
-                }
-                Turn::Moved => moved = true,
-                Turn::Idle => {}
-            }
-            break;
-        }
+        let moved =
+            !self.posted.is_empty() && self.match_short(self.last_lane) || self.take_turns();
         let moved = moved | self.take_events();
         moved | (!self.blocked.is_empty() && self.flush_sends())
+    }
+
+    #[inline(always)]
+    fn take_turns(&mut self) -> bool {
+        let mut moved = false;
+        loop {
+            let record = match self.core.turn() {
+                Turn::Record(record) => record,
+                Turn::Moved => return true,
+                Turn::Idle => return moved,
+            };
+            self.take_record(&record);
+            // While receives wait, go straight on to the next eager message. The link ends a
+            // streak of records by itself.
+            if record.kind != kind::EAGER
+                || self.posted.is_empty()
+                || self.core.has_events()
+                || self.match_short(record.lane)
+            {
+                return true;
+            }
+            moved = true;
+        }
     }
 
     /// Takes turns until `ready` has an answer, nothing moves, or a batch is done.
@@ -125,8 +137,9 @@ impl Engine {
         self.core.connected().filter(|peer| *peer != self.core.rank).collect()
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn take_record(&mut self, record: &Record<Mapped>) {
+        self.last_lane = record.lane;
         let taken = match record.kind {
             kind::EAGER => self.on_eager(record),
             _ => self.on_other(record),
@@ -206,26 +219,33 @@ impl Engine {
         let Op { is_send, filter, .. } = self.ops[index];
         let result = self.outcome(is_send, &filter, result);
         let op = &mut self.ops[index];
-        if let Some(context) = op.context {
-            self.ops.remove(index);
-            return self.completions.ready.push_back(Completion { context, result });
+        match op.fate {
+            Fate::Collected => return op.state = State::Done(result),
+            Fate::Submitted(context) => {
+                self.completions.ready.push_back(Completion { context, result })
+            }
+            Fate::Parked(_) => {}
         }
-        op.state = State::Done(result);
-        if op.parked.is_some() {
-            self.ops.remove(index);
-        }
+        self.ops.remove(index);
     }
 
     /// The result of an operation, if it has ended. Its index is then free.
     #[inline(always)]
     pub fn collect(&mut self, index: usize) -> Option<Result<Status>> {
-        if !matches!(self.ops[index].state, State::Done(_)) {
-            return None;
+        if let State::Done(Err(error)) = &self.ops[index].state {
+            let error = error.clone();
+            self.ops.remove(index);
+            return Some(Err(error));
         }
-        match self.ops.remove(index).state {
-            State::Done(result) => Some(result),
-            _ => None,
-        }
+        self.collect_success(index).map(Ok)
+    }
+
+    /// The same, if it has succeeded.
+    #[inline(always)]
+    pub fn collect_success(&mut self, index: usize) -> Option<Status> {
+        let State::Done(Ok(status)) = self.ops[index].state else { return None };
+        self.ops.vacate_plain(index);
+        Some(status)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod barrier;
 mod calls;
+mod chain;
 mod completions;
 mod deliver;
 mod endpoint;
@@ -17,6 +18,7 @@ mod request;
 mod scope;
 mod send;
 mod shared;
+mod short;
 mod unexpected;
 mod withdraw;
 

@@ -1,12 +1,14 @@
 //! A send or a receive that could not end at once.
 
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use super::chain::{Bucket, Entries};
 use super::deliver::Receiving;
 use super::envelope::{Filter, Status};
-use super::queue::Place;
 use super::send::Outgoing;
 use crate::link::{Core, Region};
 use crate::{RawBuffer, Result};
-use std::time::Duration;
 
 /// A caller's buffer, without the room that a GPU buffer's description takes.
 #[derive(Debug)]
@@ -57,11 +59,24 @@ pub(super) enum State {
     Trickling(Status),
     /// A send whose buffer is this exposure.
     Offered(usize, Status),
-    Posted(Place, Held),
+    Posted(Held),
     Receiving(Box<Receiving>),
     /// Between two of the others, within one call.
     Moving,
     Done(Result<Status>),
+    /// There is no operation here. The next such place has this index.
+    Vacant(usize),
+}
+
+/// Where an operation's result goes.
+#[derive(Debug)]
+pub(super) enum Fate {
+    /// It waits for its caller.
+    Collected,
+    /// Into the queue of completions, with this context.
+    Submitted(u64),
+    /// Nowhere: its request was dropped, and has left its buffer.
+    Parked(#[allow(dead_code, reason = "it is only kept")] Box<dyn Parked>),
 }
 
 /// A send or a receive that could not end at once.
@@ -74,10 +89,113 @@ pub(super) struct Op {
     /// Whether a request owns its buffer, so that closing need not wait for it.
     pub owned: bool,
     pub deadline: Option<Duration>,
-    /// The buffer of a request that was dropped. Nobody will collect the result.
-    pub parked: Option<Box<dyn Parked>>,
-    /// What it was submitted with, if its result goes to the queue of completions.
-    pub context: Option<u64>,
+    /// For a posted receive, its place among the others.
+    pub order: u64,
+    pub fate: Fate,
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn new(
+        state: State,
+        filter: Filter,
+        is_send: bool,
+        owned: bool,
+        deadline: Option<Duration>,
+    ) -> Self {
+        Self { state, filter, is_send, owned, deadline, order: 0, fate: Fate::Collected }
+    }
+
+    pub fn is_submitted(&self) -> bool {
+        matches!(self.fate, Fate::Submitted(_))
+    }
+}
+
+/// The operations, by index. Unlike a `Slab` it never moves one, in or out.
+#[derive(Debug, Default)]
+pub(super) struct Ops {
+    /// A vacant one owns nothing.
+    places: Vec<Op>,
+    vacant: usize,
+}
+
+impl Ops {
+    /// The index that the next `insert` gives.
+    #[inline(always)]
+    pub fn next_index(&self) -> usize {
+        self.vacant
+    }
+
+    /// Makes an operation in its place.
+    #[inline(always)]
+    pub fn insert(&mut self, op: impl FnOnce() -> Op) -> usize {
+        let index = self.vacant;
+        if index >= self.places.len() {
+            self.grow();
+        }
+        let place = &mut self.places[index];
+        let State::Vacant(next) = place.state else { unreachable!("the list is of vacant places") };
+        std::mem::forget(std::mem::replace(place, op()));
+        self.vacant = next;
+        index
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let vacant = State::Vacant(self.places.len() + 1);
+        self.places.push(Op::new(vacant, super::envelope::from_any().filter, false, false, None));
+    }
+
+    /// Drops an operation, and returns its last state.
+    #[inline(always)]
+    pub fn remove(&mut self, index: usize) -> State {
+        let op = &mut self.places[index];
+        op.fate = Fate::Collected;
+        std::mem::replace(&mut op.state, State::Vacant(std::mem::replace(&mut self.vacant, index)))
+    }
+
+    /// The same for one that is known to own nothing.
+    #[inline(always)]
+    pub fn vacate_plain(&mut self, index: usize) {
+        let vacant = State::Vacant(std::mem::replace(&mut self.vacant, index));
+        std::mem::forget(std::mem::replace(&mut self.places[index].state, vacant));
+    }
+
+    pub fn contains(&self, index: usize) -> bool {
+        self.places.get(index).is_some_and(|op| !matches!(op.state, State::Vacant(_)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Op)> {
+        self.places.iter().enumerate().filter(|(_, op)| !matches!(op.state, State::Vacant(_)))
+    }
+}
+
+impl Index<usize> for Ops {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Op {
+        &self.places[index]
+    }
+}
+
+impl IndexMut<usize> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut Op {
+        &mut self.places[index]
+    }
+}
+
+impl Entries for Ops {
+    #[inline(always)]
+    fn bucket(&self, index: usize) -> Bucket {
+        let filter = &self[index].filter;
+        (filter.space, filter.source(), filter.exact_tag())
+    }
+
+    fn order(&self, index: usize) -> u64 {
+        self[index].order
+    }
 }
 
 pub(super) trait Parked: Send {}

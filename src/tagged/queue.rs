@@ -1,18 +1,8 @@
-//! A queue in which the oldest entry that matches is found quickly, however long it grows.
-//!
-//! Messages mostly meet their receives in order, so the oldest entry is tried first and nothing
-//! is hashed. Only a search that misses it in a long queue indexes the entries that are new
-//! since the last such search.
+//! A [`Chain`] that owns its entries.
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
-/// Queues no longer than this are searched from end to end.
-const SHORT: usize = 16;
-const NONE: u32 = u32::MAX;
-
-/// A matching space, then a source and a tag, each `None` for an entry that is not known by it.
-pub(super) type Bucket = (u32, Option<usize>, Option<u64>);
+use super::chain::{Bucket, Chain, Entries};
 
 pub(super) trait Entry {
     fn bucket(&self) -> Bucket;
@@ -20,199 +10,79 @@ pub(super) trait Entry {
     fn order(&self) -> u64;
 }
 
-#[derive(Debug)]
-struct Node<T> {
-    item: T,
-    previous: u32,
-    next: u32,
-    /// The next entry of the same bucket, if this one is indexed.
-    sibling: u32,
-    indexed: bool,
+impl<T: Entry> Entries for Slab<T> {
+    #[inline(always)]
+    fn bucket(&self, entry: usize) -> Bucket {
+        self[entry].bucket()
+    }
+
+    fn order(&self, entry: usize) -> u64 {
+        self[entry].order()
+    }
 }
 
 /// Names an entry until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Place(u32);
+pub(super) struct Place(usize);
 
 #[derive(Debug)]
 pub(super) struct Queue<T> {
-    nodes: Slab<Node<T>>,
-    first: u32,
-    last: u32,
-    /// The oldest entry that is not indexed. No later one is either.
-    unindexed: u32,
-    /// The first and the last entry of each bucket.
-    buckets: FxHashMap<Bucket, (u32, u32)>,
+    items: Slab<T>,
+    chain: Chain,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self {
-            nodes: Slab::new(),
-            first: NONE,
-            last: NONE,
-            unindexed: NONE,
-            buckets: FxHashMap::default(),
-        }
+        Self { items: Slab::new(), chain: Chain::default() }
     }
 }
 
 impl<T: Entry> Queue<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.first == NONE
+        self.chain.is_empty()
     }
 
     #[inline(always)]
     pub fn get(&self, place: Place) -> &T {
-        &self.node(place.0).item
+        &self.items[place.0]
     }
 
     /// The entry must keep its bucket and its order.
     pub fn get_mut(&mut self, place: Place) -> &mut T {
-        &mut self.node_mut(place.0).item
-    }
-
-    #[inline(always)]
-    fn node(&self, at: u32) -> &Node<T> {
-        &self.nodes[at as usize]
-    }
-
-    #[inline(always)]
-    fn node_mut(&mut self, at: u32) -> &mut Node<T> {
-        &mut self.nodes[at as usize]
+        &mut self.items[place.0]
     }
 
     /// Adds the newest entry.
     #[inline(always)]
-    pub fn push(&mut self, item: T) -> Place {
-        let at = self.link(item, self.last, NONE);
-        if self.unindexed == NONE {
-            self.unindexed = at;
-        }
-        Place(at)
+    pub fn push(&mut self, item: T) {
+        self.chain.push(self.items.insert(item));
     }
 
     /// Puts an entry back among its elders and its juniors.
     pub fn insert(&mut self, item: T) {
-        let next = self.places().find(|place| self.get(*place).order() > item.order());
-        let previous = next.map_or(self.last, |next| self.node(next.0).previous);
-        self.link(item, previous, next.map_or(NONE, |next| next.0));
-        self.buckets.clear();
-        self.nodes.iter_mut().for_each(|(_, node)| (node.indexed, node.sibling) = (false, NONE));
-        self.unindexed = self.first;
-    }
-
-    #[inline(always)]
-    fn link(&mut self, item: T, previous: u32, next: u32) -> u32 {
-        let at =
-            self.nodes.insert(Node { item, previous, next, sibling: NONE, indexed: false }) as u32;
-        self.join(previous, at, at, next);
-        at
-    }
-
-    /// Makes `after` follow `previous`, and `before` precede `next`.
-    #[inline(always)]
-    fn join(&mut self, previous: u32, after: u32, before: u32, next: u32) {
-        match previous {
-            NONE => self.first = after,
-            _ => self.node_mut(previous).next = after,
-        }
-        match next {
-            NONE => self.last = before,
-            _ => self.node_mut(next).previous = before,
-        }
+        self.chain.insert(self.items.insert(item), &self.items);
     }
 
     #[inline(always)]
     pub fn remove(&mut self, Place(at): Place) -> T {
-        let Node { item, previous, next, sibling, indexed } = self.nodes.remove(at as usize);
-        self.join(previous, next, previous, next);
-        if indexed {
-            self.unindex(item.bucket(), at, sibling);
-        } else if self.unindexed == at {
-            self.unindexed = next;
-        }
-        item
+        self.chain.remove(at);
+        self.items.remove(at)
     }
 
-    fn unindex(&mut self, bucket: Bucket, at: u32, sibling: u32) {
-        let std::collections::hash_map::Entry::Occupied(mut ends) = self.buckets.entry(bucket)
-        else {
-            return;
-        };
-        let (first, last) = ends.get_mut();
-        if *first == at {
-            *first = sibling;
-            if sibling == NONE {
-                ends.remove();
-            }
-            return;
-        }
-        let mut elder = *first;
-        while self.nodes[elder as usize].sibling != at {
-            elder = self.nodes[elder as usize].sibling;
-        }
-        self.nodes[elder as usize].sibling = sibling;
-        if *last == at {
-            *last = elder;
-        }
-    }
-
-    /// The oldest entry that `matches`. Unless there are no `buckets`, every such entry is in them.
+    /// See [`Chain::find`].
     #[inline(always)]
     pub fn find<I: IntoIterator<Item = Bucket>>(
         &mut self,
         buckets: impl FnOnce() -> I,
         matches: impl Fn(&T) -> bool,
     ) -> Option<Place> {
-        if self.is_empty() {
-            return None;
-        }
-        if matches(&self.node(self.first).item) {
-            return Some(Place(self.first));
-        }
-        self.search(buckets().into_iter(), matches)
-    }
-
-    #[inline(never)]
-    fn search(
-        &mut self,
-        buckets: impl Iterator<Item = Bucket>,
-        matches: impl Fn(&T) -> bool,
-    ) -> Option<Place> {
-        let mut buckets = buckets.peekable();
-        if self.nodes.len() <= SHORT || buckets.peek().is_none() {
-            return self.places().skip(1).find(|place| matches(self.get(*place)));
-        }
-        self.index();
-        let oldest_of = |bucket| {
-            let first = self.buckets.get(&bucket)?.0;
-            self.chain(first, |node| node.sibling).find(|place| matches(self.get(*place)))
-        };
-        buckets.filter_map(oldest_of).min_by_key(|place| self.get(*place).order())
-    }
-
-    fn index(&mut self) {
-        while self.unindexed != NONE {
-            let at = self.unindexed;
-            let node = &mut self.nodes[at as usize];
-            (node.indexed, self.unindexed) = (true, node.next);
-            let (_, last) = self.buckets.entry(node.item.bucket()).or_insert((at, at));
-            if *last != at {
-                self.nodes[std::mem::replace(last, at) as usize].sibling = at;
-            }
-        }
+        self.chain.find(&self.items, buckets, |at| matches(&self.items[at])).map(Place)
     }
 
     /// Every entry, from the oldest.
     pub fn places(&self) -> impl Iterator<Item = Place> {
-        self.chain(self.first, |node| node.next)
-    }
-
-    fn chain(&self, first: u32, next: fn(&Node<T>) -> u32) -> impl Iterator<Item = Place> {
-        let some = |at: u32| (at != NONE).then_some(Place(at));
-        std::iter::successors(some(first), move |place| some(next(self.node(place.0))))
+        self.chain.entries().map(Place)
     }
 }
 

@@ -1,36 +1,19 @@
 //! Matching receives and messages.
 #![allow(unsafe_code, reason = "writes the caller's buffer")]
 
+use std::ops::ControlFlow;
+
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Memory, Record};
 
 use super::engine::Engine;
-use super::envelope::{Envelope, Filter, Match, Status};
+use super::envelope::{Envelope, Match, Status};
 use super::op::{Held, Op, Started, State};
-use super::queue::{Bucket, Entry, Place};
 use super::send::eager_verdict;
 use super::unexpected::{Arrived, Body};
 use crate::link::wire::{self, Checked, Corrupt, kind};
-use crate::link::{Key, Turn};
+use crate::link::{Key, Turn, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
-
-/// A receive that waits for its message.
-#[derive(Debug)]
-pub(super) struct Posted {
-    filter: Filter,
-    order: u64,
-    op: usize,
-}
-
-impl Entry for Posted {
-    fn bucket(&self) -> Bucket {
-        (self.filter.space, self.filter.source(), self.filter.exact_tag())
-    }
-
-    fn order(&self) -> u64 {
-        self.order
-    }
-}
 
 /// # Safety
 /// The range must be host memory that a caller has given us to write, or be empty.
@@ -57,23 +40,48 @@ impl Engine {
         {
             return None;
         }
-        let record = loop {
-            match self.core.turn() {
-                Turn::Record(record) => break record,
-                Turn::Idle
-                    if self.blocked.is_empty() && !self.core.has_chores() && self.core.spin() => {}
-                Turn::Idle | Turn::Moved => return None,
+        let lane = wanted.filter.source().map_or(self.last_lane, lane_of);
+        loop {
+            if let found @ Some(_) = self.receive_short(lane, raw, &wanted.filter) {
+                return found;
             }
-        };
+            if let ControlFlow::Break(found) = self.await_record(raw, wanted) {
+                return found;
+            }
+        }
+    }
+
+    /// Takes a turn, and spins if that finds nothing. It goes on when a record may have come.
+    #[inline(never)]
+    fn await_record(&mut self, raw: &RawBuffer, wanted: &Match) -> ControlFlow<Option<Status>> {
+        match self.core.turn() {
+            Turn::Record(record) => ControlFlow::Break(self.receive_record(&record, raw, wanted)),
+            Turn::Idle
+                if self.blocked.is_empty() && !self.core.has_chores() && self.core.spin() =>
+            {
+                ControlFlow::Continue(())
+            }
+            Turn::Idle | Turn::Moved => ControlFlow::Break(None),
+        }
+    }
+
+    #[inline(always)]
+    fn receive_record(
+        &mut self,
+        record: &Record<Mapped>,
+        raw: &RawBuffer,
+        wanted: &Match,
+    ) -> Option<Status> {
+        self.last_lane = record.lane;
         if record.kind == kind::EAGER
             && record.body.len() <= raw.len
-            && let Ok(envelope) = wire::head::<Envelope>(&record)
-            && let status = self.eager_status(&record, &envelope)
+            && let Ok(envelope) = wire::head::<Envelope>(record)
+            && let status = self.eager_status(record, &envelope)
             && wanted.filter.takes(status.peer, envelope.space, envelope.tag)
         {
             // SAFETY: it is plain host memory, and at least that long.
             record.body.read(0, unsafe { target(raw.address, status.len) });
-            self.core.release(&record);
+            self.core.release(record);
             self.core.counters.count_received(if record.staged {
                 Rung::Staged
             } else {
@@ -81,13 +89,8 @@ impl Engine {
             });
             return Some(status);
         }
-        self.take_unwanted(&record);
-        None
-    }
-
-    #[inline(never)]
-    fn take_unwanted(&mut self, record: &Record<Mapped>) {
         self.take_record(record);
+        None
     }
 
     #[inline(always)]
@@ -98,22 +101,46 @@ impl Engine {
 
     #[inline(always)]
     pub fn start_receive(&mut self, raw: &RawBuffer, wanted: &Match, owned: bool) -> Started {
+        match self.post_now(raw, wanted, owned) {
+            Some(index) => Started::Pending(index),
+            None => self.begin_receive(*raw, *wanted, owned),
+        }
+    }
+
+    /// Posts a receive into host memory, if there is nothing else to see to.
+    #[inline(always)]
+    pub fn post_now(&mut self, raw: &RawBuffer, wanted: &Match, owned: bool) -> Option<usize> {
+        let (filter, held) = (wanted.filter, || Held::Host { address: raw.address, len: raw.len });
+        (raw.is_plain()
+            && self.unexpected.is_empty()
+            && wanted.claim.is_none()
+            && wanted.timeout.is_none()
+            && !self.orphans.has_any()
+            && filter.source().is_none_or(|peer| self.core.clear_lane(peer).is_some()))
+        .then(
+            #[inline(always)]
+            || self.post(|| Op::new(State::Posted(held()), filter, false, owned, None)),
+        )
+    }
+
+    #[inline(always)]
+    fn post(&mut self, op: impl FnOnce() -> Op) -> usize {
+        let order = self.tick();
+        let index = self.ops.insert(|| Op { order, ..op() });
+        self.posted.push(index);
+        index
+    }
+
+    #[inline(never)]
+    pub fn begin_receive(&mut self, raw: RawBuffer, wanted: Match, owned: bool) -> Started {
         self.adopt_orphans();
-        let (filter, held) = (wanted.filter, Held::new(&mut self.core, raw));
+        let (filter, held) = (wanted.filter, Held::new(&mut self.core, &raw));
         let deadline = self.core.deadline(wanted.timeout);
-        let op = |state| Op {
-            state,
-            filter,
-            is_send: false,
-            owned,
-            deadline,
-            parked: None,
-            context: None,
-        };
+        let op = |state| Op::new(state, filter, false, owned, deadline);
         if !self.unexpected.is_empty() || wanted.claim.is_some() {
-            match self.take_waiting(wanted) {
+            match self.take_waiting(&wanted) {
                 Ok(Some(message)) => {
-                    let index = self.ops.insert(op(State::Moving));
+                    let index = self.ops.insert(|| op(State::Moving));
                     self.deliver(index, &held, message);
                     return self.collect(index).map_or(Started::Pending(index), Started::Done);
                 }
@@ -124,9 +151,7 @@ impl Engine {
         if let Some(Err(error)) = filter.source().map(|peer| self.core.reach(peer)) {
             return Started::Done(self.outcome(false, &filter, Err(error)));
         }
-        let (order, index) = (self.tick(), self.ops.vacant_key());
-        let place = self.posted.push(Posted { filter, order, op: index });
-        Started::Pending(self.ops.insert(op(State::Posted(place, held))))
+        Started::Pending(self.post(|| op(State::Posted(held))))
     }
 
     #[inline(never)]
@@ -144,27 +169,25 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn find_posted(&mut self, peer: usize, space: u32, tag: u64) -> Option<Place> {
+    fn find_posted(&mut self, peer: usize, space: u32, tag: u64) -> Option<usize> {
         let buckets = || {
-            [Some(peer), None]
-                .into_iter()
-                .flat_map(move |source| [Some(tag), None].map(|tag| (space, source, tag)))
+            let (peer, tag) = (Some(peer), Some(tag));
+            [(space, peer, tag), (space, peer, None), (space, None, tag), (space, None, None)]
         };
-        self.posted.find(buckets, |posted| posted.filter.takes(peer, space, tag))
+        self.posted.find(&self.ops, buckets, |index| self.ops[index].filter.takes(peer, space, tag))
     }
 
     #[inline(always)]
     pub fn on_eager(&mut self, record: &Record<Mapped>) -> Checked {
         let envelope: Envelope = wire::head(record)?;
         let status = self.eager_status(record, &envelope);
-        if let Some(place) = self.find_posted(status.peer, envelope.space, envelope.tag)
-            && let index = self.posted.get(place).op
-            && let State::Posted(_, held) = &self.ops[index].state
+        if let Some(index) = self.find_posted(status.peer, envelope.space, envelope.tag)
+            && let State::Posted(held) = &self.ops[index].state
             && let Some((address, room)) = held.plain()
         {
             // SAFETY: it is plain host memory, and at least that long.
             record.body.read(0, unsafe { target(address, room.min(status.len)) });
-            self.posted.remove(place);
+            self.posted.remove(index);
             let result = self.fitting(status, room);
             self.complete(index, result);
             return Ok(());
@@ -224,13 +247,12 @@ impl Engine {
     /// Gives a message to the oldest receive that takes it, or else returns it.
     pub fn offer_to_posted(&mut self, message: Arrived) -> Option<Arrived> {
         let status = message.status;
-        while let Some(place) = self.find_posted(status.peer, message.space, status.tag) {
+        while let Some(index) = self.find_posted(status.peer, message.space, status.tag) {
             if !message.accept(&self.core) {
                 return None;
             }
-            let index = self.posted.remove(place).op;
-            let State::Posted(_, held) =
-                std::mem::replace(&mut self.ops[index].state, State::Moving)
+            self.posted.remove(index);
+            let State::Posted(held) = std::mem::replace(&mut self.ops[index].state, State::Moving)
             else {
                 continue;
             };

@@ -17,11 +17,21 @@ type Fixed<'a> = PhantomData<fn(&'a ()) -> &'a ()>;
 /// Starts sends and receives on buffers that are borrowed for `'env`. See [`Endpoint::scope`].
 pub struct Scope<'scope, 'env> {
     endpoint: &'scope mut Endpoint,
-    /// Each operation, and whether the caller has been given its result.
-    ops: Vec<(Started, bool)>,
+    ops: Vec<Entry>,
+    /// Each with whether the caller has been given it.
+    errors: Vec<(Error, bool)>,
     /// Every operation before this one has been given.
     settled: usize,
     _lifetimes: (Fixed<'scope>, Fixed<'env>),
+}
+
+/// How an operation stands.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Entry {
+    Pending(usize),
+    Succeeded(Status),
+    /// With this error of its scope.
+    Failed(usize),
 }
 
 /// An operation of one [`Scope`].
@@ -31,21 +41,52 @@ pub struct Ticket<'scope>(usize, Fixed<'scope>);
 impl<'scope, 'env> Scope<'scope, 'env> {
     pub(super) fn new(endpoint: &'scope mut Endpoint) -> Self {
         let ops = endpoint.engine().map(|engine| std::mem::take(&mut engine.tickets));
-        Self { endpoint, ops: ops.unwrap_or_default(), settled: 0, _lifetimes: Default::default() }
+        Self {
+            endpoint,
+            ops: ops.unwrap_or_default(),
+            errors: Vec::new(),
+            settled: 0,
+            _lifetimes: Default::default(),
+        }
     }
 
     #[inline(always)]
+    fn issue(&mut self, entry: Entry) -> Ticket<'scope> {
+        self.ops.push(entry);
+        Ticket(self.ops.len() - 1, PhantomData)
+    }
+
+    #[inline(never)]
     fn start(&mut self, start: impl FnOnce(&mut Engine) -> Started) -> Ticket<'scope> {
         let started = self.endpoint.engine().map_or_else(|it| Started::Done(Err(it)), start);
-        self.ops.push((started, false));
-        Ticket(self.ops.len() - 1, PhantomData)
+        let entry = match started {
+            Started::Pending(index) => Entry::Pending(index),
+            Started::Done(result) => self.enter(result),
+        };
+        self.issue(entry)
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, result: Result<Status>) -> Entry {
+        result.map_or_else(|error| self.enter_failure(error), Entry::Succeeded)
+    }
+
+    #[cold]
+    fn enter_failure(&mut self, error: Error) -> Entry {
+        self.errors.push((error, false));
+        Entry::Failed(self.errors.len() - 1)
     }
 
     /// Starts a send.
     #[inline]
     pub fn isend<B: Buffer + ?Sized>(&mut self, buffer: &'env B, to: To) -> Ticket<'scope> {
         let raw = source(buffer);
-        self.start(|engine| engine.start_send(&raw, &to, false))
+        if let Ok(engine) = self.endpoint.engine()
+            && let Some(status) = engine.send_now(&raw, &to)
+        {
+            return self.issue(Entry::Succeeded(status));
+        }
+        self.start(move |engine| engine.begin_send(raw, to, false))
     }
 
     /// Starts a receive.
@@ -56,7 +97,12 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         from: Match,
     ) -> Ticket<'scope> {
         let raw = target(buffer);
-        self.start(|engine| engine.start_receive(&raw, &from, false))
+        if let Ok(engine) = self.endpoint.engine()
+            && let Some(index) = engine.post_now(&raw, &from, false)
+        {
+            return self.issue(Entry::Pending(index));
+        }
+        self.start(move |engine| engine.begin_receive(raw, from, false))
     }
 
     /// [`Endpoint::send`], while the scope's operations go on.
@@ -72,32 +118,37 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Waits for one operation.
     #[inline]
     pub fn wait(&mut self, ticket: Ticket<'scope>) -> Result<Status> {
-        let (started, given) = &mut self.ops[ticket.0];
-        *given = true;
-        match started {
-            Started::Done(result) => result.clone(),
-            &mut Started::Pending(index) => {
-                let engine = self.endpoint.engine()?;
-                let result = engine.collect(index).unwrap_or_else(|| engine.finish_pending(index));
-                *started = Started::Done(result.clone());
-                result
+        loop {
+            match self.ops[ticket.0] {
+                Entry::Succeeded(status) => return Ok(status),
+                Entry::Failed(at) => {
+                    self.errors[at].1 = true;
+                    return Err(self.errors[at].0.clone());
+                }
+                Entry::Pending(index) => self.finish(ticket.0, index),
             }
         }
     }
 
+    fn finish(&mut self, at: usize, index: usize) {
+        let finish =
+            |it: &mut Engine| it.collect(index).unwrap_or_else(|| it.finish_pending(index));
+        let result = self.endpoint.engine().and_then(finish);
+        self.ops[at] = self.enter(result);
+    }
+
     /// Makes progress, and gives an operation's result if it has ended.
     pub fn test(&mut self, ticket: Ticket<'scope>) -> Option<Result<Status>> {
-        if let (Started::Pending(index), Ok(engine)) =
-            (&self.ops[ticket.0].0, self.endpoint.engine())
-        {
-            self.ops[ticket.0].0 = Started::Done(engine.test(*index)?);
+        if let (Entry::Pending(index), Ok(engine)) = (self.ops[ticket.0], self.endpoint.engine()) {
+            let result = engine.test(index)?;
+            self.ops[ticket.0] = self.enter(result);
         }
         Some(self.wait(ticket))
     }
 
     /// Cancels an operation as [`Endpoint::cancel`] does, waits for it, and gives its result.
     pub fn cancel(&mut self, ticket: Ticket<'scope>) -> Result<Status> {
-        if let Started::Pending(index) = self.ops[ticket.0].0 {
+        if let Entry::Pending(index) = self.ops[ticket.0] {
             self.endpoint.engine()?.abort(index, cancelled());
         }
         self.wait(ticket)
@@ -106,13 +157,41 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Waits for every operation, and returns the first error that has not been given already.
     #[inline]
     pub fn wait_all(&mut self) -> Result<()> {
-        let mut first: Option<Error> = None;
-        for at in std::mem::replace(&mut self.settled, self.ops.len())..self.ops.len() {
-            if !matches!(self.ops[at], (Started::Done(Ok(_)), _) | (Started::Done(_), true)) {
-                first = first.or(self.wait(Ticket(at, PhantomData)).err());
+        let from = std::mem::replace(&mut self.settled, self.ops.len());
+        let mut at = from;
+        loop {
+            at += self.collect_successes(at);
+            match self.ops.get(at) {
+                Some(&Entry::Pending(index)) => self.finish(at, index),
+                _ => break,
             }
         }
-        first.map_or(Ok(()), Err)
+        if self.errors.is_empty() { Ok(()) } else { self.first_error(from) }
+    }
+
+    /// Returns how many operations from `at` are then known to have ended.
+    #[inline]
+    fn collect_successes(&mut self, at: usize) -> usize {
+        let mut engine = self.endpoint.engine().ok();
+        let ended = |entry: &mut Entry| {
+            let Entry::Pending(index) = *entry else { return true };
+            let status = engine.as_mut().and_then(|engine| engine.collect_success(index));
+            status.map(|status| *entry = Entry::Succeeded(status)).is_some()
+        };
+        self.ops[at..].iter_mut().map(ended).take_while(|ended| *ended).count()
+    }
+
+    #[cold]
+    fn first_error(&mut self, from: usize) -> Result<()> {
+        let mut first = None;
+        for entry in &self.ops[from..] {
+            if let Entry::Failed(at) = *entry
+                && !std::mem::replace(&mut self.errors[at].1, true)
+            {
+                first = first.or(Some(at));
+            }
+        }
+        first.map_or(Ok(()), |at| Err(self.errors[at].0.clone()))
     }
 }
 
@@ -122,8 +201,8 @@ impl Drop for Scope<'_, '_> {
         let Ok(engine) = self.endpoint.engine() else { return };
         let pending = || {
             let unsettled = self.ops[self.settled..].iter();
-            unsettled.filter_map(|(started, _)| {
-                if let Started::Pending(index) = started { Some(*index) } else { None }
+            unsettled.filter_map(|entry| {
+                if let Entry::Pending(index) = entry { Some(*index) } else { None }
             })
         };
         // The newest first, so that a message that one gives back does not go to the next.

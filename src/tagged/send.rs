@@ -44,11 +44,11 @@ impl Engine {
     #[inline(always)]
     pub fn send_now(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
         let lane = self.core.clear_lane(to.peer)?;
-        let short = raw.len <= self.core.max_inline() && self.core.settings.rungs.has(Rung::Inline);
         if !(raw.is_plain()
-            && short
+            && raw.len < self.inline_below
             && self.blocked.is_empty()
-            && self.is_eager(lane, raw.len, to.synchronous))
+            && !to.synchronous
+            && self.core.notice(lane) != FLOODED)
         {
             return None;
         }
@@ -92,12 +92,13 @@ impl Engine {
     pub fn start_send(&mut self, raw: &RawBuffer, to: &To, owned: bool) -> Started {
         match self.send_now(raw, to) {
             Some(status) => Started::Done(Ok(status)),
-            None => self.begin_send(raw, to, owned),
+            None => self.begin_send(*raw, *to, owned),
         }
     }
 
     #[inline(never)]
-    fn begin_send(&mut self, raw: &RawBuffer, to: &To, owned: bool) -> Started {
+    pub fn begin_send(&mut self, raw: RawBuffer, to: To, owned: bool) -> Started {
+        let (raw, to) = (&raw, &to);
         let filter = Filter::of(to);
         let lane = match self.core.reach(to.peer) {
             Ok(lane) => lane,
@@ -107,7 +108,7 @@ impl Engine {
         let outgoing =
             Outgoing { held, envelope: to.envelope, len: raw.len, synchronous: to.synchronous };
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
-        let index = self.ops.vacant_key();
+        let index = self.ops.next_index();
         let state = match first.then(|| self.try_send(to.peer, &outgoing, index)).flatten() {
             Some(State::Done(result)) => return Started::Done(self.outcome(true, &filter, result)),
             Some(state) => state,
@@ -123,15 +124,7 @@ impl Engine {
             self.sends[lane].push_back(index);
         }
         let deadline = self.core.deadline(to.timeout);
-        Started::Pending(self.ops.insert(Op {
-            state,
-            filter,
-            is_send: true,
-            owned,
-            deadline,
-            parked: None,
-            context: None,
-        }))
+        Started::Pending(self.ops.insert(|| Op::new(state, filter, true, owned, deadline)))
     }
 
     /// The next state of a send that is first in line, or `None` if it must wait for room.

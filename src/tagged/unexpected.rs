@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
+use super::chain::Bucket;
 use super::envelope::{Filter, Message, Status, from};
-use super::queue::{Bucket, Entry, Place, Queue};
+use super::queue::{Entry, Place, Queue};
 use crate::Error;
 use crate::link::{Core, Key, lane_of};
 

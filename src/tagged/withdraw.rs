@@ -2,7 +2,7 @@
 
 use super::engine::Engine;
 use super::envelope::Filter;
-use super::op::{Op, State};
+use super::op::{Fate, Op, State};
 use crate::{Error, ErrorKind};
 use std::time::Duration;
 
@@ -17,13 +17,13 @@ impl Engine {
     }
 
     pub fn withdraw(&mut self, index: usize, why: Error) {
-        let Some(op) = self.ops.get_mut(index) else { return };
+        let op = &mut self.ops[index];
         op.deadline = None;
         match &op.state {
             State::Queued(_) | State::Trickling(_) => self.unqueue(index, why),
             &State::Offered(exposure, _) => self.core.withdraw(exposure, Some(why)),
-            State::Posted(place, held) => {
-                self.posted.remove(*place);
+            State::Posted(held) => {
+                self.posted.remove(index);
                 let why = held.region().err().unwrap_or_else(|| {
                     match self.unexpected.sample(&op.filter) {
                         Some(other) if why.kind() == ErrorKind::TimedOut => {
@@ -39,7 +39,7 @@ impl Engine {
                     self.abandon(index, why);
                 }
             }
-            State::Moving | State::Done(_) => {}
+            State::Moving | State::Done(_) | State::Vacant(_) => {}
         }
     }
 
@@ -83,7 +83,7 @@ impl Engine {
         let mut matched = Vec::new();
         for (index, buffer) in self.orphans.take() {
             let op = &mut self.ops[index];
-            op.parked = Some(buffer);
+            op.fate = Fate::Parked(buffer);
             match &op.state {
                 State::Done(_) => drop(self.ops.remove(index)),
                 State::Posted(..) => self.withdraw(index, cancelled()),

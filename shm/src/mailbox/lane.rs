@@ -36,11 +36,13 @@ pub(super) fn max_frame(slots: usize) -> usize {
     (slots / 4 + 1) * SLOT - STAMP
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Ring<M> {
     control: M,
     slots: M,
     count: u64,
+    /// What cuts a position in bytes to an offset.
+    mask: usize,
 }
 
 impl<M: Memory> Ring<M> {
@@ -48,7 +50,7 @@ impl<M: Memory> Ring<M> {
         let slots = lane.slice(LANE_CONTROL, lane.len() - LANE_CONTROL);
         let count = (slots.len() / SLOT) as u64;
         assert!(count.is_power_of_two() && (4..=64).contains(&count), "unusable lane size");
-        Self { control: lane.slice(0, LANE_CONTROL), slots, count }
+        Self { control: lane.slice(0, LANE_CONTROL), mask: slots.len() - SLOT, slots, count }
     }
 
     #[inline(always)]
@@ -58,7 +60,7 @@ impl<M: Memory> Ring<M> {
 
     #[inline(always)]
     fn offset(&self, position: u64) -> usize {
-        self.index(position) as usize * SLOT
+        (position as usize).wrapping_mul(SLOT) & self.mask
     }
 }
 
@@ -147,21 +149,48 @@ impl<M: Memory> Producer<M> {
         ((1 << slots) - 2) << self.ring.index(self.tail)
     }
 
+    /// Reserves, fills and publishes a frame of one slot. False if no room is known of.
+    #[inline(always)]
+    pub fn push_slot(&mut self, label: u16, head: &[u8], body: &[u8]) -> bool {
+        if !self.has(1) {
+            return false;
+        }
+        self.publish_with(
+            1,
+            (head.len() + body.len()) as u16,
+            label,
+            #[inline(always)]
+            |slot| {
+                slot.write(STAMP, head);
+                slot.write(STAMP + head.len(), body);
+            },
+        );
+        true
+    }
+
     #[inline(always)]
     fn publish(&mut self, slots: u64, len: u16, label: u16) {
-        let next = self.tail.wrapping_add(slots);
-        let next_bit = 1 << self.ring.index(next);
-        if self.suspect & next_bit != 0 {
-            self.suspect &= !next_bit;
-            // Relaxed: the consumer comes here only after it has acquired the stamp below.
-            self.ring.slots.store(self.ring.offset(next), 0, Relaxed);
-        }
-        let stamp = u64::from(mark(self.tail)) | u64::from(len) << 32 | u64::from(label) << 48;
-        // Release: pairs with the Acquire in `Consumer::stamp`, which may then read the payload.
-        self.ring.slots.store(self.ring.offset(self.tail), stamp, Release);
+        self.publish_with(slots, len, label, |_| {});
+    }
+
+    #[inline(always)]
+    fn publish_with(&mut self, slots: u64, len: u16, label: u16, fill: impl FnOnce(&M)) {
+        // A copy, since the compiler takes each store to shared memory to change the original.
+        let (ring, tail) = (self.ring.clone(), self.tail);
+        let next = tail.wrapping_add(slots);
         self.tail = next;
+        if self.suspect >> ring.index(next) & 1 != 0 {
+            self.suspect &= !(1 << ring.index(next));
+            // Relaxed: the consumer comes here only after it has acquired the stamp below.
+            ring.slots.store(ring.offset(next), 0, Relaxed);
+        }
+        let slot = ring.slots.slice(ring.offset(tail), SLOT);
+        fill(&slot);
+        let stamp = u64::from(mark(tail)) | u64::from(len) << 32 | u64::from(label) << 48;
+        // Release: pairs with the Acquire in `Consumer::stamp`, which may then read the payload.
+        slot.store(0, stamp, Release);
         // The consumer last had that line, and any locked instruction after a store would wait for it.
-        self.ring.slots.prefetch(self.ring.offset(next.wrapping_add(PREFETCH_SLOTS)));
+        ring.slots.prefetch(ring.offset(next.wrapping_add(PREFETCH_SLOTS)));
     }
 }
 
@@ -218,6 +247,18 @@ impl<M: Memory> Consumer<M> {
             }
             self.head = self.head.wrapping_add(self.ring.count - self.ring.index(self.head));
         }
+    }
+
+    /// The bytes of that frame, if it is there at the head itself, sound, and has this label.
+    #[inline(always)]
+    pub fn peek_at(&self, label: u16) -> Option<M> {
+        let at = self.ring.offset(self.head);
+        let rest = self.ring.slots.slice(at, self.ring.slots.len() - at);
+        // Acquire: pairs with the Release in `Producer::publish`.
+        let stamp = rest.load(0, Acquire);
+        let len = usize::from((stamp >> 32) as u16);
+        let wanted = stamp as u32 == mark(self.head) && (stamp >> 48) as u16 == label;
+        (wanted && STAMP + len <= rest.len()).then(|| rest.slice(STAMP, len))
     }
 
     /// Finishes with the frame of `len` bytes that `peek` gave. The producer hears of it every

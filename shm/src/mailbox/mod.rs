@@ -1,5 +1,6 @@
 //! One endpoint's mailbox: its own inbox, and a lane in the inbox of each peer.
 
+mod bypass;
 mod doorbell;
 mod lane;
 mod receipts;
@@ -19,6 +20,7 @@ pub use send::{Full, Space};
 
 use crate::layout::SLOT;
 use crate::{Layout, Memory, Pool, Run};
+use bypass::Bypass;
 use lane::{Consumer, Producer, STAMP};
 use watch::{Flags, Watch};
 
@@ -80,7 +82,7 @@ struct Pair<M> {
     active: bool,
     /// Whether the peer's light fences pair with our heavy one.
     may_be_hot: bool,
-    inbox: M,
+    notice: M,
     staging: M,
     doorbell: Doorbell<M>,
     /// Our lane in the peer's inbox.
@@ -90,6 +92,7 @@ struct Pair<M> {
     loans: VecDeque<(u64, Run)>,
     loaned: usize,
     borrower: bool,
+    bypass: Bypass,
     /// The peer's head when we last found no space.
     wanted_at: Option<u64>,
     /// Our receipts that found its lane full, and its count of the same when we last looked.
@@ -168,12 +171,13 @@ impl<M: Memory> Mailbox<M> {
             may_be_hot: light_fences,
             staging: part(&inbox, layout.staging()),
             doorbell: Doorbell::new(&inbox, &layout),
-            inbox,
+            notice: inbox.slice(layout.notice(), 8),
             remote_lane,
             waker,
             loans: VecDeque::new(),
             loaned: 0,
             borrower: false,
+            bypass: Bypass::default(),
             wanted_at: None,
             receipts_missed: 0,
             receipts_seen: 0,
@@ -209,7 +213,10 @@ impl<M: Memory> Mailbox<M> {
     #[inline(always)]
     pub fn notice(&self, lane: usize) -> u64 {
         // Relaxed: advice that guards no data.
-        self.pair(lane).map_or(0, |pair| pair.inbox.load(self.layout.notice(), Relaxed))
+        match self.pair(lane) {
+            Some(pair) => pair.notice.load(0, Relaxed),
+            None => 0,
+        }
     }
 
     /// Eight words that both ends may use as they like: those in our inbox, or those in theirs.

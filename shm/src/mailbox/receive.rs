@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::lane::{Corrupt, Frame};
+use super::send::label;
 use super::watch::Watch;
 use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE, Sleep};
 use crate::Memory;
@@ -111,13 +112,35 @@ impl<M: Memory> Mailbox<M> {
         let len = record.head.len() + if record.staged { REFERENCE } else { record.body.len() };
         pair.heat = pair.heat.wrapping_add(1);
         if pair.rx.release(len, record.staged) {
-            pair.space_freed();
-            let earned = pair.heat as usize > HOT_AFTER_LAPS * (self.layout.slots - 4);
-            if pair.watch == Watch::Warm && earned && pair.may_be_hot && self.heavy_fence.is_some()
-            {
-                pair.set_watch(Watch::Hot);
+            pair.reported(self.layout.slots, self.heavy_fence.is_some());
+        }
+    }
+
+    /// Passes `take` the head and the body of a lane's oldest records, and releases them, for as
+    /// long as they are inline ones with this kind and length of head, and it returns true. Returns
+    /// how many it took, up to `most`. It is quicker than polls, but does not replace them.
+    #[inline(always)]
+    pub fn take_inline(
+        &mut self,
+        lane: usize,
+        (kind, head_len): (u8, usize),
+        most: u32,
+        mut take: impl FnMut(M, M) -> bool,
+    ) -> u32 {
+        let Some(Some(pair)) = self.pairs.get_mut(lane) else { return 0 };
+        let mut taken = 0;
+        while taken < most
+            && let Some(frame) = pair.rx.peek_at(label(kind, head_len))
+            && let Some(body_len) = frame.len().checked_sub(head_len)
+            && take(frame.slice(0, head_len), frame.slice(head_len, body_len))
+        {
+            taken += 1;
+            if pair.rx.release(frame.len(), false) {
+                pair.reported(self.layout.slots, self.heavy_fence.is_some());
             }
         }
+        pair.heat = pair.heat.wrapping_add(taken);
+        taken
     }
 
     #[inline(never)]
@@ -230,12 +253,16 @@ impl<M: Memory> Pair<M> {
     }
 
     /// After our head was reported.
-    #[inline]
-    fn space_freed(&self) {
+    #[inline(never)]
+    fn reported(&mut self, slots: usize, has_heavy_fence: bool) {
         // A peer that watches our lane as hot runs the heavy fence, and reads our head again,
         // before it sleeps.
         if !self.tx_flags.is_hot() && self.rx_flags.take_starved() {
             self.ring();
+        }
+        let earned = self.heat as usize > HOT_AFTER_LAPS * (slots - 4);
+        if self.watch == Watch::Warm && earned && self.may_be_hot && has_heavy_fence {
+            self.set_watch(Watch::Hot);
         }
     }
 }

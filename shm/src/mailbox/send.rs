@@ -65,10 +65,7 @@ impl<M: Memory> Mailbox<M> {
         let len = head.len() + body.len();
         if len <= SLOT - STAMP && head.len() <= MAX_HEAD {
             let pair = self.pairs.get_mut(lane).and_then(Option::as_mut).ok_or(Full::Never)?;
-            if let Some(frame) = pair.tx.reserve(len) {
-                frame.write(0, head);
-                frame.write(head.len(), body);
-                pair.tx.commit(len, label(kind, head.len()));
+            if pair.tx.push_slot(label(kind, head.len()), head, body) {
                 pair.notify();
                 return Ok(false);
             }
@@ -80,12 +77,24 @@ impl<M: Memory> Mailbox<M> {
     fn send_long(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<bool, Full> {
         let space = self.reserve(lane, head.len(), body.len())?;
         let staged = space.is_staged();
-        // The peer spins on the first line, so that is written last and changes hands once.
-        let first = if staged { 0 } else { body.len().min(SLOT - STAMP - head.len()) };
-        space.body.write(first, &body[first..]);
-        space.body.write(0, &body[..first]);
+        self.fill(&space, body);
         self.commit(space, kind, head);
         Ok(staged)
+    }
+
+    /// Writes the start of a body, in the way that gets it to its reader soonest.
+    ///
+    /// # Panics
+    /// If it is longer than was reserved.
+    #[inline]
+    pub fn fill(&mut self, space: &Space<M>, body: &[u8]) {
+        if let (true, Some(Some(pair))) = (space.is_staged(), self.pairs.get_mut(space.lane)) {
+            return pair.bypass.write(&space.body, body);
+        }
+        // The peer spins on the first line, so that is written last and changes hands once.
+        let first = body.len().min(SLOT - STAMP - space.head_len);
+        space.body.write(first, &body[first..]);
+        space.body.write(0, &body[..first]);
     }
 
     /// Finds room for a record: in the lane if its body fits there, or else in staging buffers.
@@ -246,6 +255,6 @@ impl<M: Memory> Pair<M> {
 }
 
 #[inline(always)]
-fn label(kind: u8, head_len: usize) -> u16 {
+pub(super) fn label(kind: u8, head_len: usize) -> u16 {
     u16::from(kind) | (head_len as u16) << LABEL_HEAD_SHIFT
 }

@@ -1,0 +1,104 @@
+//! Writing staged bodies past the caches, where that gets them to their reader sooner.
+//!
+//! A line that a far core has read is slow to win back and slow to hand over again, and memory is
+//! then the shorter way. Between cores that share a cache it is the longer one. Cores move, so
+//! a sender keeps asking: now and then it writes the start of a body half each way, and times both.
+
+use std::time::Instant;
+
+use crate::Memory;
+
+/// Shorter bodies always go through the caches.
+const SHORTEST: usize = 1 << 10;
+/// The bytes that a probe writes each way, at most. Longer halves flatter the way past the caches,
+/// whose cost falls mostly on the reader.
+const HALF: usize = 2 << 10;
+/// The bodies between two probes, while those agree.
+const SETTLED: u8 = 96;
+/// The probes that must disagree with the way in use, in a row, to change it.
+const QUORUM: u8 = 3;
+/// How much longer the half through the caches must take, in percent, to leave them and to stay away.
+const LEAVE: u128 = 150;
+const STAY_AWAY: u128 = 125;
+
+/// One sender's way of writing for one reader.
+#[derive(Debug, Default)]
+pub(super) struct Bypass {
+    on: bool,
+    dissent: u8,
+    since_probe: u8,
+}
+
+impl Bypass {
+    /// Fills the start of `to`.
+    #[inline]
+    pub fn write<M: Memory>(&mut self, to: &M, bytes: &[u8]) {
+        if !M::CAN_STREAM || bytes.len() < SHORTEST {
+            return to.write(0, bytes);
+        }
+        self.since_probe += 1;
+        let done = if self.since_probe >= SETTLED { self.probe(to, bytes) } else { 0 };
+        if self.on { to.stream(done, &bytes[done..]) } else { to.write(done, &bytes[done..]) }
+    }
+
+    /// Returns the bytes that it has written.
+    #[cold]
+    fn probe<M: Memory>(&mut self, to: &M, bytes: &[u8]) -> usize {
+        let half = (bytes.len() / 2).min(HALF) / 64 * 64;
+        let landed = || {
+            M::drain_stores();
+            Instant::now()
+        };
+        let start = landed();
+        to.write(0, &bytes[..half]);
+        let middle = landed();
+        to.stream(half, &bytes[half..2 * half]);
+        let [cached, streamed] = [middle - start, landed() - middle].map(|it| it.as_nanos());
+        self.vote(cached * 100 > streamed * if self.on { STAY_AWAY } else { LEAVE });
+        2 * half
+    }
+
+    fn vote(&mut self, on: bool) {
+        self.dissent = if on == self.on { 0 } else { self.dissent + 1 };
+        if self.dissent == QUORUM {
+            (self.on, self.dissent) = (on, 0);
+        }
+        self.since_probe = if self.dissent == 0 { 0 } else { SETTLED - 4 };
+    }
+}
+
+#[cfg(test)]
+#[allow(unsafe_code, reason = "views a vector")]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::*;
+    use crate::Mapped;
+
+    #[test]
+    fn every_way_writes_every_byte_and_no_other() {
+        let source: Vec<u8> = (0..10_000_u32).map(|at| (at % 251) as u8 + 1).collect();
+        for len in (SHORTEST - 1..9000).step_by(97) {
+            for (on, since_probe) in [(false, 0), (true, 0), (false, SETTLED), (true, SETTLED)] {
+                let (mut room, skew) = (vec![0_u8; len + 256], len % 67);
+                let at = room.as_ptr().align_offset(64) + skew;
+                // SAFETY: `room` outlives the view, and is not touched while that is used.
+                let view = unsafe { Mapped::new(NonNull::from(&mut room[at..]).cast(), len) };
+                Bypass { on, dissent: 0, since_probe }.write(&view, &source[3..3 + len]);
+                assert_eq!(room[at..at + len], source[3..3 + len]);
+                assert_eq!(room.iter().filter(|byte| **byte != 0).count(), len);
+            }
+        }
+    }
+
+    #[test]
+    fn one_odd_probe_changes_nothing() {
+        let mut bypass = Bypass::default();
+        let votes = [true, true, false, true, true, true, false, true, false, false, false];
+        let ways = votes.map(|vote| {
+            bypass.vote(vote);
+            u8::from(bypass.on)
+        });
+        assert_eq!(ways, [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0]);
+    }
+}
