@@ -13,8 +13,8 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// Each claim costs a system call or two, and holds up a cancel until it is copied.
-    const PREFERRED: u64 = 2 << 20;
+    /// A claim holds up a cancel until it is copied.
+    const LONGEST: u64 = 2 << 20;
     const MOST: u64 = 254;
 
     /// One chunk.
@@ -24,13 +24,17 @@ impl Chunks {
 
     /// As few chunks as one copier should have.
     pub fn alone(len: u64) -> Self {
-        Self { len, size: len.div_ceil(Self::MOST).max(Self::PREFERRED) }
+        Self { len, size: len.div_ceil(Self::MOST).max(Self::LONGEST) }
     }
 
-    /// An even number of chunks of whole pages, so that two copiers end together.
-    pub fn shared(len: u64) -> Self {
-        let count = len.div_ceil(Self::PREFERRED).next_multiple_of(2).clamp(2, Self::MOST);
-        Self { len, size: len.div_ceil(count).max(1).next_multiple_of(4096) }
+    /// An even number of chunks of whole pages, of about `preferred` bytes, so that two copiers end
+    /// together. If there are only two, the first copier's has `lead` bytes more than the other's.
+    pub fn shared(len: u64, preferred: u64, lead: u64) -> Self {
+        let size = match len.div_ceil(preferred).next_multiple_of(2).min(Self::MOST) {
+            0..=2 => (len + lead.min(len / 2)).div_ceil(2),
+            count => len.div_ceil(count),
+        };
+        Self { len, size: size.max(1).next_multiple_of(4096) }
     }
 
     /// The number of chunks.

@@ -27,7 +27,7 @@ pub struct Layout {
     pub slots: usize,
     /// The number of staging buffers.
     pub staging_units: usize,
-    /// The bytes of each staging buffer.
+    /// The bytes of each staging buffer: a power of two.
     pub staging_unit: usize,
     /// The number of entries in the table of exposures.
     pub exposures: usize,

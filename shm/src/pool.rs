@@ -46,6 +46,11 @@ impl Pool {
     /// Takes the lowest run of `count` free buffers, which keeps few of them in the cache.
     #[inline]
     pub fn take(&mut self, count: usize) -> Option<Run> {
+        if count == 1 && self.free != 0 {
+            let first = self.free.trailing_zeros() as u8;
+            self.free &= self.free - 1;
+            return Some(Run { first, count: 1 });
+        }
         if !(1..=128).contains(&count) {
             return None;
         }

@@ -153,7 +153,7 @@ impl Link {
             self.refused = true;
             return core.reach(peer).map(|_| None);
         };
-        let space = match core.settings.rungs.has(Rung::Inline) {
+        let space = match core.is_inline(len) {
             true => core.mailbox.reserve(lane, size_of::<u64>(), len),
             false => core.mailbox.reserve_staged(lane, size_of::<u64>(), len),
         };

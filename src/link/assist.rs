@@ -69,7 +69,11 @@ impl Core {
                 }
             },
         };
-        let chunks = chunks_of(rung, len, theirs != Duty::Never);
+        let solitary = self.peer(lane).transfers == 1;
+        let chunks = match (rung, theirs) {
+            (Rung::SharedHeap | Rung::KernelCopy, Duty::Never) => Chunks::alone(len),
+            _ => shared_chunks(rung, len, solitary),
+        };
         let seat = match entry.sit(self.peer(lane).connection.remote_lane, chunks.count()) {
             Ok(seat) => seat,
             Err(NoSeat::Withdrawn) => return Err(withdrawn()),
@@ -90,7 +94,8 @@ impl Core {
                 exposure: key.fixed.exposure,
                 put: outbound.into(),
                 rung: rung as u8,
-                on_turn: (theirs == Duty::OnTurn).into(),
+                flags: (u8::from(theirs == Duty::OnTurn) * Assist::ON_TURN)
+                    | (u8::from(solitary) * Assist::SOLITARY),
                 segment: Segment::of(&buffer),
             };
             self.post_with_handle(lane, kind::ASSIST, bytes_of(&assist), handle.as_ref());
@@ -116,7 +121,7 @@ impl Core {
             exposure,
             put,
             rung,
-            on_turn,
+            flags,
             segment,
         } = wire::head(record)?;
         let (lane, put) = (record.lane, put != 0);
@@ -142,9 +147,15 @@ impl Core {
         let seat = self.exposures[exposure as usize].entry.seat(lane, ticket);
         let (far, seat) =
             far.zip(seat).ok_or(Corrupt("it asked for a copy that cannot be made"))?;
-        let machine = Direct::owner(if on_turn != 0 { Duty::OnTurn } else { Duty::Always });
-        let phase =
-            Phase::Direct(DirectRun::new(machine, seat, chunks_of(rung, len, true), len, far));
+        let machine =
+            Direct::owner(if flags & Assist::ON_TURN != 0 { Duty::OnTurn } else { Duty::Always });
+        let phase = Phase::Direct(DirectRun::new(
+            machine,
+            seat,
+            shared_chunks(rung, len, flags & Assist::SOLITARY != 0),
+            len,
+            far,
+        ));
         let role = Role::Owner(exposure as usize);
         self.start(Transfer { rung, ..Transfer::new(lane, buffer, !put, role, phase) });
         #[cfg(feature = "sim")]
@@ -182,11 +193,13 @@ impl Core {
     }
 }
 
-/// An owner that is asked to copy always cuts a transfer as `shared`.
-fn chunks_of(rung: Rung, len: u64, shared: bool) -> Chunks {
+/// How a transfer is cut when its owner is asked to copy. The owner starts later, which matters if
+/// the transfer is `solitary`. Short chunks let the faster rank do more, but each costs a claim.
+fn shared_chunks(rung: Rung, len: u64, solitary: bool) -> Chunks {
+    let lead = if solitary { 16 << 10 } else { 0 };
     match rung {
-        Rung::SharedHeap | Rung::KernelCopy if shared => Chunks::shared(len),
-        Rung::SharedHeap | Rung::KernelCopy => Chunks::alone(len),
+        Rung::SharedHeap => Chunks::shared(len, 128 << 10, lead),
+        Rung::KernelCopy => Chunks::shared(len, 2 << 20, lead),
         _ => Chunks::whole(len),
     }
 }

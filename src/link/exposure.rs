@@ -31,6 +31,13 @@ pub(super) struct Exposed {
     outcome: Option<Result<Verdict>>,
 }
 
+impl Exposed {
+    /// Whether it is on offer, and none of our own transfers uses it.
+    pub fn is_idle(&self) -> bool {
+        self.users == 0 && self.outcome.is_none()
+    }
+}
+
 impl Core {
     /// Exposes a region, and returns the exposure's index. Its end is an event with `context`.
     pub fn expose(
@@ -186,13 +193,25 @@ impl Core {
         if exposed.users != 0 || exposed.entry.is_held() {
             return false;
         }
-        let Exposed { context, audience, outcome, .. } = self.exposures.remove(index);
+        let outcome = self.exposures[index].outcome.take();
+        self.remove_exposure(index, outcome.unwrap_or_else(|| Err(withdrawn())));
+        true
+    }
+
+    /// Ends an offer whose gate its receiver has shut, without waiting for that cache line.
+    pub(super) fn end_delivered(&mut self, index: usize, verdict: Verdict) {
+        // The next exposure takes this entry.
+        Entry::prefetch(&self.table, index as u32);
+        self.remove_exposure(index, Ok(verdict));
+    }
+
+    #[inline]
+    fn remove_exposure(&mut self, index: usize, result: Result<Verdict>) {
+        let Exposed { context, audience, .. } = self.exposures.remove(index);
         if let Some(lane) = audience {
             self.peer_mut(lane).offers -= 1;
         }
-        let result = outcome.unwrap_or_else(|| Err(withdrawn()));
         self.events.push_back(CoreEvent::Done { context, what: Ended::Exposure, result });
-        true
     }
 
     pub(super) fn check_withdrawals(&mut self) -> bool {

@@ -52,9 +52,21 @@ impl Core {
         if self.is_exposure(index, generation)
             && self.exposures[index].audience == Some(record.lane)
         {
-            self.end_exposure(index, outcome);
+            match outcome {
+                Ok(verdict) if self.has_let_go(record.lane, index) => {
+                    self.end_delivered(index, verdict)
+                }
+                _ => self.end_exposure(index, outcome),
+            }
         }
         Ok(())
+    }
+
+    /// Whether a receipt alone shows that nothing touches an offer any more. Another process copies
+    /// host memory only within its calls, so it has no claim left from a receive that it gave up.
+    fn has_let_go(&self, lane: usize, index: usize) -> bool {
+        let exposed = &self.exposures[index];
+        exposed.buffer.place().is_none() && exposed.is_idle() && !self.peer(lane).same_process
     }
 
     /// Says that a receive has matched an offer. False if its sender withdrew it first.

@@ -14,6 +14,10 @@ use super::peer::lane_of;
 use super::wire::{self, Checked, Corrupt, Piece, kind};
 use crate::Rung;
 
+/// The longest payload that travels in the lane. It could take four times that, but a stream of
+/// such records would keep waiting for room.
+pub(crate) const MAX_INLINE: usize = 256;
+
 /// A record that waits for space.
 #[derive(Debug)]
 pub(super) struct Queued {
@@ -70,12 +74,6 @@ impl Core {
         self.clear[lane] != usize::MAX
     }
 
-    /// The longest body that travels in a lane.
-    #[inline(always)]
-    pub fn max_inline(&self) -> usize {
-        self.mailbox.max_inline()
-    }
-
     /// The longest body of a record.
     pub fn max_body(&self) -> usize {
         self.mailbox.max_body()
@@ -91,38 +89,41 @@ impl Core {
         self.mailbox.post_notice(notice);
     }
 
-    /// Sends a record on a clear lane.
+    /// Whether a payload of this length travels in the lane.
     #[inline(always)]
+    pub fn is_inline(&self, len: usize) -> bool {
+        len <= MAX_INLINE && self.settings.rungs.has(Rung::Inline)
+    }
+
+    /// Sends a record on a clear lane.
+    #[inline]
     pub fn send(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Sent {
-        match self.mailbox.send(lane, kind, head, body) {
+        match self.send_whole(lane, kind, head, body) {
             Ok(false) => Sent::Inline,
             Ok(true) => Sent::Staged,
             Err(full) => self.not_sent(full, lane, kind, head, body),
         }
     }
 
-    /// The same, with the body in a staging buffer however short it is.
-    pub fn send_staged(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Sent {
-        match self.stage(lane, kind, head, body) {
-            Ok(()) => Sent::Staged,
-            Err(full) => self.not_sent(full, lane, kind, head, body),
+    /// The same in one piece or not at all. Returns whether it was staged.
+    #[inline(always)]
+    pub fn send_whole(
+        &mut self,
+        lane: usize,
+        kind: u8,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<bool, Full> {
+        match self.is_inline(body.len()) {
+            true => self.mailbox.send(lane, kind, head, body),
+            false => self.mailbox.send_staged(lane, kind, head, body).map(|()| true),
         }
     }
 
-    /// Sends a record on a clear lane in one piece or not at all, and returns whether it was staged.
-    #[inline]
-    pub fn send_whole(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Option<bool> {
-        match self.settings.rungs.has(Rung::Inline) {
-            true => self.mailbox.send(lane, kind, head, body).ok(),
-            false => self.stage(lane, kind, head, body).ok().map(|()| true),
-        }
-    }
-
-    fn stage(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<(), Full> {
-        let space = self.mailbox.reserve_staged(lane, head.len(), body.len())?;
-        self.mailbox.fill(&space, body);
-        self.mailbox.commit(space, kind, head);
-        Ok(())
+    /// The same for a body that [`is_inline`](Self::is_inline). False if there was no room.
+    #[inline(always)]
+    pub fn send_inline(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> bool {
+        self.mailbox.send(lane, kind, head, body).is_ok()
     }
 
     #[cold]

@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use super::carrier::Carrier;
 use super::core::{Core, table_of};
 use super::key::Key;
-use super::outbox::Queued;
+use super::outbox::{MAX_INLINE, Queued};
 use super::pace::KERNEL_COPY_FROM;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
@@ -113,7 +113,7 @@ impl Peer {
             hung_up: false,
             limits: Limits {
                 rungs: Rungs(settings.rungs.0 & theirs as u8),
-                inline_max: (core.mailbox.max_inline() as u64).min(settings.eager_limit),
+                inline_max: (MAX_INLINE as u64).min(settings.eager_limit),
                 kernel_push: settings.kernel_copy_push && theirs & PUSH != 0,
                 kernel_copy_min: settings.kernel_copy_min.unwrap_or(KERNEL_COPY_FROM),
                 gpu_ipc_max: settings.gpu_ipc_limit.min(theirs >> GPU_LIMIT_SHIFT),

@@ -114,7 +114,7 @@ heads! {
         exposure: u32,
         put: u8,
         rung: u8,
-        on_turn: u8,
+        flags: u8,
         segment: Segment,
     }
     /// The owner could not assist. The body says why.
@@ -130,6 +130,13 @@ heads! {
         exposure: u32,
         verdict: u32,
     }
+}
+
+impl Assist {
+    /// Copy only with the pair's turn.
+    pub const ON_TURN: u8 = 1;
+    /// No other transfer is under way between the two.
+    pub const SOLITARY: u8 = 2;
 }
 
 impl End {

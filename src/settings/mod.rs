@@ -84,7 +84,7 @@ settings! {
     rungs: Rungs = "NEARWIRE_RUNGS", "all", text(rungs),
         "The rungs that may be used. `-kernel-copy,-gpu-ipc` switches those off; once a name has \
          no minus, only such names are kept. `staged` is always on.";
-    eager_limit: u64 = "NEARWIRE_EAGER_LIMIT", "16KiB", text(size),
+    eager_limit: u64 = "NEARWIRE_EAGER_LIMIT", "32KiB", text(size),
         "The longest host message that is sent without waiting for its receive. More than 64KiB \
          counts as 64KiB.";
     unexpected_limit: u64 = "NEARWIRE_UNEXPECTED_LIMIT", "64MiB", text(size),

@@ -1,8 +1,8 @@
 //! The order of a queue's entries, in which the oldest that matches is found quickly however many
 //! there are. The entries themselves are the caller's, and are known by small numbers.
 //!
-//! Messages mostly meet their receives in order, so the oldest entry is tried first and nothing
-//! is hashed. Only a search that misses it in a long queue indexes the entries that are new
+//! Messages mostly meet their receives in order, so the oldest entries are tried first and
+//! nothing is hashed. Only a search that misses them in a long queue indexes the entries that are new
 //! since the last such search.
 
 use std::hash::BuildHasher;
@@ -11,6 +11,8 @@ use rustc_hash::FxBuildHasher;
 
 /// Chains no longer than this are searched from end to end.
 const SHORT: usize = 16;
+/// The entries that are tried first. An MPI keeps a few receives posted for ever.
+const FRONT: usize = 4;
 /// The link that closes the ring, and the end of every bucket. Entry `n` has link `n + 1`.
 const END: u32 = 0;
 const INDEXED: u32 = 4;
@@ -67,10 +69,18 @@ impl Chain {
         self.len == 0
     }
 
-    /// The oldest entry.
+    /// The oldest entry that `matches`, if that is near the front.
     #[inline(always)]
-    pub fn first(&self) -> Option<usize> {
-        (self.links.first()?.next as usize).checked_sub(1)
+    pub fn find_in_front(&self, matches: impl Fn(usize) -> bool) -> Option<usize> {
+        let mut at = END;
+        for _ in 0..FRONT {
+            at = self.links.get(at as usize)?.next;
+            let entry = (at as usize).checked_sub(1)?;
+            if matches(entry) {
+                return Some(entry);
+            }
+        }
+        None
     }
 
     /// Adds the newest entry.
@@ -150,11 +160,9 @@ impl Chain {
         buckets: impl FnOnce() -> I,
         matches: impl Fn(usize) -> bool,
     ) -> Option<usize> {
-        let first = self.first()?;
-        if matches(first) {
-            Some(first)
-        } else {
-            self.search(entries, buckets().into_iter(), matches)
+        match self.find_in_front(&matches) {
+            None if self.len > FRONT => self.search(entries, buckets().into_iter(), matches),
+            found => found,
         }
     }
 
@@ -167,7 +175,7 @@ impl Chain {
     ) -> Option<usize> {
         let mut buckets = buckets.peekable();
         if self.len <= SHORT || buckets.peek().is_none() {
-            return self.entries().skip(1).find(|entry| matches(*entry));
+            return self.entries().skip(FRONT).find(|entry| matches(*entry));
         }
         self.index(entries);
         let oldest_of = |bucket| {

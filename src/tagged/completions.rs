@@ -109,6 +109,12 @@ impl Endpoint {
         Ok(engine.completions.ready.pop_front())
     }
 
+    /// Gives the oldest completion that is waiting, and makes no progress.
+    #[inline]
+    pub fn take_completion(&mut self) -> Option<Completion> {
+        self.engine().ok()?.completions.ready.pop_front()
+    }
+
     /// Waits for a completion. `None` if the time is up.
     pub fn poll_for(&mut self, timeout: Option<Duration>) -> Result<Option<Completion>> {
         let engine = self.engine()?;

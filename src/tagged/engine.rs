@@ -14,7 +14,7 @@ use super::request::Orphans;
 use super::scope::Entry;
 use super::unexpected::Unexpected;
 use crate::link::wire::{Checked, Corrupt, kind};
-use crate::link::{Core, CoreEvent, Turn};
+use crate::link::{Core, CoreEvent, MAX_INLINE, Turn};
 use crate::{Error, Result, Rung};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
@@ -63,7 +63,7 @@ impl Engine {
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
             clock: core.unique_base(),
             eager_below,
-            inline_below: if has_inline { eager_below.min(core.max_inline() + 1) } else { 0 },
+            inline_below: if has_inline { eager_below.min(MAX_INLINE + 1) } else { 0 },
             orphans: Arc::default(),
             tickets: Vec::new(),
             core,

@@ -95,7 +95,7 @@ impl Engine {
 
     #[inline(always)]
     fn eager_status(&self, record: &Record<Mapped>, envelope: &Envelope) -> Status {
-        let verdict = eager_verdict(record.staged, record.body.len(), self.core.max_inline());
+        let verdict = eager_verdict(record.staged, record.body.len());
         Status::new(self.core.sender(record.lane), envelope, record.body.len(), verdict)
     }
 

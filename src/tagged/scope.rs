@@ -78,7 +78,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 
     /// Starts a send.
-    #[inline]
+    #[inline(always)]
     pub fn isend<B: Buffer + ?Sized>(&mut self, buffer: &'env B, to: To) -> Ticket<'scope> {
         let raw = source(buffer);
         if let Ok(engine) = self.endpoint.engine()
@@ -90,7 +90,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 
     /// Starts a receive.
-    #[inline]
+    #[inline(always)]
     pub fn irecv<B: BufferMut + ?Sized>(
         &mut self,
         buffer: &'env mut B,

@@ -9,7 +9,7 @@ use super::envelope::{Envelope, Filter, Status, To};
 use super::op::{Held, Op, Started, State};
 use super::unexpected::FLOODED;
 use crate::link::wire::{self, kind};
-use crate::link::{Sent, lane_of};
+use crate::link::{MAX_INLINE, Sent, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung, Why};
 
 /// A send that has not reached its peer's lane.
@@ -23,10 +23,10 @@ pub(super) struct Outgoing {
 
 /// The verdict on an eager message.
 #[inline(always)]
-pub(super) fn eager_verdict(staged: bool, len: usize, max_inline: usize) -> Verdict {
+pub(super) fn eager_verdict(staged: bool, len: usize) -> Verdict {
     match staged {
         false => Verdict::of(Rung::Inline),
-        true if len > max_inline => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::TooLarge),
+        true if len > MAX_INLINE => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::TooLarge),
         true => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::SwitchedOff),
     }
 }
@@ -54,12 +54,10 @@ impl Engine {
         }
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { std::slice::from_raw_parts(raw.address as *const u8, raw.len) };
-        (self.core.send(lane, kind::EAGER, bytes_of(&to.envelope), bytes) == Sent::Inline).then(
-            || {
-                self.core.counters.count_sent(Rung::Inline);
-                Status::new(to.peer, &to.envelope, raw.len, Verdict::of(Rung::Inline))
-            },
-        )
+        self.core.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), bytes).then(|| {
+            self.core.counters.count_sent(Rung::Inline);
+            Status::new(to.peer, &to.envelope, raw.len, Verdict::of(Rung::Inline))
+        })
     }
 
     /// The same for any eager message, whose kind need not be stated.
@@ -68,7 +66,7 @@ impl Engine {
         self.send_now(raw, to).or_else(|| self.send_whole(raw, to))
     }
 
-    #[inline(never)]
+    #[inline]
     fn send_whole(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
         let lane = self.core.clear_lane(to.peer)?;
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
@@ -77,8 +75,8 @@ impl Engine {
         }
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(Held::new(&mut self.core, raw).plain()?) };
-        let staged = self.core.send_whole(lane, kind::EAGER, bytes_of(&to.envelope), bytes)?;
-        let verdict = eager_verdict(staged, raw.len, self.core.max_inline());
+        let staged = self.core.send_whole(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
+        let verdict = eager_verdict(staged, raw.len);
         self.core.counters.count_sent(verdict.rung());
         Some(Status::new(to.peer, &to.envelope, raw.len, verdict))
     }
@@ -99,6 +97,11 @@ impl Engine {
     #[inline(never)]
     pub fn begin_send(&mut self, raw: RawBuffer, to: To, owned: bool) -> Started {
         let (raw, to) = (&raw, &to);
+        if raw.is_plain()
+            && let Some(status) = self.send_whole(raw, to)
+        {
+            return Started::Done(Ok(status));
+        }
         let filter = Filter::of(to);
         let lane = match self.core.reach(to.peer) {
             Ok(lane) => lane,
@@ -130,9 +133,8 @@ impl Engine {
     /// The next state of a send that is first in line, or `None` if it must wait for room.
     fn try_send(&mut self, peer: usize, outgoing: &Outgoing, index: usize) -> Option<State> {
         let (Outgoing { envelope, len, .. }, lane) = (outgoing, lane_of(peer));
-        let (head, max_inline) = (bytes_of(envelope), self.core.max_inline());
-        let status =
-            |staged| Status::new(peer, envelope, *len, eager_verdict(staged, *len, max_inline));
+        let head = bytes_of(envelope);
+        let status = |staged| Status::new(peer, envelope, *len, eager_verdict(staged, *len));
         let plain =
             outgoing.held.plain().filter(|_| self.is_eager(lane, *len, outgoing.synchronous));
         let Some(plain) = plain else {
@@ -147,10 +149,7 @@ impl Engine {
         self.core.clear_lane(peer)?;
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(plain) };
-        let sent = match self.core.settings.rungs.has(Rung::Inline) {
-            true => self.core.send(lane, kind::EAGER, head, bytes),
-            false => self.core.send_staged(lane, kind::EAGER, head, bytes),
-        };
+        let sent = self.core.send(lane, kind::EAGER, head, bytes);
         match sent {
             Sent::Inline | Sent::Staged => Some(State::Done(Ok(status(sent == Sent::Staged)))),
             Sent::Trickling => Some(State::Trickling(status(true))),

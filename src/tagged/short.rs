@@ -1,4 +1,4 @@
-//! The quick way for messages that lie in their lane and meet the oldest receive.
+//! The quick way for messages that lie in their lane and meet one of the oldest receives.
 //!
 //! It takes only what needs no decision, and leaves the rest to [`Engine::take_record`].
 #![allow(unsafe_code, reason = "writes the caller's buffer")]
@@ -54,10 +54,12 @@ impl Engine {
             u32::MAX,
             #[inline(always)]
             |peer, envelope: Envelope, body| {
-                let Some(index) = posted.first() else { return false };
+                let takes =
+                    |index: usize| ops[index].filter.takes(peer, envelope.space, envelope.tag);
+                let Some(index) = posted.find_in_front(takes) else { return false };
                 let op = &mut ops[index];
                 let State::Posted(Held::Host { address, len }) = op.state else { return false };
-                if body.len() > len || !op.filter.takes(peer, envelope.space, envelope.tag) {
+                if body.len() > len {
                     return false;
                 }
                 // SAFETY: it is plain host memory, and at least that long.

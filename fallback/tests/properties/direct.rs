@@ -121,7 +121,7 @@ proptest! {
     #[test]
     fn chunks_tile_any_length(bits in prop_oneof![any::<u64>(), Just(u64::MAX)], shift in 0..=64_u32) {
         let len = bits.checked_shr(shift).unwrap_or(0);
-        for chunks in [Chunks::whole(len), Chunks::shared(len)] {
+        for chunks in [Chunks::whole(len), Chunks::alone(len), Chunks::shared(len, 128 << 10, 0), Chunks::shared(len, 2 << 20, 16 << 10)] {
             let mut covered = 0;
             for index in 0..chunks.count() {
                 let range = chunks.range(index).unwrap();

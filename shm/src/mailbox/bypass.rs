@@ -9,12 +9,12 @@ use std::time::Instant;
 use crate::Memory;
 
 /// Shorter bodies always go through the caches.
-const SHORTEST: usize = 1 << 10;
+const SHORTEST: usize = 512;
 /// The bytes that a probe writes each way, at most. Longer halves flatter the way past the caches,
 /// whose cost falls mostly on the reader.
 const HALF: usize = 2 << 10;
 /// The bodies between two probes, while those agree.
-const SETTLED: u8 = 96;
+const SETTLED: u8 = 48;
 /// The probes that must disagree with the way in use, in a row, to change it.
 const QUORUM: u8 = 3;
 /// How much longer the half through the caches must take, in percent, to leave them and to stay away.
@@ -26,7 +26,7 @@ const STAY_AWAY: u128 = 125;
 pub(super) struct Bypass {
     on: bool,
     dissent: u8,
-    since_probe: u8,
+    until_probe: u8,
 }
 
 impl Bypass {
@@ -36,8 +36,8 @@ impl Bypass {
         if !M::CAN_STREAM || bytes.len() < SHORTEST {
             return to.write(0, bytes);
         }
-        self.since_probe += 1;
-        let done = if self.since_probe >= SETTLED { self.probe(to, bytes) } else { 0 };
+        self.until_probe = self.until_probe.saturating_sub(1);
+        let done = if self.until_probe == 0 { self.probe(to, bytes) } else { 0 };
         if self.on { to.stream(done, &bytes[done..]) } else { to.write(done, &bytes[done..]) }
     }
 
@@ -63,7 +63,7 @@ impl Bypass {
         if self.dissent == QUORUM {
             (self.on, self.dissent) = (on, 0);
         }
-        self.since_probe = if self.dissent == 0 { 0 } else { SETTLED - 4 };
+        self.until_probe = if self.dissent == 0 { SETTLED } else { 2 };
     }
 }
 
@@ -79,12 +79,12 @@ mod tests {
     fn every_way_writes_every_byte_and_no_other() {
         let source: Vec<u8> = (0..10_000_u32).map(|at| (at % 251) as u8 + 1).collect();
         for len in (SHORTEST - 1..9000).step_by(97) {
-            for (on, since_probe) in [(false, 0), (true, 0), (false, SETTLED), (true, SETTLED)] {
+            for (on, until_probe) in [(false, 0), (true, 0), (false, SETTLED), (true, SETTLED)] {
                 let (mut room, skew) = (vec![0_u8; len + 256], len % 67);
                 let at = room.as_ptr().align_offset(64) + skew;
                 // SAFETY: `room` outlives the view, and is not touched while that is used.
                 let view = unsafe { Mapped::new(NonNull::from(&mut room[at..]).cast(), len) };
-                Bypass { on, dissent: 0, since_probe }.write(&view, &source[3..3 + len]);
+                Bypass { on, dissent: 0, until_probe }.write(&view, &source[3..3 + len]);
                 assert_eq!(room[at..at + len], source[3..3 + len]);
                 assert_eq!(room.iter().filter(|byte| **byte != 0).count(), len);
             }

@@ -108,8 +108,9 @@ impl<M: Memory> Mailbox<M> {
     /// The mailbox of the endpoint that owns `inbox`, which must be zeroed.
     ///
     /// # Panics
-    /// If `inbox` is shorter than the layout.
+    /// If `inbox` is shorter than the layout, or that is not one that could be used.
     pub fn new(inbox: M, layout: Layout) -> Self {
+        assert!(layout.staging_unit.is_power_of_two(), "unusable staging buffers");
         Self {
             layout,
             doorbell: Doorbell::new(&inbox, &layout),

@@ -54,6 +54,12 @@ impl<M: Memory> Mailbox<M> {
         self.loan_limit().div_ceil(4) * self.layout.staging_unit
     }
 
+    /// A division would cost as much as the rest of a short send.
+    #[inline(always)]
+    fn units_for(&self, len: usize) -> usize {
+        (len.saturating_sub(1) >> self.layout.staging_unit.trailing_zeros()) + 1
+    }
+
     /// One peer gets half of the buffers at most, so that one stopped peer slows nobody.
     fn loan_limit(&self) -> usize {
         self.layout.staging_units / 2
@@ -82,11 +88,26 @@ impl<M: Memory> Mailbox<M> {
         Ok(staged)
     }
 
+    /// Sends a record with its body in staging buffers, however short that is.
+    #[inline]
+    pub fn send_staged(
+        &mut self,
+        lane: usize,
+        kind: u8,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<(), Full> {
+        let space = self.reserve_where(lane, head.len(), body.len(), true)?;
+        self.fill(&space, body);
+        self.commit(space, kind, head);
+        Ok(())
+    }
+
     /// Writes the start of a body, in the way that gets it to its reader soonest.
     ///
     /// # Panics
     /// If it is longer than was reserved.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&mut self, space: &Space<M>, body: &[u8]) {
         if let (true, Some(Some(pair))) = (space.is_staged(), self.pairs.get_mut(space.lane)) {
             return pair.bypass.write(&space.body, body);
@@ -118,7 +139,7 @@ impl<M: Memory> Mailbox<M> {
         self.reserve_where(lane, head_len, body_len, true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve_where(
         &mut self,
         lane: usize,
@@ -138,7 +159,7 @@ impl<M: Memory> Mailbox<M> {
             let body = frame.slice(head_len, body_len);
             return Ok(Space { lane, frame, body, head_len, run: None });
         }
-        let run = self.borrow(lane, body_len.div_ceil(self.layout.staging_unit).max(1))?;
+        let run = self.borrow(lane, self.units_for(body_len))?;
         let body = self.staging.slice(run.first() * self.layout.staging_unit, body_len);
         Ok(Space { lane, frame, body, head_len, run: Some(run) })
     }
@@ -147,7 +168,7 @@ impl<M: Memory> Mailbox<M> {
     ///
     /// # Panics
     /// If `head` has another length than was reserved.
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self, space: Space<M>, kind: u8, head: &[u8]) {
         assert_eq!(head.len(), space.head_len, "the head is not the one reserved");
         let Some(Some(pair)) = self.pairs.get_mut(space.lane) else { return self.abandon(space) };
