@@ -98,11 +98,6 @@ impl Counters {
         self.received[rung as usize] += 1;
     }
 
-    #[inline(always)]
-    pub(crate) fn count_received_inline(&mut self, messages: u32) {
-        self.received[Rung::Inline as usize] += u64::from(messages);
-    }
-
     pub(crate) fn count_refusal(&mut self, rung: Rung, peer: Option<usize>, cause: &Error) {
         crate::trace::event!(DEBUG, %rung, peer, %cause, "refused");
         self.refused += 1;

@@ -35,22 +35,32 @@ impl Run {
 #[derive(Debug)]
 pub struct Pool {
     free: u128,
+    next: u8,
 }
 
 impl Pool {
     /// A pool of `units` free buffers; more than 128 count as 128.
     pub fn new(units: usize) -> Self {
-        Self { free: u128::MAX.checked_shr(128 - units.min(128) as u32).unwrap_or(0) }
+        Self { free: u128::MAX.checked_shr(128 - units.min(128) as u32).unwrap_or(0), next: 0 }
     }
 
-    /// Takes the lowest run of `count` free buffers, which keeps few of them in the cache.
+    /// Takes the lowest run of `count` free buffers, so that few of them are ever touched.
     #[inline]
     pub fn take(&mut self, count: usize) -> Option<Run> {
-        if count == 1 && self.free != 0 {
-            let first = self.free.trailing_zeros() as u8;
-            self.free &= self.free - 1;
-            return Some(Run { first, count: 1 });
-        }
+        self.take_from(0, count)
+    }
+
+    /// Takes the first such run behind the last one. Its last reader has had the longest to let go
+    /// of its cache lines.
+    #[inline]
+    pub fn take_next(&mut self, count: usize) -> Option<Run> {
+        let run = self.take_from(self.next, count)?;
+        self.next = (run.first + run.count) % 128;
+        Some(run)
+    }
+
+    #[inline]
+    fn take_from(&mut self, from: u8, count: usize) -> Option<Run> {
         if !(1..=128).contains(&count) {
             return None;
         }
@@ -61,7 +71,11 @@ impl Pool {
             starts &= starts >> step;
             found += step;
         }
-        let run = Run { first: starts.trailing_zeros() as u8, count: count as u8 };
+        let first = match starts >> from {
+            0 => starts.trailing_zeros() as u8,
+            later => from + later.trailing_zeros() as u8,
+        };
+        let run = Run { first, count: count as u8 };
         (starts != 0).then(|| {
             self.free &= !run.bits();
             run

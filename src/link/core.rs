@@ -25,7 +25,7 @@ use super::wait::Habit;
 use super::wire::{Checked, Corrupt, kind};
 use crate::service::{GpuAgent, Service};
 use crate::settings::Settings;
-use crate::{Address, Counters, Error, Result};
+use crate::{Address, Counters, Error, Result, Rung};
 
 /// Records taken in a row before transfers and queues get their turn.
 const STREAK: u32 = 64;
@@ -238,35 +238,50 @@ impl Core {
         }
     }
 
-    /// Passes `take` the next records of one lane, with their sender's number, for as long as they
-    /// are inline ones of this kind and it takes them. It is cheaper than turns, but stops when one
-    /// is due. Returns whether any was taken.
+    /// Passes `take` the next records of one lane, for as long as they are of this kind and it takes
+    /// them: the sender's number, the head, the body and whether that is staged. It is cheaper than
+    /// turns, but stops when one is due. Returns whether any was taken, and counts those.
     #[inline(always)]
-    pub fn take_inline<H: Pod>(
+    pub fn take_quickly<H: Pod>(
         &mut self,
         lane: usize,
         kind: u8,
         most: u32,
-        mut take: impl FnMut(usize, H, Mapped) -> bool,
+        mut take: impl FnMut(usize, H, Mapped, bool) -> bool,
     ) -> bool {
         let Some(Some(peer)) = self.peers.get(lane) else { return false };
         let (peer, most) = (peer.id, most.min(self.burst));
-        let taken = self.mailbox.take_inline(
+        let taken = self.mailbox.take_quickly(
             lane,
             (kind, size_of::<H>()),
             most,
             #[inline(always)]
-            |bytes, body| {
+            |record| {
                 let mut head = H::zeroed();
-                bytes.read(0, bytes_of_mut(&mut head));
-                take(peer, head, body)
+                record.head.read(0, bytes_of_mut(&mut head));
+                take(peer, head, record.body, record.staged) && {
+                    self.counters.count_received(if record.staged {
+                        Rung::Staged
+                    } else {
+                        Rung::Inline
+                    });
+                    true
+                }
             },
         );
         if taken != 0 {
             (self.burst, self.streak) = (self.burst - taken, self.streak.saturating_sub(taken));
-            self.counters.count_received_inline(taken);
         }
         taken != 0
+    }
+
+    /// Whether the record that the last turn gave comes again if it is not released.
+    pub fn is_in_lane(&self) -> bool {
+        !self.assembled.1
+    }
+
+    pub fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
     }
 
     #[inline(never)]

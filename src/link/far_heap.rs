@@ -3,11 +3,19 @@
 use std::io;
 use std::task::{Poll, ready};
 
+use nearwire_shm::linux::heap;
+
 use super::core::Core;
 use super::direct::Failure;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Rung};
 
 impl Core {
+    /// Whether a buffer of ours could go to a peer by `shared-heap`.
+    pub fn has_heap_route(&self, lane: usize, address: u64, len: usize) -> bool {
+        self.peer(lane).limits.rungs.has(Rung::SharedHeap)
+            && heap::segment_of(address, len as u64).is_some()
+    }
+
     /// Where this process has a range of a peer's heap. The segment is mapped on first use, and
     /// stays so while the peer is attached. After `Pending` it must be called again.
     #[inline]

@@ -116,7 +116,9 @@ impl Core {
     ) -> Result<bool, Full> {
         match self.is_inline(body.len()) {
             true => self.mailbox.send(lane, kind, head, body),
-            false => self.mailbox.send_staged(lane, kind, head, body).map(|()| true),
+            false => {
+                self.mailbox.send_staged(lane, [kind::PREVIEW, kind], head, body).map(|()| true)
+            }
         }
     }
 

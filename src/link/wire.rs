@@ -13,6 +13,8 @@ pub(crate) mod kind {
     pub const ANNOUNCE: u8 = 2;
     pub const SPOILT: u8 = 3;
     pub const BARRIER: u8 = 4;
+    /// The start of the next `EAGER`.
+    pub const PREVIEW: u8 = 5;
 
     pub const OWN: u8 = 16;
     pub const PIECE: u8 = 16;

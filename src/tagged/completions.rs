@@ -138,16 +138,16 @@ impl Endpoint {
     /// The same by MPI's rule: only a receive that no message has matched, or a send of which the
     /// peer has seen nothing, is cancelled. Any other goes on.
     pub fn cancel_unmatched(&mut self, context: u64) -> Result<bool> {
-        let unmatched = |state: &State| matches!(state, State::Posted(..) | State::Queued(_));
+        let unmatched =
+            |op: &Op| matches!(op.state, State::Posted(..) | State::Queued(_)) && op.previewed == 0;
         self.engine().map(|engine| engine.cancel_submitted(context, unmatched))
     }
 }
 
 impl Engine {
-    fn cancel_submitted(&mut self, context: u64, may: impl Fn(&State) -> bool) -> bool {
+    fn cancel_submitted(&mut self, context: u64, may: impl Fn(&Op) -> bool) -> bool {
         self.take_events();
-        let chosen =
-            |op: &Op| matches!(op.fate, Fate::Submitted(it) if it == context) && may(&op.state);
+        let chosen = |op: &Op| matches!(op.fate, Fate::Submitted(it) if it == context) && may(op);
         let ops = self.ops.iter().filter(|(_, op)| chosen(op));
         let found: Vec<_> = ops.map(|(index, _)| index).collect();
         found.iter().for_each(|index| self.abort(*index, cancelled()));

@@ -81,7 +81,7 @@ impl Engine {
     pub fn progress(&mut self) -> bool {
         self.adopt_orphans();
         let moved =
-            !self.posted.is_empty() && self.match_short(self.last_lane) || self.take_turns();
+            !self.posted.is_empty() && self.match_quickly(self.last_lane) || self.take_turns();
         let moved = moved | self.take_events();
         moved | (!self.blocked.is_empty() && self.flush_sends())
     }
@@ -98,10 +98,10 @@ impl Engine {
             self.take_record(&record);
             // While receives wait, go straight on to the next eager message. The link ends a
             // streak of records by itself.
-            if record.kind != kind::EAGER
+            if !matches!(record.kind, kind::EAGER | kind::PREVIEW)
                 || self.posted.is_empty()
                 || self.core.has_events()
-                || self.match_short(record.lane)
+                || self.match_quickly(record.lane)
             {
                 return true;
             }
@@ -154,6 +154,7 @@ impl Engine {
     fn on_other(&mut self, record: &Record<Mapped>) -> Checked {
         match record.kind {
             kind::ANNOUNCE | kind::SPOILT => self.on_announce(record),
+            kind::PREVIEW => self.on_preview(record),
             kind::BARRIER => self.on_barrier(record),
             _ => Err(Corrupt("it is a link, and this is an endpoint")),
         }

@@ -13,12 +13,12 @@ mod engine;
 mod envelope;
 mod op;
 mod queue;
+mod quick;
 mod receive;
 mod request;
 mod scope;
 mod send;
 mod shared;
-mod short;
 mod unexpected;
 mod withdraw;
 

@@ -91,6 +91,8 @@ pub(super) struct Op {
     pub deadline: Option<Duration>,
     /// For a posted receive, its place among the others.
     pub order: u64,
+    /// And the bytes of its message that previews have brought.
+    pub previewed: u32,
     pub fate: Fate,
 }
 
@@ -103,7 +105,16 @@ impl Op {
         owned: bool,
         deadline: Option<Duration>,
     ) -> Self {
-        Self { state, filter, is_send, owned, deadline, order: 0, fate: Fate::Collected }
+        Self {
+            state,
+            filter,
+            is_send,
+            owned,
+            deadline,
+            order: 0,
+            previewed: 0,
+            fate: Fate::Collected,
+        }
     }
 
     pub fn is_submitted(&self) -> bool {

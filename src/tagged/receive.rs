@@ -1,18 +1,17 @@
 //! Matching receives and messages.
 #![allow(unsafe_code, reason = "writes the caller's buffer")]
 
-use std::ops::ControlFlow;
-
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Memory, Record};
 
 use super::engine::Engine;
 use super::envelope::{Envelope, Match, Status};
 use super::op::{Held, Op, Started, State};
+use super::quick::land;
 use super::send::eager_verdict;
 use super::unexpected::{Arrived, Body};
+use crate::link::Key;
 use crate::link::wire::{self, Checked, Corrupt, kind};
-use crate::link::{Key, Turn, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// # Safety
@@ -28,71 +27,6 @@ pub(super) unsafe fn target<'a>(address: u64, len: usize) -> &'a mut [u8] {
 }
 
 impl Engine {
-    /// Receives a short message that is already there, or comes within a moment, with no
-    /// operation to keep.
-    #[inline(always)]
-    pub fn receive_now(&mut self, raw: &RawBuffer, wanted: &Match) -> Option<Status> {
-        if !(raw.is_plain()
-            && self.posted.is_empty()
-            && self.unexpected.is_empty()
-            && wanted.claim.is_none()
-            && !self.orphans.has_any())
-        {
-            return None;
-        }
-        let lane = wanted.filter.source().map_or(self.last_lane, lane_of);
-        loop {
-            if let found @ Some(_) = self.receive_short(lane, raw, &wanted.filter) {
-                return found;
-            }
-            if let ControlFlow::Break(found) = self.await_record(raw, wanted) {
-                return found;
-            }
-        }
-    }
-
-    /// Takes a turn, and spins if that finds nothing. It goes on when a record may have come.
-    #[inline(never)]
-    fn await_record(&mut self, raw: &RawBuffer, wanted: &Match) -> ControlFlow<Option<Status>> {
-        match self.core.turn() {
-            Turn::Record(record) => ControlFlow::Break(self.receive_record(&record, raw, wanted)),
-            Turn::Idle
-                if self.blocked.is_empty() && !self.core.has_chores() && self.core.spin() =>
-            {
-                ControlFlow::Continue(())
-            }
-            Turn::Idle | Turn::Moved => ControlFlow::Break(None),
-        }
-    }
-
-    #[inline(always)]
-    fn receive_record(
-        &mut self,
-        record: &Record<Mapped>,
-        raw: &RawBuffer,
-        wanted: &Match,
-    ) -> Option<Status> {
-        self.last_lane = record.lane;
-        if record.kind == kind::EAGER
-            && record.body.len() <= raw.len
-            && let Ok(envelope) = wire::head::<Envelope>(record)
-            && let status = self.eager_status(record, &envelope)
-            && wanted.filter.takes(status.peer, envelope.space, envelope.tag)
-        {
-            // SAFETY: it is plain host memory, and at least that long.
-            record.body.read(0, unsafe { target(raw.address, status.len) });
-            self.core.release(record);
-            self.core.counters.count_received(if record.staged {
-                Rung::Staged
-            } else {
-                Rung::Inline
-            });
-            return Some(status);
-        }
-        self.take_record(record);
-        None
-    }
-
     #[inline(always)]
     fn eager_status(&self, record: &Record<Mapped>, envelope: &Envelope) -> Status {
         let verdict = eager_verdict(record.staged, record.body.len());
@@ -169,7 +103,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn find_posted(&mut self, peer: usize, space: u32, tag: u64) -> Option<usize> {
+    pub fn find_posted(&mut self, peer: usize, space: u32, tag: u64) -> Option<usize> {
         let buckets = || {
             let (peer, tag) = (Some(peer), Some(tag));
             [(space, peer, tag), (space, peer, None), (space, None, tag), (space, None, None)]
@@ -185,8 +119,8 @@ impl Engine {
             && let State::Posted(held) = &self.ops[index].state
             && let Some((address, room)) = held.plain()
         {
-            // SAFETY: it is plain host memory, and at least that long.
-            record.body.read(0, unsafe { target(address, room.min(status.len)) });
+            // SAFETY: it is plain host memory.
+            unsafe { land(&record.body, (address, room), self.ops[index].previewed as usize) };
             self.posted.remove(index);
             let result = self.fitting(status, room);
             self.complete(index, result);

@@ -12,6 +12,9 @@ use crate::link::wire::{self, kind};
 use crate::link::{MAX_INLINE, Sent, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung, Why};
 
+/// From the shared heap, one copy beats two past this length.
+const EAGER_FROM_HEAP: usize = 16 << 10;
+
 /// A send that has not reached its peer's lane.
 #[derive(Debug)]
 pub(super) struct Outgoing {
@@ -70,7 +73,10 @@ impl Engine {
     fn send_whole(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
         let lane = self.core.clear_lane(to.peer)?;
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
-        if !first || !self.is_eager(lane, raw.len, to.synchronous) || raw.stream.is_some() {
+        if !first
+            || !self.is_eager(lane, (raw.address, raw.len), to.synchronous)
+            || raw.stream.is_some()
+        {
             return None;
         }
         // SAFETY: it is host memory that the caller has given us to read.
@@ -82,8 +88,11 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn is_eager(&self, lane: usize, len: usize, synchronous: bool) -> bool {
-        len < self.eager_below && !synchronous && self.core.notice(lane) != FLOODED
+    fn is_eager(&self, lane: usize, (address, len): (u64, usize), synchronous: bool) -> bool {
+        len < self.eager_below
+            && !synchronous
+            && self.core.notice(lane) != FLOODED
+            && (len <= EAGER_FROM_HEAP || !self.core.has_heap_route(lane, address, len))
     }
 
     #[inline(always)]
@@ -136,7 +145,7 @@ impl Engine {
         let head = bytes_of(envelope);
         let status = |staged| Status::new(peer, envelope, *len, eager_verdict(staged, *len));
         let plain =
-            outgoing.held.plain().filter(|_| self.is_eager(lane, *len, outgoing.synchronous));
+            outgoing.held.plain().filter(|plain| self.is_eager(lane, *plain, outgoing.synchronous));
         let Some(plain) = plain else {
             let offered = self.announce(lane, outgoing, index);
             return Some(

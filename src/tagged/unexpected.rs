@@ -82,6 +82,10 @@ impl Unexpected {
         self.queues.is_empty()
     }
 
+    pub fn has_claims(&self) -> bool {
+        !self.claimed.is_empty()
+    }
+
     /// Tells senders of a change. They go on announcing until a quarter of the cap is free.
     pub fn account(&mut self, core: &Core, added: u64, removed: u64) {
         self.bytes = self.bytes + added - removed;

@@ -41,7 +41,7 @@ fn it_serves_when_either_side_uses_it_with_no_right_to_trace() {
         deny(libc::SYS_process_vm_writev, libc::EPERM);
         let mut endpoint = me.join();
         let (mut heap, mut plain) = (endpoint.alloc(6 * MIB).unwrap(), vec![0; 6 * MIB]);
-        let lens = [16 * KIB + 1, 100 * KIB, MIB + 3, 5 * MIB + 7];
+        let lens = [64 * KIB + 1, 100 * KIB, MIB + 3, 5 * MIB + 7];
         // Enough of each for every way of sharing the copy to be tried.
         let messages = (0..16).flat_map(|_| lens).zip(0..);
         for in_heap in [[true, true], [true, false], [false, true]] {

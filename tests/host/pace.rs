@@ -56,7 +56,7 @@ fn a_long_message_never_waits_for_a_sender_that_is_away() {
 fn windows_keep_their_order_and_bytes_while_the_way_changes() {
     adapting().run(|me| {
         let mut endpoint = me.join();
-        for (round, len) in (0..40).flat_map(|round| [(round, 20 * KIB), (round, 300 * KIB)]) {
+        for (round, len) in (0..40).flat_map(|round| [(round, 70 * KIB), (round, 300 * KIB)]) {
             let tags = 6 * round..6 * round + 6;
             let start = |tag| match me.rank {
                 0 => endpoint.isend(pattern(tag, len), to(1).tag(tag)),

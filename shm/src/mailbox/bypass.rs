@@ -41,6 +41,13 @@ impl Bypass {
         if self.on { to.stream(done, &bytes[done..]) } else { to.write(done, &bytes[done..]) }
     }
 
+    /// The bytes of a body of `len` to write before its reader is shown them. Each part that passes
+    /// the caches waits for memory.
+    #[inline]
+    pub fn part(&self, len: usize) -> usize {
+        if self.on { 16 << 10 } else { (len / 4).clamp(2 << 10, 8 << 10) & !63 }
+    }
+
     /// Returns the bytes that it has written.
     #[cold]
     fn probe<M: Memory>(&mut self, to: &M, bytes: &[u8]) -> usize {

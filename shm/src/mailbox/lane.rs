@@ -149,6 +149,15 @@ impl<M: Memory> Producer<M> {
         ((1 << slots) - 2) << self.ring.index(self.tail)
     }
 
+    /// Whether this many frames of one slot will go, reading the consumer's head if need be.
+    #[inline(always)]
+    pub fn has_slots(&mut self, slots: u64) -> bool {
+        self.has(slots) || {
+            self.refresh();
+            self.has(slots)
+        }
+    }
+
     /// Reserves, fills and publishes a frame of one slot. False if no room is known of.
     #[inline(always)]
     pub fn push_slot(&mut self, label: u16, head: &[u8], body: &[u8]) -> bool {
@@ -249,16 +258,13 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// The bytes of that frame, if it is there at the head itself, sound, and has this label.
+    /// The same, unless it follows a skip or is corrupt.
     #[inline(always)]
-    pub fn peek_at(&self, label: u16) -> Option<M> {
-        let at = self.ring.offset(self.head);
-        let rest = self.ring.slots.slice(at, self.ring.slots.len() - at);
-        // Acquire: pairs with the Release in `Producer::publish`.
-        let stamp = rest.load(0, Acquire);
-        let len = usize::from((stamp >> 32) as u16);
-        let wanted = stamp as u32 == mark(self.head) && (stamp >> 48) as u16 == label;
-        (wanted && STAMP + len <= rest.len()).then(|| rest.slice(STAMP, len))
+    pub fn peek_at_head(&self) -> Option<Frame<M>> {
+        let (stamp, at) = (self.stamp()?, self.ring.offset(self.head) + STAMP);
+        let (len, label) = (usize::from((stamp >> 32) as u16), (stamp >> 48) as u16);
+        (at + len <= self.ring.slots.len())
+            .then(|| Frame { label, bytes: self.ring.slots.slice(at, len) })
     }
 
     /// Finishes with the frame of `len` bytes that `peek` gave. The producer hears of it every
@@ -269,11 +275,17 @@ impl<M: Memory> Consumer<M> {
         self.head = self.head.wrapping_add(slots_for(len));
         let due = urgent || self.head.wrapping_sub(self.reported) >= self.ring.count / 4;
         if due {
-            self.reported = self.head;
-            // Release: pairs with the Acquire in `Producer::refresh`; our reads come first.
-            self.ring.control.store(HEAD, self.head, Release);
+            self.report();
         }
         due
+    }
+
+    /// Tells the producer of the head.
+    #[inline(always)]
+    pub fn report(&mut self) {
+        self.reported = self.head;
+        // Release: pairs with the Acquire in `Producer::refresh`; our reads come first.
+        self.ring.control.store(HEAD, self.head, Release);
     }
 }
 

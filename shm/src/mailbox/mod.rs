@@ -10,6 +10,7 @@ mod watch;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -91,6 +92,8 @@ struct Pair<M> {
     /// Our staging buffers that it may be reading, each with the head that frees it.
     loans: VecDeque<(u64, Run)>,
     loaned: usize,
+    /// What the last of those has free behind its bodies.
+    leftover: Range<usize>,
     borrower: bool,
     bypass: Bypass,
     /// The peer's head when we last found no space.
@@ -100,7 +103,7 @@ struct Pair<M> {
     receipts_seen: u64,
 }
 
-fn part<M: Memory>(inbox: &M, range: std::ops::Range<usize>) -> M {
+fn part<M: Memory>(inbox: &M, range: Range<usize>) -> M {
     inbox.slice(range.start, range.len())
 }
 
@@ -177,6 +180,7 @@ impl<M: Memory> Mailbox<M> {
             waker,
             loans: VecDeque::new(),
             loaned: 0,
+            leftover: 0..0,
             borrower: false,
             bypass: Bypass::default(),
             wanted_at: None,

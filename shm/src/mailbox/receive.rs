@@ -116,30 +116,47 @@ impl<M: Memory> Mailbox<M> {
         }
     }
 
-    /// Passes `take` the head and the body of a lane's oldest records, and releases them, for as
-    /// long as they are inline ones with this kind and length of head, and it returns true. Returns
-    /// how many it took, up to `most`. It is quicker than polls, but does not replace them.
+    /// Passes `take` a lane's oldest records, and releases them, for as long as they have this kind
+    /// and length of head and it returns true. Returns how many it took, up to `most`. It is
+    /// quicker than polls, but does not replace them.
     #[inline(always)]
-    pub fn take_inline(
+    pub fn take_quickly(
         &mut self,
         lane: usize,
         (kind, head_len): (u8, usize),
         most: u32,
-        mut take: impl FnMut(M, M) -> bool,
+        mut take: impl FnMut(Record<M>) -> bool,
     ) -> u32 {
         let Some(Some(pair)) = self.pairs.get_mut(lane) else { return 0 };
-        let mut taken = 0;
+        let (mut taken, mut urgent) = (0, false);
         while taken < most
-            && let Some(frame) = pair.rx.peek_at(label(kind, head_len))
-            && let Some(body_len) = frame.len().checked_sub(head_len)
-            && take(frame.slice(0, head_len), frame.slice(head_len, body_len))
+            && let Some(Frame { label: found, bytes }) = pair.rx.peek_at_head()
+            && let Some(rest) = bytes.len().checked_sub(head_len)
         {
+            let (head, body) = (bytes.slice(0, head_len), bytes.slice(head_len, rest));
+            // Twice, so that each is compiled for its own case.
+            if found == label(kind, head_len) {
+                if !take(Record { lane, kind, staged: false, head, body }) {
+                    break;
+                }
+            } else if found == label(kind, head_len) | LABEL_STAGED
+                && let Ok(body) = pair.staged_body(&body)
+                && take(Record { lane, kind, staged: true, head, body })
+            {
+                urgent = true;
+            } else {
+                break;
+            }
             taken += 1;
-            if pair.rx.release(frame.len(), false) {
+            if pair.rx.release(bytes.len(), false) {
                 pair.reported(self.layout.slots, self.heavy_fence.is_some());
             }
         }
         pair.heat = pair.heat.wrapping_add(taken);
+        if urgent {
+            pair.rx.report();
+            pair.reported(self.layout.slots, self.heavy_fence.is_some());
+        }
         taken
     }
 

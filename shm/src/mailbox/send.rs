@@ -22,10 +22,25 @@ pub enum Full {
 #[must_use]
 pub struct Space<M> {
     lane: usize,
-    frame: M,
     body: M,
     head_len: usize,
-    run: Option<Run>,
+    place: Place<M>,
+}
+
+#[derive(Debug)]
+enum Place<M> {
+    /// In this frame.
+    Lane(M),
+    Staged(Room),
+}
+
+/// Part of some staging buffers, which are on no list until it is lent or given back.
+#[derive(Debug)]
+struct Room {
+    run: Run,
+    offset: usize,
+    /// Whether earlier records lie in them too.
+    shared: bool,
 }
 
 impl<M> Space<M> {
@@ -38,7 +53,7 @@ impl<M> Space<M> {
     /// Whether the body lies in a staging buffer, and not in the lane.
     #[inline(always)]
     pub fn is_staged(&self) -> bool {
-        self.run.is_some()
+        matches!(self.place, Place::Staged(_))
     }
 }
 
@@ -88,18 +103,30 @@ impl<M: Memory> Mailbox<M> {
         Ok(staged)
     }
 
-    /// Sends a record with its body in staging buffers, however short that is.
+    /// Sends a record of `kind` with its body in staging buffers, however short that is. Records of
+    /// the kind `preview` may come first, with the same head and ever more of the start of the
+    /// body, so that the peer can read while the rest is written.
     #[inline]
     pub fn send_staged(
         &mut self,
         lane: usize,
-        kind: u8,
+        [preview, kind]: [u8; 2],
         head: &[u8],
         body: &[u8],
     ) -> Result<(), Full> {
-        let space = self.reserve_where(lane, head.len(), body.len(), true)?;
-        self.fill(&space, body);
-        self.commit(space, kind, head);
+        let room = self.stage(lane, head.len(), body.len())?;
+        let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
+        let (mut done, part) = (0, pair.bypass.part(body.len()));
+        // A slot is always kept for the record itself.
+        while (body.len() - done) / 3 * 2 >= part && pair.tx.has_slots(2) {
+            pair.bypass
+                .write(&self.staging.slice(room.offset + done, part), &body[done..done + part]);
+            done += part;
+            pair.push_reference(label(preview, head.len()), head, room.offset, done);
+        }
+        pair.bypass
+            .write(&self.staging.slice(room.offset + done, body.len() - done), &body[done..]);
+        self.lend(lane, room, kind, head, body.len());
         Ok(())
     }
 
@@ -147,21 +174,78 @@ impl<M: Memory> Mailbox<M> {
         body_len: usize,
         staged: bool,
     ) -> Result<Space<M>, Full> {
-        if head_len > MAX_HEAD || (staged && body_len > self.max_body()) {
-            return Err(Full::Never);
+        if staged {
+            let room = self.stage(lane, head_len, body_len)?;
+            let body = self.staging.slice(room.offset, body_len);
+            return Ok(Space { lane, body, head_len, place: Place::Staged(room) });
         }
-        let pair = self.pairs.get_mut(lane).and_then(Option::as_mut).ok_or(Full::Never)?;
-        let Some(frame) = pair.tx.reserve(head_len + if staged { REFERENCE } else { body_len })
-        else {
+        let pair =
+            self.pairs.get_mut(lane).and_then(Option::as_mut).filter(|_| head_len <= MAX_HEAD);
+        let Some(frame) = pair.ok_or(Full::Never)?.tx.reserve(head_len + body_len) else {
             return Err(self.want_space(lane));
         };
-        if !staged {
-            let body = frame.slice(head_len, body_len);
-            return Ok(Space { lane, frame, body, head_len, run: None });
+        Ok(Space {
+            lane,
+            body: frame.slice(head_len, body_len),
+            head_len,
+            place: Place::Lane(frame),
+        })
+    }
+
+    /// Finds a slot, and room in the staging buffers: behind the last body if it fits there, which
+    /// lets the reader's prefetcher run on.
+    #[inline(always)]
+    fn stage(&mut self, lane: usize, head_len: usize, len: usize) -> Result<Room, Full> {
+        let fits = head_len <= MAX_HEAD && len <= self.max_body();
+        let pair = self
+            .pairs
+            .get_mut(lane)
+            .and_then(Option::as_mut)
+            .filter(|_| fits)
+            .ok_or(Full::Never)?;
+        if !pair.tx.has_slots(1) {
+            return Err(self.want_space(lane));
         }
-        let run = self.borrow(lane, self.units_for(body_len))?;
-        let body = self.staging.slice(run.first() * self.layout.staging_unit, body_len);
-        Ok(Space { lane, frame, body, head_len, run: Some(run) })
+        if !pair.leftover.is_empty()
+            && len <= pair.leftover.len()
+            && let Some((_, run)) = pair.loans.pop_back()
+        {
+            pair.loaned -= run.count();
+            return Ok(Room {
+                run,
+                offset: std::mem::take(&mut pair.leftover).start,
+                shared: true,
+            });
+        }
+        let run = self.borrow(lane, self.units_for(len))?;
+        Ok(Room { run, offset: run.first() * self.layout.staging_unit, shared: false })
+    }
+
+    /// Publishes a staged record, for which `stage` has found a slot.
+    #[inline(always)]
+    fn lend(&mut self, lane: usize, room: Room, kind: u8, head: &[u8], len: usize) {
+        let Some(Some(pair)) = self.pairs.get_mut(lane) else { return self.unstage(lane, room) };
+        pair.push_reference(label(kind, head.len()), head, room.offset, len);
+        let end = (room.run.first() + room.run.count()) * self.layout.staging_unit;
+        pair.leftover = (room.offset + len).next_multiple_of(SLOT)..end;
+        self.note_loan(lane, room.run);
+    }
+
+    /// The peer may read these buffers until it has passed our last record.
+    #[inline(always)]
+    fn note_loan(&mut self, lane: usize, run: Run) {
+        let Some(Some(pair)) = self.pairs.get_mut(lane) else {
+            return self.muted.push((lane, run));
+        };
+        pair.loans.push_back((pair.tx.tail(), run));
+        pair.loaned += run.count();
+        if !std::mem::replace(&mut pair.borrower, true) {
+            self.borrowers.push(lane);
+        }
+    }
+
+    fn unstage(&mut self, lane: usize, room: Room) {
+        if room.shared { self.note_loan(lane, room.run) } else { self.pool.give(room.run) }
     }
 
     /// Publishes a record whose body has been filled in.
@@ -171,28 +255,21 @@ impl<M: Memory> Mailbox<M> {
     #[inline(always)]
     pub fn commit(&mut self, space: Space<M>, kind: u8, head: &[u8]) {
         assert_eq!(head.len(), space.head_len, "the head is not the one reserved");
-        let Some(Some(pair)) = self.pairs.get_mut(space.lane) else { return self.abandon(space) };
-        space.frame.write(0, head);
-        let Some(run) = space.run else {
-            pair.tx.commit(space.frame.len(), label(kind, head.len()));
-            return pair.notify();
-        };
-        let offset = run.first() * self.layout.staging_unit;
-        let reference = offset as u64 | (space.body.len() as u64) << 32;
-        space.frame.write(head.len(), &reference.to_ne_bytes());
-        pair.tx.commit(space.frame.len(), label(kind, head.len()) | LABEL_STAGED);
-        pair.notify();
-        pair.loans.push_back((pair.tx.tail(), run));
-        pair.loaned += run.count();
-        if !std::mem::replace(&mut pair.borrower, true) {
-            self.borrowers.push(space.lane);
+        match (space.place, self.pairs.get_mut(space.lane)) {
+            (Place::Staged(room), _) => self.lend(space.lane, room, kind, head, space.body.len()),
+            (Place::Lane(frame), Some(Some(pair))) => {
+                frame.write(0, head);
+                pair.tx.commit(frame.len(), label(kind, head.len()));
+                pair.notify();
+            }
+            (Place::Lane(_), _) => {}
         }
     }
 
     /// Gives back room without sending anything.
     pub fn abandon(&mut self, space: Space<M>) {
-        if let Some(run) = space.run {
-            self.pool.give(run);
+        if let Place::Staged(room) = space.place {
+            self.unstage(space.lane, room);
         }
     }
 
@@ -214,7 +291,7 @@ impl<M: Memory> Mailbox<M> {
                 return Err(self.want_space(lane));
             }
         }
-        if let Some(run) = self.pool.take(units) {
+        if let Some(run) = self.pool.take_next(units) {
             return Ok(run);
         }
         self.borrowers.retain(|&other| {
@@ -224,7 +301,7 @@ impl<M: Memory> Mailbox<M> {
                 pair.borrower
             })
         });
-        match self.pool.take(units) {
+        match self.pool.take_next(units) {
             Some(run) => Ok(run),
             None if self.borrowers.contains(&lane) => Err(self.want_space(lane)),
             None => Err(Full::Staging),
@@ -263,6 +340,14 @@ impl<M: Memory> Mailbox<M> {
 }
 
 impl<M: Memory> Pair<M> {
+    /// Publishes a staged record into a slot that is known to be free.
+    #[inline(always)]
+    fn push_reference(&mut self, label: u16, head: &[u8], offset: usize, len: usize) {
+        let reference: [u8; REFERENCE] = (offset as u64 | (len as u64) << 32).to_ne_bytes();
+        assert!(self.tx.push_slot(label | LABEL_STAGED, head, &reference), "its slot was taken");
+        self.notify();
+    }
+
     fn reclaim(&mut self, pool: &mut Pool) {
         let head = self.tx.refresh();
         while let Some(&(end, run)) = self.loans.front()
