@@ -24,7 +24,7 @@ impl Chunks {
 
     /// As few chunks as one copier should have.
     pub fn alone(len: u64) -> Self {
-        Self { len, size: len.div_ceil(Self::MOST).max(Self::LONGEST) }
+        Self { len, size: len.div_ceil(Self::MOST).max(Self::LONGEST).next_multiple_of(4096) }
     }
 
     /// An even number of chunks of whole pages, of about `preferred` bytes, so that two copiers end

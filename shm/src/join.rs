@@ -72,6 +72,9 @@ pub struct Joining {
     dialling: usize,
     started: Duration,
     patience: Duration,
+    /// The ranks that were not there, and when to dial them again.
+    absent: Vec<usize>,
+    retry_after: Duration,
     obstacle: Option<Error>,
     fatal: Option<Error>,
 }
@@ -87,6 +90,8 @@ impl Joining {
             dialling: 0,
             started: port.now(),
             patience,
+            absent: Vec::new(),
+            retry_after: Duration::ZERO,
             obstacle: None,
             fatal: None,
         }
@@ -99,7 +104,10 @@ impl Joining {
         port: &dyn Port,
         mut connected: impl FnMut(Connection),
     ) -> Result<Option<Duration>, Error> {
-        let mut again = Vec::new();
+        let (mut again, waited) = (Vec::new(), port.now().saturating_sub(self.started));
+        if waited >= self.retry_after && self.fatal.is_none() {
+            self.to_dial.extend(self.absent.drain(..));
+        }
         while let Some(arrival) = port.arrival() {
             match arrival {
                 Arrival::Connected(connection) => {
@@ -129,7 +137,7 @@ impl Joining {
                 Err(error) => again.extend(self.note(error).then_some(rank)),
             }
         }
-        self.outcome(port.now().saturating_sub(self.started), again)
+        self.outcome(waited, again)
     }
 
     /// Notes why a dial failed, and returns whether to try it again.
@@ -165,14 +173,16 @@ impl Joining {
             });
         }
         let left = self.patience - waited;
-        if again.is_empty() || self.fatal.is_some() {
+        if self.absent.is_empty() {
+            // Knocking costs processor time that the ranks still starting need.
+            let pause = (waited / 8).clamp(Duration::from_micros(500), Duration::from_millis(50));
+            self.retry_after = waited + pause + Duration::from_micros(500) * again.len() as u32;
+        }
+        self.absent.extend(again);
+        if self.absent.is_empty() || self.fatal.is_some() {
             return Ok(Some(left));
         }
-        // Knocking costs processor time that the ranks still starting need.
-        let pause = (waited / 8).clamp(Duration::from_micros(500), Duration::from_millis(50));
-        let pause = pause + Duration::from_micros(500) * again.len() as u32;
-        self.to_dial.extend(again);
-        Ok(Some(pause.min(left)))
+        Ok(Some(self.retry_after.saturating_sub(waited).min(left)))
     }
 }
 

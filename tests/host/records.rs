@@ -32,7 +32,7 @@ fn records_of_every_size_arrive_in_order() {
             }
             let counters = link.counters().unwrap();
             let inline = counters.sent_by(Rung::Inline) + counters.received_by(Rung::Inline);
-            assert_eq!(inline > 1000, rungs == "all");
+            assert_eq!(inline, if rungs == "all" { 257 } else { 0 });
             assert_eq!(counters.sent() + counters.received(), lens.len() as u64);
             fails(link.send(0, 0, &[0; Link::MAX_RECORD + 1]), ErrorKind::Limit, &["65536"]);
         });

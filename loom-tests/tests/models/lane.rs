@@ -49,6 +49,32 @@ fn a_long_frame_skips_the_end_of_the_ring() {
     explore_ends(ALL, 1..=3, || stream(pair(Lane::Hot), &[LONG, LONG, SHORT], 3));
 }
 
+#[test]
+fn the_quick_way_takes_whole_records_and_gives_their_room_back() {
+    const LENS: [usize; 4] = [STAGED, SHORT, STAGED, SHORT];
+    explore_ends(Some(3), [2, 4], || {
+        let [mut receiver, mut sender] = pair(Lane::Hot);
+        let sending = spawn(move || {
+            let mut goes =
+                |at: usize| sender.mailbox.send(0, 0, &[], &body(at as u8, LENS[at])).is_ok();
+            (0..LENS.len()).take_while(|at| goes(*at)).count()
+        });
+        let mut bodies = Vec::new();
+        for _ in 0..2 {
+            receiver.mailbox.take_quickly(1, (0, 0), 2, |record| {
+                let mut bytes = vec![0; record.body.len()];
+                record.body.read(0, &mut bytes);
+                bodies.push(bytes);
+                true
+            });
+        }
+        let sent = sending.join().unwrap();
+        bodies.extend(drain(&mut receiver).into_iter().map(|message| message.body));
+        assert!(bodies.into_iter().eq((0..sent).map(|at| body(at as u8, LENS[at]))));
+        sent
+    });
+}
+
 /// A long body whose last word, the first of its second slot, is the stamp of an empty record
 /// at `position`.
 fn forgery(position: u32) -> Vec<u8> {

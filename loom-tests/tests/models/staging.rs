@@ -1,6 +1,7 @@
 //! Staging buffers, which the sender owns and lends. The tiny layout has two, one for each peer.
 
 use nearwire_shm::Full;
+use nearwire_shm::model::Message;
 
 use crate::support::*;
 
@@ -46,5 +47,35 @@ fn a_buffer_passes_between_peers_and_stopped_ones_leave_the_lane_free() {
         assert_eq!(drain(&mut third), [record(1, 1, len)]);
         reading.join().unwrap();
         sent.map_err(|full| full == Full::Staging)
+    });
+}
+
+#[test]
+fn a_preview_shows_only_what_has_been_written() {
+    explore_ends(ALL, 0..=2, || {
+        let [mut receiver, mut sender] = pair(Lane::Hot);
+        let sending = spawn(move || sender.mailbox.send_staged(0, [1, 0], &[], &body(0, 128)));
+        let early = (0..2).filter(|_| receiver.poll()).count();
+        assert_eq!(sending.join().unwrap(), Ok(()));
+        let preview = Message { kind: 1, ..record(1, 0, 64) };
+        assert_eq!(drain(&mut receiver), [preview, record(1, 0, 128)]);
+        early
+    });
+}
+
+#[test]
+fn a_buffer_that_two_bodies_share_comes_back_after_both() {
+    explore_ends(ALL, [false, true], || {
+        let [mut receiver, mut sender] = pair(Lane::Hot);
+        let sending = spawn(move || {
+            let mut send = |kind| sender.mailbox.send_staged(0, [9, kind], &[], &body(kind, SHORT));
+            assert_eq!([send(0), send(1)], [Ok(()), Ok(())]);
+            send(2).is_ok()
+        });
+        (0..2).for_each(|_| _ = receiver.poll());
+        let reused = sending.join().unwrap();
+        let expected: Vec<_> = (0..2 + u8::from(reused)).map(|it| record(1, it, SHORT)).collect();
+        assert_eq!(drain(&mut receiver), expected);
+        reused
     });
 }

@@ -41,11 +41,11 @@ impl Bypass {
         if self.on { to.stream(done, &bytes[done..]) } else { to.write(done, &bytes[done..]) }
     }
 
-    /// The bytes of a body of `len` to write before its reader is shown them. Each part that passes
-    /// the caches waits for memory.
+    /// The bytes of a body of `len` to write before its reader is shown them, for staging buffers
+    /// of `unit` bytes. Each part that passes the caches waits for memory, so those are longer.
     #[inline]
-    pub fn part(&self, len: usize) -> usize {
-        if self.on { 16 << 10 } else { (len / 4).clamp(2 << 10, 8 << 10) & !63 }
+    pub fn part(&self, len: usize, unit: usize) -> usize {
+        if self.on { 4 * unit } else { (len / 4).min(2 * unit).max(unit / 2) & !63 }
     }
 
     /// Returns the bytes that it has written.

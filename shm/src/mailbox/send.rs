@@ -116,7 +116,7 @@ impl<M: Memory> Mailbox<M> {
     ) -> Result<(), Full> {
         let room = self.stage(lane, head.len(), body.len())?;
         let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
-        let (mut done, part) = (0, pair.bypass.part(body.len()));
+        let (mut done, part) = (0, pair.bypass.part(body.len(), self.layout.staging_unit));
         // A slot is always kept for the record itself.
         while (body.len() - done) / 3 * 2 >= part && pair.tx.has_slots(2) {
             pair.bypass
