@@ -146,7 +146,7 @@ impl Link {
 
     /// Finds room for a record of `len` bytes. `None` means that the peer has yet to read earlier
     /// ones: poll, and try again. [`wait`](Self::wait) returns when it has.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<Reservation<'_>>> {
         let core = self.core.get_mut()?;
         let Some(lane) = core.clear_lane(peer) else {
@@ -182,13 +182,13 @@ impl Link {
     }
 
     /// Releases the current record, makes progress, and returns the next event. It never blocks.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Event>> {
         self.step().map(|(event, _)| event)
     }
 
     /// Also says whether anything moved.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self) -> Result<(Option<Event>, bool)> {
         self.release();
         let core = self.core.get_mut()?;
@@ -230,14 +230,14 @@ impl Link {
     }
 
     /// The bytes of the current record: that of the last event, until it is released.
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> Payload<'_> {
         let current = self.current.as_ref().filter(|_| self.core.get().is_ok());
         Payload(current.map_or(&Mapped::EMPTY, |record| &record.body))
     }
 
     /// Gives the current record's room back to its sender, without waiting for the next poll.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
         if let (Some(record), Ok(core)) = (self.current.take(), self.core.get_mut()) {
             core.release(&record);

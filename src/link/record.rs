@@ -36,10 +36,12 @@ impl Reservation<'_> {
     ///
     /// # Panics
     /// If that part does not lie within the length that was reserved.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         match &mut self.room {
-            Some(Room::Shared(space)) if offset == 0 => self.core.mailbox.fill(space, bytes),
+            Some(Room::Shared(space)) if space.is_staged() => {
+                self.core.mailbox.fill_staged(space, offset, bytes);
+            }
             Some(Room::Shared(space)) => space.body().write(offset, bytes),
             Some(Room::Private(room)) => room[offset..][..bytes.len()].copy_from_slice(bytes),
             None => {}
@@ -47,7 +49,7 @@ impl Reservation<'_> {
     }
 
     /// Sends the record, with a label of the caller's choosing.
-    #[inline]
+    #[inline(always)]
     pub fn commit(mut self, label: u64) {
         let mut rung = Rung::Staged;
         match self.room.take() {
@@ -67,7 +69,7 @@ impl Reservation<'_> {
 }
 
 impl Drop for Reservation<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(Room::Shared(space)) = self.room.take() {
             self.core.mailbox.abandon(space);

@@ -145,8 +145,15 @@ impl<M: Memory> Mailbox<M> {
         space.body.write(0, &body[..first]);
     }
 
+    /// The same for any part of a staged body.
+    pub fn fill_staged(&mut self, space: &Space<M>, offset: usize, bytes: &[u8]) {
+        if let Some(Some(pair)) = self.pairs.get_mut(space.lane) {
+            pair.bypass.write(&space.body.slice(offset, bytes.len()), bytes);
+        }
+    }
+
     /// Finds room for a record: in the lane if its body fits there, or else in staging buffers.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(
         &mut self,
         lane: usize,
