@@ -175,8 +175,31 @@ impl Link {
     /// Reserves, fills and commits. False if there was no room.
     #[inline]
     pub fn send(&mut self, peer: usize, label: u64, bytes: &[u8]) -> Result<bool> {
-        let Some(mut record) = self.reserve(peer, bytes.len())? else { return Ok(false) };
-        record.write(0, bytes);
+        self.send_parts(peer, label, [bytes, &[]])
+    }
+
+    /// The same for a record that is a header and then a payload.
+    #[inline(always)]
+    pub fn send_parts(&mut self, peer: usize, label: u64, parts: [&[u8]; 2]) -> Result<bool> {
+        let core = self.core.get_mut()?;
+        if let Some(lane) = core.clear_lane(peer)
+            && core.settings.rungs.has(Rung::Inline)
+            && core.mailbox.send_in_slot(lane, kind::USER, &label.to_ne_bytes(), parts)
+        {
+            core.counters.count_sent(Rung::Inline);
+            return Ok(true);
+        }
+        self.send_long(peer, label, parts)
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, peer: usize, label: u64, [head, body]: [&[u8]; 2]) -> Result<bool> {
+        let Some(mut record) = self.reserve(peer, head.len() + body.len())? else {
+            return Ok(false);
+        };
+        // The peer spins on the first line, so that is written last.
+        record.write(head.len(), body);
+        record.write(0, head);
         record.commit(label);
         Ok(true)
     }

@@ -157,7 +157,9 @@ impl Core {
             far,
         ));
         let role = Role::Owner(exposure as usize);
-        self.start(Transfer { rung, ..Transfer::new(lane, buffer, !put, role, phase) });
+        let mut transfer = Transfer::new(lane, buffer, !put, role, phase);
+        transfer.rung = rung;
+        self.start(transfer);
         #[cfg(feature = "sim")]
         crate::sim::end_if_killed();
         Ok(())

@@ -79,9 +79,10 @@ impl Core {
                     Phase::Feed(Feed::new(len), via)
                 };
                 let rung = if via == Via::Bounce { Rung::GpuBounce } else { Rung::Staged };
-                let transfer =
+                let mut transfer =
                     Transfer::new(lane, buffer, !put, Role::Owner(exposure as usize), phase);
-                self.start(Transfer { id, rung, ..transfer });
+                (transfer.id, transfer.rung) = (id, rung);
+                self.start(transfer);
             }
             Err(why) => {
                 let end = End { id, outcome: End::FAILED };

@@ -62,6 +62,8 @@ impl Key {
     /// fewer than 200; only a range over many VMM pieces needs more.
     pub const MAX_BYTES: usize = 1024;
 
+    pub(crate) const HOST_BYTES: usize = size_of::<Fixed>();
+
     pub(super) const WRITABLE: u16 = 1;
     /// The owner's earlier work on the buffer had not finished when it was exposed.
     pub(super) const WAITING: u16 = 2;
@@ -84,6 +86,7 @@ impl Key {
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    #[inline]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let parse = || {
             let (fixed, rest) = bytes.split_at_checked(size_of::<Fixed>())?;

@@ -107,7 +107,7 @@ impl Core {
 
     /// The same in one piece or not at all. Returns whether it was staged.
     #[inline(always)]
-    pub fn send_whole(
+    fn send_whole(
         &mut self,
         lane: usize,
         kind: u8,
@@ -118,6 +118,24 @@ impl Core {
             true => self.mailbox.send(lane, kind, head, body),
             false => {
                 self.mailbox.send_staged(lane, [kind::PREVIEW, kind], head, body).map(|()| true)
+            }
+        }
+    }
+
+    /// The same, but it waits a moment for a peer that may be reading just now, since queueing
+    /// costs more.
+    #[inline(always)]
+    pub fn send_soon(
+        &mut self,
+        lane: usize,
+        kind: u8,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<bool, Full> {
+        loop {
+            match self.send_whole(lane, kind, head, body) {
+                Err(Full::Lane) if self.spin_for_room(lane) => {}
+                sent => return sent,
             }
         }
     }
@@ -162,11 +180,18 @@ impl Core {
     }
 
     /// Sends a record whose body fits a lane, now or as soon as there is room.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) {
         debug_assert!(body.len() <= self.mailbox.max_inline());
         let sent = self.is_clear(lane) && self.mailbox.send(lane, kind, head, body).is_ok();
-        if !sent && !self.peer(lane).is_severed() {
+        if !sent {
+            self.post_later(lane, kind, head, body);
+        }
+    }
+
+    #[cold]
+    fn post_later(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) {
+        if !self.peer(lane).is_severed() {
             let bytes = [head, body].concat();
             self.enqueue(lane, Queued { kind, head_len: head.len(), bytes, trickled: None });
         }

@@ -39,10 +39,7 @@ impl Reservation<'_> {
     #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         match &mut self.room {
-            Some(Room::Shared(space)) if space.is_staged() => {
-                self.core.mailbox.fill_staged(space, offset, bytes);
-            }
-            Some(Room::Shared(space)) => space.body().write(offset, bytes),
+            Some(Room::Shared(space)) => self.core.mailbox.fill(space, offset, bytes),
             Some(Room::Private(room)) => room[offset..][..bytes.len()].copy_from_slice(bytes),
             None => {}
         }

@@ -112,21 +112,26 @@ pub(super) enum Stepped {
 }
 
 impl Transfer {
-    pub fn new(lane: usize, buffer: Buffer, outbound: bool, role: Role, phase: Phase) -> Self {
+    #[inline(always)]
+    pub fn new(lane: usize, buffer: Buffer, outbound: bool, role: Role, phase: Phase) -> Box<Self> {
         let (index, id, rung, ending, due) = (0, 0, Rung::Staged, None, false);
-        Self {
-            index,
-            lane,
-            id,
-            buffer,
-            outbound,
-            rung,
-            role,
-            phase,
-            ending,
-            due,
-            seniority: Seniority::New,
-        }
+        // Allocated first, so that it is made in its place.
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                index,
+                lane,
+                id,
+                buffer,
+                outbound,
+                rung,
+                role,
+                phase,
+                ending,
+                due,
+                seniority: Seniority::New,
+            },
+        )
     }
 
     pub fn is_with(&self, lane: usize) -> bool {
@@ -189,8 +194,9 @@ impl Transfer {
 
 impl Core {
     /// Takes a transfer in, and gives it its first step.
-    pub(super) fn start(&mut self, transfer: Transfer) -> usize {
+    pub(super) fn start(&mut self, mut transfer: Box<Transfer>) -> usize {
         let index = self.transfers.insert(None);
+        transfer.index = index;
         self.peer_mut(transfer.lane).transfers += 1;
         if let Role::Owner(exposure) = transfer.role {
             self.exposures[exposure].users += 1;
@@ -198,7 +204,7 @@ impl Core {
                 self.served.insert((transfer.lane, transfer.id), index);
             }
         }
-        self.step(Box::new(Transfer { index, ..transfer }));
+        self.step(transfer);
         index
     }
 
@@ -313,25 +319,26 @@ impl Core {
         self.events.push_back(CoreEvent::Done { context, what, result });
     }
 
-    pub(super) fn finish(&mut self, transfer: Box<Transfer>) {
-        let Transfer { index, lane, id, buffer, outbound, role, phase, ending, .. } = *transfer;
+    pub(super) fn finish(&mut self, mut transfer: Box<Transfer>) {
+        let Transfer { index, lane, id, outbound, .. } = *transfer;
         self.transfers.remove(index);
         self.peer_mut(lane).transfers -= 1;
+        let (ending, len) = (transfer.ending.take(), transfer.buffer.len());
         let failure = ending.map(|(Ending::Failed(cause) | Ending::Refused { cause, .. })| cause);
-        match role {
-            Role::Owner(exposure) => {
+        match &mut transfer.role {
+            &mut Role::Owner(exposure) => {
                 self.exposures[exposure].users -= 1;
-                if !matches!(phase, Phase::Direct(_)) {
+                if !matches!(transfer.phase, Phase::Direct(_)) {
                     self.served.remove(&(lane, id));
                 }
             }
-            Role::Initiator(mut quest) => {
-                self.clock_off(lane, &quest, failure.is_none().then_some(buffer.len()));
+            Role::Initiator(quest) => {
+                self.clock_off(lane, quest, failure.is_none().then_some(len));
                 if outbound {
                     self.peer_mut(lane).unlanded.remove(&quest.serial);
                 }
                 if !quest.reported {
-                    self.report(&mut quest, outbound, failure.map_or(Ok(()), Err));
+                    self.report(quest, outbound, failure.map_or(Ok(()), Err));
                 } else if let Some(failure) = failure {
                     self.peer_mut(lane).put_error.get_or_insert(failure);
                 }

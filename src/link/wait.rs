@@ -93,6 +93,15 @@ impl Core {
             })
     }
 
+    /// Spins briefly, and returns whether a peer has read more of our records.
+    pub(super) fn spin_for_room(&mut self, lane: usize) -> bool {
+        !self.habit.crowded
+            && (0..2 * SPINS).any(|_| {
+                std::hint::spin_loop();
+                self.mailbox.has_read_more(lane)
+            })
+    }
+
     /// Follows a turn that has `moved`, or has not. False once the waiter's deadline has come.
     #[inline(always)]
     pub fn carry_on(&mut self, waiter: &mut Waiter, moved: bool) -> bool {

@@ -159,7 +159,10 @@ impl Engine {
         let (len, body) = if record.kind == kind::SPOILT {
             (0, Body::Spoilt(wire::decode_error(record, peer)?))
         } else {
-            let key = Key::from_bytes(wire::body(record, &mut [0; Key::MAX_BYTES])?);
+            let key = match record.body.len() {
+                Key::HOST_BYTES => Key::from_bytes(wire::body(record, &mut [0; Key::HOST_BYTES])?),
+                _ => Key::from_bytes(wire::body(record, &mut [0; Key::MAX_BYTES])?),
+            };
             let key = key.map_err(|_| Corrupt("it announced a message with a malformed key"))?;
             (key.len() as usize, Body::Offer(key))
         };

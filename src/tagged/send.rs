@@ -81,7 +81,7 @@ impl Engine {
         }
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(Held::new(&mut self.core, raw).plain()?) };
-        let staged = self.core.send_whole(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
+        let staged = self.core.send_soon(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
         let verdict = eager_verdict(staged, raw.len);
         self.core.counters.count_sent(verdict.rung());
         Some(Status::new(to.peer, &to.envelope, raw.len, verdict))

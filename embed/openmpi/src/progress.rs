@@ -22,7 +22,7 @@ use crate::{pace, report};
 const BATCH: c_int = 32;
 /// A record of up to this length is left for the next poll to release. A longer one holds staging
 /// buffers, which its sender needs for other peers too.
-const KEPT: usize = 1024;
+const KEPT: usize = 256;
 
 /// Something that Open MPI is yet to be told.
 pub enum Upcall {

@@ -2,9 +2,6 @@
 
 use std::ffi::c_int;
 
-use nearwire::Result;
-use nearwire::link::Link;
-
 use crate::abi::{self, Convertor, Descriptor, Endpoint, Module};
 use crate::fragment::Fragment;
 use crate::progress::Upcall;
@@ -53,7 +50,7 @@ pub unsafe extern "C" fn sendi(
             _ => return btl.send_packed(peer, tag, header, convertor, len),
         };
         // An error comes again when ob1 queues the fragment, and is reported then.
-        write(&mut btl.link, peer, tag.into(), [header, body]).unwrap_or(false)
+        btl.link.send_parts(peer, tag.into(), [header, body]).unwrap_or(false)
     });
     if sent == Some(true) {
         return abi::SUCCESS;
@@ -84,17 +81,6 @@ pub unsafe extern "C" fn send(
         btl.send(endpoint.peer(), fragment)
     })
     .unwrap_or(abi::ERR_UNREACH)
-}
-
-/// Sends one record. False if there was no room.
-#[inline(always)]
-fn write(link: &mut Link, peer: usize, label: u64, [head, body]: [&[u8]; 2]) -> Result<bool> {
-    let Some(mut record) = link.reserve(peer, head.len() + body.len())? else { return Ok(false) };
-    // The peer spins on the line that has the head, so that is written last.
-    record.write(head.len(), body);
-    record.write(0, head);
-    record.commit(label);
-    Ok(true)
 }
 
 impl Btl {
@@ -128,7 +114,7 @@ impl Btl {
     /// be holding a lock that they take.
     fn send(&mut self, peer: usize, fragment: Fragment) -> c_int {
         if self.backlogs.contains_key(&peer)
-            || !write(&mut self.link, peer, fragment.label(), fragment.pieces()).unwrap_or(false)
+            || !self.link.send_parts(peer, fragment.label(), fragment.pieces()).unwrap_or(false)
         {
             self.backlogs.entry(peer).or_default().push_back(fragment);
             return abi::SUCCESS;
@@ -153,8 +139,7 @@ impl Btl {
         let mut backlogs = std::mem::take(&mut self.backlogs);
         backlogs.retain(|&peer, backlog| {
             while let Some(fragment) = backlog.pop_front() {
-                let status = match write(&mut self.link, peer, fragment.label(), fragment.pieces())
-                {
+                let status = match self.link.send_parts(peer, fragment.label(), fragment.pieces()) {
                     Ok(true) => abi::SUCCESS,
                     Ok(false) => {
                         backlog.push_front(fragment);

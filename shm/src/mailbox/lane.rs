@@ -160,18 +160,22 @@ impl<M: Memory> Producer<M> {
 
     /// Reserves, fills and publishes a frame of one slot. False if no room is known of.
     #[inline(always)]
-    pub fn push_slot(&mut self, label: u16, head: &[u8], body: &[u8]) -> bool {
+    pub fn push_slot<const N: usize>(&mut self, label: u16, parts: [&[u8]; N]) -> bool {
         if !self.has(1) {
             return false;
         }
+        let len: usize = parts.iter().map(|part| part.len()).sum();
         self.publish_with(
             1,
-            (head.len() + body.len()) as u16,
+            len as u16,
             label,
             #[inline(always)]
             |slot| {
-                slot.write(STAMP, head);
-                slot.write(STAMP + head.len(), body);
+                let mut at = STAMP;
+                for part in parts {
+                    slot.write(at, part);
+                    at += part.len();
+                }
             },
         );
         true

@@ -83,22 +83,31 @@ impl<M: Memory> Mailbox<M> {
     /// Sends a record, and returns whether its body was staged.
     #[inline(always)]
     pub fn send(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<bool, Full> {
-        let len = head.len() + body.len();
-        if len <= SLOT - STAMP && head.len() <= MAX_HEAD {
-            let pair = self.pairs.get_mut(lane).and_then(Option::as_mut).ok_or(Full::Never)?;
-            if pair.tx.push_slot(label(kind, head.len()), head, body) {
-                pair.notify();
-                return Ok(false);
-            }
+        match self.send_in_slot(lane, kind, head, [body, &[]]) {
+            true => Ok(false),
+            false => self.send_long(lane, kind, head, body),
         }
-        self.send_long(lane, kind, head, body)
+    }
+
+    /// Sends a record whose body is in two parts, if it takes one slot and that is known to be free.
+    #[inline(always)]
+    pub fn send_in_slot(&mut self, lane: usize, kind: u8, head: &[u8], [a, b]: [&[u8]; 2]) -> bool {
+        let fits = head.len() + a.len() + b.len() <= SLOT - STAMP && head.len() <= MAX_HEAD;
+        let Some(Some(pair)) = self.pairs.get_mut(lane).filter(|_| fits) else { return false };
+        pair.tx.push_slot(label(kind, head.len()), [head, a, b]) && {
+            pair.notify();
+            true
+        }
     }
 
     #[inline(never)]
     fn send_long(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> Result<bool, Full> {
         let space = self.reserve(lane, head.len(), body.len())?;
         let staged = space.is_staged();
-        self.fill(&space, body);
+        // The peer spins on the first line, so that is written last and changes hands once.
+        let first = if staged { 0 } else { body.len().min(SLOT - STAMP - head.len()) };
+        self.fill(&space, first, &body[first..]);
+        space.body.write(0, &body[..first]);
         self.commit(space, kind, head);
         Ok(staged)
     }
@@ -130,25 +139,15 @@ impl<M: Memory> Mailbox<M> {
         Ok(())
     }
 
-    /// Writes the start of a body, in the way that gets it to its reader soonest.
+    /// Writes part of a body, in the way that gets it to its reader soonest.
     ///
     /// # Panics
-    /// If it is longer than was reserved.
+    /// If that part does not lie within what was reserved.
     #[inline(always)]
-    pub fn fill(&mut self, space: &Space<M>, body: &[u8]) {
-        if let (true, Some(Some(pair))) = (space.is_staged(), self.pairs.get_mut(space.lane)) {
-            return pair.bypass.write(&space.body, body);
-        }
-        // The peer spins on the first line, so that is written last and changes hands once.
-        let first = body.len().min(SLOT - STAMP - space.head_len);
-        space.body.write(first, &body[first..]);
-        space.body.write(0, &body[..first]);
-    }
-
-    /// The same for any part of a staged body.
-    pub fn fill_staged(&mut self, space: &Space<M>, offset: usize, bytes: &[u8]) {
-        if let Some(Some(pair)) = self.pairs.get_mut(space.lane) {
-            pair.bypass.write(&space.body.slice(offset, bytes.len()), bytes);
+    pub fn fill(&mut self, space: &Space<M>, offset: usize, bytes: &[u8]) {
+        match self.pairs.get_mut(space.lane).filter(|_| space.is_staged()) {
+            Some(Some(pair)) => pair.bypass.write(&space.body.slice(offset, bytes.len()), bytes),
+            _ => space.body.write(offset, bytes),
         }
     }
 
@@ -322,6 +321,13 @@ impl<M: Memory> Mailbox<M> {
         std::mem::take(&mut self.new_room)
     }
 
+    /// Whether a peer has reported more of our records read since we last looked.
+    #[inline]
+    pub fn has_read_more(&mut self, lane: usize) -> bool {
+        let pair = self.pairs.get_mut(lane).and_then(Option::as_mut);
+        pair.is_some_and(|pair| pair.tx.head() != pair.tx.refresh())
+    }
+
     /// Returns whether it has found any just now.
     pub(super) fn look_for_room(&mut self) -> bool {
         let before = self.wanting.len();
@@ -351,7 +357,7 @@ impl<M: Memory> Pair<M> {
     #[inline(always)]
     fn push_reference(&mut self, label: u16, head: &[u8], offset: usize, len: usize) {
         let reference: [u8; REFERENCE] = (offset as u64 | (len as u64) << 32).to_ne_bytes();
-        assert!(self.tx.push_slot(label | LABEL_STAGED, head, &reference), "its slot was taken");
+        assert!(self.tx.push_slot(label | LABEL_STAGED, [head, &reference]), "its slot was taken");
         self.notify();
     }
 
