@@ -120,12 +120,12 @@ impl Endpoint {
         let engine = self.engine()?;
         let limit = engine.core.deadline(timeout);
         loop {
+            engine.expire_submitted();
             let deadline = engine.completions.earliest.into_iter().chain(limit).min();
             let next = engine.until(deadline, |_| None, |it| it.completions.ready.pop_front());
             if next.is_ok() || deadline == limit {
                 return Ok(next.ok());
             }
-            engine.expire_submitted();
         }
     }
 

@@ -157,8 +157,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Waits for every operation, and returns the first error that has not been given already.
     #[inline]
     pub fn wait_all(&mut self) -> Result<()> {
-        let from = std::mem::replace(&mut self.settled, self.ops.len());
-        let mut at = from;
+        let mut at = self.settled;
         loop {
             at += self.collect_successes(at);
             match self.ops.get(at) {
@@ -166,6 +165,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
                 _ => break,
             }
         }
+        let from = std::mem::replace(&mut self.settled, at);
         if self.errors.is_empty() { Ok(()) } else { self.first_error(from) }
     }
 

@@ -33,9 +33,6 @@ pub struct Shared {
     pub regions: Regions,
     pub memory: Memory,
     pub pace: Pace,
-    /// Whether a tagged message has been queued while an earlier untagged one may still be with
-    /// nearwire. MPICH and Intel MPI count on hearing of that one first.
-    pub overtaking: bool,
     pub site: Site,
 }
 
@@ -50,7 +47,6 @@ impl Domain {
             regions: Regions::new(mr_mode),
             memory: Memory(Gpus::system()),
             pace: Pace::new(),
-            overtaking: false,
             site: Site::here(),
         };
         Self { endpoints: Slab::new(), shared, builder }
@@ -62,11 +58,7 @@ impl Domain {
         self.shared.pace.idle();
         for (_, endpoint) in &mut self.endpoints {
             endpoint.progress(&mut self.shared);
-            if self.shared.overtaking {
-                endpoint.look_for_untagged(&mut self.shared);
-            }
         }
-        self.shared.overtaking = false;
     }
 
     /// Does all that can be done without a peer, and returns whether it is still time to yield.

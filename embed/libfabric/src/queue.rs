@@ -15,8 +15,6 @@ const FAILED: u64 = 1 << 63;
 #[derive(Debug)]
 pub struct Queue {
     entries: VecDeque<Entry>,
-    /// How many of the first were put ahead of the rest.
-    ahead: usize,
     /// For each entry that is marked: why, and how many bytes did not fit.
     failures: VecDeque<(Failure, usize)>,
     /// How much of each entry the caller's format has.
@@ -30,7 +28,7 @@ pub struct Queue {
 impl Queue {
     pub fn new(entry_size: usize) -> Self {
         let (entries, failures) = (VecDeque::with_capacity(256), VecDeque::new());
-        Self { entries, ahead: 0, failures, entry_size, signalled: false, text: Vec::new() }
+        Self { entries, failures, entry_size, signalled: false, text: Vec::new() }
     }
 
     #[inline(always)]
@@ -43,12 +41,6 @@ impl Queue {
         self.entries.push_back(entry);
     }
 
-    /// Puts a success ahead of all entries but those that were put there before.
-    pub fn push_ahead(&mut self, entry: Entry) {
-        self.entries.insert(self.ahead, entry);
-        self.ahead += 1;
-    }
-
     pub fn push_failure(&mut self, entry: Entry, failure: Failure, excess: usize) {
         self.entries.push_back(Entry { flags: entry.flags | FAILED, ..entry });
         self.failures.push_back((failure, excess));
@@ -57,7 +49,6 @@ impl Queue {
     /// The oldest entry, if it is a success.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
-        self.ahead = self.ahead.saturating_sub(1);
         self.entries.pop_front_if(|entry| entry.flags & FAILED == 0)
     }
 

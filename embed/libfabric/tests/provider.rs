@@ -117,7 +117,7 @@ cases! {
 fn every_size() {
     assert_eq!(run("every_size", &[]).received(&HOST), 40);
     let said = run("every_size", &[STAGED]);
-    assert!(said.received(&["inline"]) >= 20 && said.received(&["staged"]) >= 12, "{}", said.0);
+    assert!(said.received(&["inline"]) == 16 && said.received(&["staged"]) == 24, "{}", said.0);
 }
 
 #[test]

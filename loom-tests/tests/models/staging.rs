@@ -79,3 +79,16 @@ fn a_buffer_that_two_bodies_share_comes_back_after_both() {
         reused
     });
 }
+
+#[test]
+fn room_that_is_abandoned_behind_a_body_does_not_keep_its_buffer() {
+    explore(ALL, || {
+        let [mut receiver, mut sender] = pair(Lane::Hot);
+        sender.mailbox.send_staged(0, [9, 0], &[], &body(0, SHORT)).unwrap();
+        assert_eq!(drain(&mut receiver), [record(1, 0, SHORT)]);
+        send(&mut sender, 1, SHORT);
+        let space = sender.mailbox.reserve_staged(0, 0, SHORT).unwrap();
+        sender.mailbox.abandon(space);
+        assert_eq!(sender.mailbox.send(0, 2, &[], &body(2, STAGED)), Ok(true));
+    });
+}

@@ -72,9 +72,10 @@ impl Switchboard {
                 return self.request_chores();
             }
             Message::Fetch(token) => {
-                let found = heap::descriptor(token).unwrap_or_else(|| agent.descriptor(token));
+                let found = heap::descriptor(token)
+                    .unwrap_or_else(|| agent.descriptor(token).and_then(|fd| Fd::new(|| Ok(fd))));
                 let (answer, fd) = match found {
-                    Ok(fd) => (Message::Fetched(token), Fd::new(|| Ok::<_, ()>(fd)).ok()),
+                    Ok(fd) => (Message::Fetched(token), Some(fd)),
                     Err(why) => (Message::FetchFailed(token, why), None),
                 };
                 self.lock().send(key, answer, fd);

@@ -7,7 +7,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 
@@ -180,10 +179,12 @@ pub(super) fn token(segment: u8) -> u64 {
 }
 
 /// The descriptor for a token, unless that is not one of the heap's.
-pub(super) fn descriptor(token: u64) -> Option<Result<OwnedFd, String>> {
+pub(super) fn descriptor(token: u64) -> Option<Result<Fd, String>> {
     let index = u8::try_from(!token).ok()?;
     Some(match HEAP.get().segments().nth(index.into()) {
-        Some(segment) => fcntl_dupfd_cloexec(&segment.file, 0).map_err(|it| it.to_string()),
+        Some(segment) => {
+            Fd::new(|| fcntl_dupfd_cloexec(&segment.file, 0)).map_err(|it| it.to_string())
+        }
         None => Err(format!("its shared heap has no segment {index}")),
     })
 }
@@ -198,8 +199,7 @@ pub struct FarSegment {
 }
 
 impl FarSegment {
-    pub(super) fn map(file: OwnedFd) -> io::Result<Self> {
-        let file = Fd::new(|| Ok::<_, io::Error>(file))?;
+    pub(super) fn map(file: Fd) -> io::Result<Self> {
         let len = usize::try_from(fs::fstat(&file)?.st_size).ok().filter(|len| *len >= 8);
         let mapping = Mapping::of(&file, len.ok_or(Errno::INVAL)?, true)?;
         let (view, mut base) = (mapping.view(), [0; 8]);

@@ -93,6 +93,28 @@ struct PeerLine {
     key: Key,
 }
 
+impl PeerLine {
+    /// [`Line::fetch`], with the descriptor still kept from forked children.
+    fn fetch_kept(&self, token: u64) -> Poll<io::Result<Fd>> {
+        let mut fetches = lock(&self.peer.fetches);
+        if let Some(at) = fetches.iter().position(|fetch| fetch.token == token) {
+            let Some(answer) = fetches[at].answer.take() else { return Poll::Pending };
+            fetches.remove(at);
+            return Poll::Ready(answer);
+        }
+        if fetches.len() >= MAX_ANSWERS {
+            match fetches.iter().position(|fetch| fetch.answer.is_some()) {
+                Some(unclaimed) => drop(fetches.remove(unclaimed)),
+                None => return Poll::Pending,
+            }
+        }
+        fetches.push(Fetch { token, answer: None, dropped: 0 });
+        drop(fetches);
+        self.board.send(self.key, Message::Fetch(token));
+        Poll::Pending
+    }
+}
+
 impl Wake for PeerLine {
     fn wake(&self, how: Sleep) {
         match how {
@@ -129,26 +151,11 @@ impl Line for PeerLine {
     }
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
-        let mut fetches = lock(&self.peer.fetches);
-        if let Some(at) = fetches.iter().position(|fetch| fetch.token == token) {
-            let Some(answer) = fetches[at].answer.take() else { return Poll::Pending };
-            fetches.remove(at);
-            return Poll::Ready(answer.map(Fd::into_owned));
-        }
-        if fetches.len() >= MAX_ANSWERS {
-            match fetches.iter().position(|fetch| fetch.answer.is_some()) {
-                Some(unclaimed) => drop(fetches.remove(unclaimed)),
-                None => return Poll::Pending,
-            }
-        }
-        fetches.push(Fetch { token, answer: None, dropped: 0 });
-        drop(fetches);
-        self.board.send(self.key, Message::Fetch(token));
-        Poll::Pending
+        self.fetch_kept(token).map_ok(Fd::into_owned)
     }
 
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
-        self.fetch(heap::token(segment)).map(|file| FarSegment::map(file?))
+        self.fetch_kept(heap::token(segment)).map(|file| FarSegment::map(file?))
     }
 
     fn hang_up(&self) {

@@ -29,12 +29,17 @@ pub(super) fn create(name: &str, len: usize) -> io::Result<Fd> {
 
 /// Puts pages behind part of a file.
 pub(super) fn reserve(file: &Fd, range: Range<usize>) -> io::Result<()> {
-    let (start, len) = (range.start as u64, range.len() as u64);
-    match retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start, len)) {
-        // Some sandboxes lack the call. Their files have no size limit to run into either.
-        Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
-        Err(error) => Err(error.into()),
+    // A call that a signal interrupts starts afresh, so a timer could defeat a long one for ever.
+    const STEP: usize = 1 << 20;
+    for start in range.clone().step_by(STEP) {
+        let len = STEP.min(range.end - start) as u64;
+        match retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start as u64, len)) {
+            // Some sandboxes lack the call. Their files have no size limit to run into either.
+            Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => {}
+            Err(error) => return Err(error.into()),
+        }
     }
+    Ok(())
 }
 
 /// A mapping that children do not inherit.

@@ -39,8 +39,8 @@ enum Place<M> {
 struct Room {
     run: Run,
     offset: usize,
-    /// Whether earlier records lie in them too.
-    shared: bool,
+    /// If earlier records lie in them too, the head that frees those.
+    shared: Option<u64>,
 }
 
 impl<M> Space<M> {
@@ -214,17 +214,17 @@ impl<M: Memory> Mailbox<M> {
         }
         if !pair.leftover.is_empty()
             && len <= pair.leftover.len()
-            && let Some((_, run)) = pair.loans.pop_back()
+            && let Some((end, run)) = pair.loans.pop_back()
         {
             pair.loaned -= run.count();
             return Ok(Room {
                 run,
                 offset: std::mem::take(&mut pair.leftover).start,
-                shared: true,
+                shared: Some(end),
             });
         }
         let run = self.borrow(lane, self.units_for(len))?;
-        Ok(Room { run, offset: run.first() * self.layout.staging_unit, shared: false })
+        Ok(Room { run, offset: run.first() * self.layout.staging_unit, shared: None })
     }
 
     /// Publishes a staged record, for which `stage` has found a slot.
@@ -234,16 +234,17 @@ impl<M: Memory> Mailbox<M> {
         pair.push_reference(label(kind, head.len()), head, room.offset, len);
         let end = (room.run.first() + room.run.count()) * self.layout.staging_unit;
         pair.leftover = (room.offset + len).next_multiple_of(SLOT)..end;
-        self.note_loan(lane, room.run);
+        let tail = pair.tx.tail();
+        self.note_loan(lane, tail, room.run);
     }
 
-    /// The peer may read these buffers until it has passed our last record.
+    /// The peer may read these buffers until its head has come to `end`.
     #[inline(always)]
-    fn note_loan(&mut self, lane: usize, run: Run) {
+    fn note_loan(&mut self, lane: usize, end: u64, run: Run) {
         let Some(Some(pair)) = self.pairs.get_mut(lane) else {
             return self.muted.push((lane, run));
         };
-        pair.loans.push_back((pair.tx.tail(), run));
+        pair.loans.push_back((end, run));
         pair.loaned += run.count();
         if !std::mem::replace(&mut pair.borrower, true) {
             self.borrowers.push(lane);
@@ -251,7 +252,10 @@ impl<M: Memory> Mailbox<M> {
     }
 
     fn unstage(&mut self, lane: usize, room: Room) {
-        if room.shared { self.note_loan(lane, room.run) } else { self.pool.give(room.run) }
+        match room.shared {
+            Some(end) => self.note_loan(lane, end, room.run),
+            None => self.pool.give(room.run),
+        }
     }
 
     /// Publishes a record whose body has been filled in.

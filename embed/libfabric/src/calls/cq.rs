@@ -47,7 +47,7 @@ pub unsafe extern "C" fn open(
 /// `to` must have room for `count` entries of the queue's format.
 #[inline(always)]
 unsafe fn take(domain: &mut Domain, index: usize, to: Bytes, count: usize) -> Result<usize> {
-    if domain.shared.queues[index].is_empty() || domain.shared.overtaking || count == 0 {
+    if domain.shared.queues[index].is_empty() || count == 0 {
         domain.progress();
     }
     let queue = &mut domain.shared.queues[index];

@@ -57,6 +57,10 @@ impl Op {
         matches!(self, Self::Owed(_))
     }
 
+    fn is_tagged_receive(&self) -> bool {
+        matches!(self, Self::Receive(it, _) | Self::Scatter(it, _) if it.flags & FI_TAGGED != 0)
+    }
+
     pub fn is_cancelled_by(&self, context: usize) -> bool {
         match self {
             Self::Send(it)
@@ -87,7 +91,12 @@ impl Ep {
     ) {
         match self.endpoint.submit_recv(into, from, self.ops.vacant_key() as u64) {
             None => drop(self.ops.insert(op)),
-            Some(ended) => self.finish(shared, op, ended),
+            Some(ended) => {
+                if op.is_tagged_receive() {
+                    self.catch_up(shared);
+                }
+                self.finish(shared, op, ended);
+            }
         }
     }
 
@@ -102,7 +111,6 @@ impl Ep {
         {
             // Neither owns anything, which their drop code would take a call to find out.
             std::mem::forget((op, completion));
-            self.count_tagged();
             return self.succeed(shared, entry_of(report, span, &status));
         }
         self.finish(shared, op, completion.result);
@@ -164,12 +172,6 @@ impl Ep {
     pub(super) fn tell(&self, shared: &mut Shared, entry: Entry) {
         if let Some(queue) = self.queue(entry.flags).filter(|_| entry.flags & FI_COMPLETION != 0) {
             let entry = Entry { flags: entry.flags & !FI_COMPLETION, ..entry };
-            if entry.flags & FI_RECV != 0 {
-                if entry.flags & FI_MSG != 0 {
-                    return shared.queues[queue].push_ahead(entry);
-                }
-                shared.overtaking |= self.untagged.first_match().is_some();
-            }
             shared.queues[queue].push(entry);
         }
     }

@@ -4,7 +4,6 @@ mod finish;
 mod receive;
 mod rma;
 mod send;
-mod standing;
 mod untagged;
 
 use std::time::{Duration, Instant};
@@ -61,7 +60,6 @@ pub struct Ep {
     endpoint: Endpoint,
     /// What nearwire has pending, by the context that it was given.
     ops: Slab<Op>,
-    standing: standing::Standing,
     pub tx: Side,
     pub rx: Side,
     counters: [Option<usize>; 4],
@@ -85,7 +83,6 @@ impl Ep {
         Ok(Self {
             endpoint: builder.open().map_err(code)?,
             ops: Slab::new(),
-            standing: standing::Standing::default(),
             tx: side(tx),
             rx: side(rx),
             counters: [None; 4],
@@ -168,23 +165,26 @@ impl Ep {
         peer.into_iter().for_each(|peer| *peer = UNCONNECTED);
     }
 
-    /// Takes a turn, and goes on while that completes something and more is expected.
+    /// Takes a turn, and sees to all that it has completed.
     #[inline(always)]
     pub fn progress(&mut self, shared: &mut Shared) {
-        self.count_turn(shared);
-        // The bound keeps a stream of requests from holding the caller.
-        for _ in 0..QUEUE_SIZE {
-            let Ok(Some(completion)) = self.endpoint.poll() else { return };
+        if let Ok(Some(completion)) = self.endpoint.poll() {
             self.complete(shared, completion);
-            if self.ops.is_empty() {
-                return;
-            }
+            self.catch_up(shared);
+        }
+    }
+
+    /// Sees to what has completed already. A tagged call that ends at once does this first, since
+    /// MPICH counts on hearing of earlier untagged messages before it.
+    #[inline]
+    fn catch_up(&mut self, shared: &mut Shared) {
+        while let Some(completion) = self.endpoint.take_completion() {
+            self.complete(shared, completion);
         }
     }
 
     pub fn settle(&mut self, shared: &mut Shared) {
         if self.endpoint.progress().is_ok() {
-            self.look_around(shared);
             self.progress(shared);
         }
     }
@@ -215,10 +215,6 @@ impl Ep {
             }
         }
     }
-}
-
-fn is_cancelled(result: &nearwire::Result<nearwire::Status>) -> bool {
-    result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Cancelled)
 }
 
 /// Whether an error would only come again if the receive were posted again.

@@ -119,6 +119,7 @@ impl Ep {
             0 => self.endpoint.try_peek(from).map(|it| it.map(|status| (status, None))),
             _ => self.endpoint.try_probe(from).map(|it| it.map(|it| (it.status(), Some(it)))),
         };
+        self.catch_up(shared);
         match found {
             Ok(Some((_, Some(message)))) if flags & FI_DISCARD != 0 => {
                 self.discard(shared, message.claimed(), report);

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use nearwire::{Match, Status, from, from_any, to};
 
 use super::finish::{Ended, Op, Report};
-use super::{Ep, QUEUE_SIZE, is_cancelled, is_final, send, space};
+use super::{Ep, QUEUE_SIZE, is_final, send, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};
@@ -138,7 +138,7 @@ impl Ep {
 
     /// Keeps a receive posted for the next request.
     pub(super) fn listen(&mut self, shared: &mut Shared) {
-        while self.enabled && !self.rma.listening && !self.standing.resting {
+        while self.enabled && !self.rma.listening {
             self.rma.listening = true;
             let inbox = self.rma.inbox.buffer();
             self.start_receive(shared, inbox, from_any().space(space::REQUEST), Op::Listen);
@@ -146,9 +146,8 @@ impl Ep {
     }
 
     pub(super) fn serve(&mut self, shared: &mut Shared, ended: Ended) {
-        self.rma.listening = is_final(&ended) && !is_cancelled(&ended);
+        self.rma.listening = is_final(&ended);
         let Ok(status) = ended else { return };
-        self.standing.rouse();
         let wanted: Wanted = bytemuck::pod_read_unaligned(self.rma.inbox.bytes());
         let is_write = wanted.flags & FI_REMOTE_WRITE != 0;
         let access = if is_write { FI_REMOTE_WRITE } else { FI_REMOTE_READ };

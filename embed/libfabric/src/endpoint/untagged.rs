@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use nearwire::{ErrorKind, Match};
 
 use super::finish::{Ended, Op, Report};
-use super::{Ep, is_cancelled, is_final, space};
+use super::{Ep, is_final, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};
@@ -36,12 +36,6 @@ pub struct Untagged {
 impl Default for Untagged {
     fn default() -> Self {
         Self { waiting: VecDeque::new(), posted: false, cancelled: false, min_room: 16 << 10 }
-    }
-}
-
-impl Untagged {
-    pub(super) fn first_match(&self) -> Option<Match> {
-        self.waiting.front().map(|it| it.from)
     }
 }
 
@@ -74,9 +68,6 @@ impl Ep {
     pub(super) fn post_untagged(&mut self, shared: &mut Shared) {
         while let Some(first) = self.untagged.waiting.front().filter(|_| !self.untagged.posted) {
             if first.report.flags & FI_MULTI_RECV != 0 {
-                if self.standing.resting {
-                    return;
-                }
                 let (buffer, from) = (shared.memory.buffer(first.room.spans()[0]).0, first.from);
                 self.untagged.posted = true;
                 self.start_receive(shared, buffer, from, Op::Multi);
@@ -91,10 +82,6 @@ impl Ep {
     pub(super) fn received_multi(&mut self, shared: &mut Shared, ended: Ended) {
         self.untagged.posted = false;
         let cancelled = std::mem::take(&mut self.untagged.cancelled);
-        if is_cancelled(&ended) && !cancelled {
-            return;
-        }
-        self.standing.rouse();
         let Some(first) = self.untagged.waiting.front_mut() else { return };
         let (mut report, room) = (first.report, first.room.spans()[0]);
         let left: Span = match &ended {
@@ -120,7 +107,7 @@ impl Ep {
         let Some(at) = at else { return Ok(false) };
         let posted = self.ops.iter().find(|(_, op)| at == 0 && matches!(op, Op::Multi));
         if let Some((index, _)) = posted {
-            // It may have ended already, withdrawn or with a message that must be reported first.
+            // It may have ended already, with a message that must be reported first.
             self.endpoint.cancel_unmatched(index as u64).map_err(code)?;
             self.untagged.cancelled = true;
         } else if let Some(Waiting { report, .. }) = self.untagged.waiting.remove(at) {

@@ -127,7 +127,7 @@ CASE(cancel) {
     EQUAL(fi_cancel(&ep->fid, ID(2)), -FI_ENOENT);
 }
 
-/* A long run of tagged messages has the provider withdraw its other receives for a while. */
+/* The receives that stand for ever still work after a long run of tagged messages. */
 CASE(after_many_tagged) {
     start();
     char *many = blank(1 << 16), word[4] = "";
