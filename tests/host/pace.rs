@@ -70,6 +70,6 @@ fn windows_keep_their_order_and_bytes_while_the_way_changes() {
         }
         let counters = endpoint.counters().unwrap();
         let carried = |rung| counters.sent_by(rung) + counters.received_by(rung);
-        assert!(carried(Rung::Staged) >= 48 && carried(Rung::KernelCopy) >= 48, "{counters:?}");
+        assert!(carried(Rung::Staged).min(carried(Rung::KernelCopy)) >= UNTRIED, "{counters:?}");
     });
 }
