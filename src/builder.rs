@@ -65,8 +65,8 @@ impl Builder {
         Self { membership: Membership::Named(name.to_owned(), rank, size), ..self }
     }
 
-    /// Has the line that `NEARWIRE_STATS` prints name this rank, for an embedder that numbers its
-    /// ranks itself.
+    /// Has `NEARWIRE_STATS`, `NEARWIRE_TRACE` and `tracing` events name this rank, for an embedder
+    /// that numbers its ranks itself.
     pub fn known_as(self, rank: usize) -> Self {
         Self { known_as: Some(rank), ..self }
     }
@@ -101,7 +101,7 @@ impl Builder {
             let job = job.transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);
             let mut core = Core::open(self.system, gpus, settings, job)?;
-            core.known_as = self.known_as;
+            core.counters.tracer.rank = self.known_as.unwrap_or(core.rank);
             Ok(core)
         };
         match &self.membership {

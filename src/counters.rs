@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::trace::Tracer;
 use crate::{Error, Rung};
 
 /// The most refusals that are kept apart. Later ones of another sort are only counted.
@@ -55,6 +56,7 @@ pub struct Counters {
     received: [u64; 8],
     refusals: Vec<Refusal>,
     refused: u64,
+    pub(crate) tracer: Tracer,
 }
 
 impl Counters {
@@ -99,7 +101,7 @@ impl Counters {
     }
 
     pub(crate) fn count_refusal(&mut self, rung: Rung, peer: Option<usize>, cause: &Error) {
-        crate::trace::event!(DEBUG, %rung, peer, %cause, "refused");
+        self.tracer.refused(rung, peer, cause);
         self.refused += 1;
         let key = (rung, peer, cause.call(), cause.code());
         let room = self.refusals.len() < MAX_REFUSALS;
@@ -114,14 +116,15 @@ impl Counters {
     }
 
     /// The line that `NEARWIRE_STATS` prints.
-    pub(crate) fn summary(&self, rank: usize) -> String {
+    pub(crate) fn summary(&self) -> String {
         let by_rung = |counts: &[u64; 8]| {
             let used = Rung::ALL.iter().filter(|rung| counts[**rung as usize] != 0);
             used.map(|rung| format!(" {rung}={}", counts[*rung as usize])).collect::<String>()
         };
         let refusals: String = self.refusals.iter().map(|it| format!(" [{it}]")).collect();
         format!(
-            "nearwire: rank {rank} sent {} messages{}; received {}{}; refusals {}{refusals}\n",
+            "nearwire: rank {} sent {} messages{}; received {}{}; refusals {}{refusals}\n",
+            self.tracer.rank,
             self.sent(),
             by_rung(&self.sent),
             self.received(),

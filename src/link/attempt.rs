@@ -116,15 +116,12 @@ impl Core {
 
         let facts = self.facts(lane, &buffer, key, outbound, quest.excluded);
         let choice @ Choice { verdict, .. } = self.steer(lane, outbound, &mut quest.pace, facts);
-        (quest.verdict, transfer.rung) = (verdict, verdict.rung());
-        crate::trace::event!(
-            TRACE,
-            peer = self.sender(lane),
-            len = facts.len,
-            outbound,
-            ?verdict,
-            "ladder"
+        self.counters.tracer.ladder(
+            (self.sender(lane), outbound),
+            &facts,
+            [quest.verdict, verdict],
         );
+        (quest.verdict, transfer.rung) = (verdict, verdict.rung());
         if verdict.rung() == Rung::Local
             && let Err(cause) = self.check_local_reach(&buffer, key, offset)
         {

@@ -25,6 +25,7 @@ use super::wait::Habit;
 use super::wire::{Checked, Corrupt, kind};
 use crate::service::{GpuAgent, Service};
 use crate::settings::Settings;
+use crate::trace::Tracer;
 use crate::{Address, Counters, Error, Result, Rung};
 
 /// Records taken in a row before transfers and queues get their turn.
@@ -114,8 +115,6 @@ pub(crate) struct Core {
     pub settings: Settings,
     pub rank: usize,
     pub size: usize,
-    /// The rank that an embedder knows it by.
-    pub known_as: Option<usize>,
     pub(super) process: u128,
     pub(super) endpoint: u128,
     pub port: Arc<dyn Port>,
@@ -175,13 +174,13 @@ impl Core {
             counters: Counters::default(),
             rank: own.lane,
             size: job.as_ref().map_or(1, Job::size),
-            known_as: None,
             process: own.process,
             endpoint: own.endpoint,
             settings,
             port,
             service,
         };
+        core.counters.tracer = Tracer { rank: core.rank, prints: core.settings.trace };
         core.attach(own);
         if let Some(job) = job {
             core.join(job)?;
@@ -411,8 +410,7 @@ impl Core {
         if self.settings.stats {
             // One write, so that the lines of several ranks do not mix. There is nowhere to
             // report a failure.
-            let _ = std::io::stderr()
-                .write_all(self.counters.summary(self.known_as.unwrap_or(self.rank)).as_bytes());
+            let _ = std::io::stderr().write_all(self.counters.summary().as_bytes());
         }
     }
 }

@@ -137,7 +137,7 @@ impl Core {
                     self.dial_failures.push((id, error))
                 }
                 Arrival::Failed(_, error) | Arrival::Turned(error) => {
-                    crate::trace::event!(DEBUG, %error, "a connection was turned away");
+                    self.counters.tracer.turned_away(&error);
                 }
             }
         }
@@ -188,7 +188,7 @@ impl Core {
             Standing::Draining => {}
             earlier @ Standing::Severed(_) => return self.peer_mut(lane).standing = earlier,
         }
-        crate::trace::event!(DEBUG, peer = id, %why, "lost");
+        self.counters.tracer.lost(id, &why);
         self.peer_mut(lane).backlog.clear();
         self.clear[lane] = usize::MAX;
         self.mailbox.mute(lane);

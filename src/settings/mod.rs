@@ -116,6 +116,8 @@ settings! {
          66 bytes. Unset, sockets are abstract and leave no file.";
     stats: bool = "NEARWIRE_STATS", "off", text(switch),
         "Prints each endpoint's counters and refusals to standard error as it closes, on one line.";
+    trace: bool = "NEARWIRE_TRACE", "off", text(switch),
+        "Prints each decision of the ladder, each refusal and each lost peer to standard error.";
 }
 
 impl Settings {

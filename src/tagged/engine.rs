@@ -50,7 +50,8 @@ impl Engine {
         let mut unexpected = Unexpected::default();
         unexpected.account(&core, 0, 0);
         let eager_below = core.settings.eager_limit.min(core.max_body() as u64) as usize + 1;
-        let has_inline = core.settings.rungs.has(Rung::Inline);
+        // The quickest way to send has no test for tracing, so a traced endpoint goes round it.
+        let is_quick = core.settings.rungs.has(Rung::Inline) && !core.counters.tracer.is_followed();
         Self {
             ops: Ops::default(),
             posted: Chain::default(),
@@ -63,7 +64,7 @@ impl Engine {
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
             clock: core.unique_base(),
             eager_below,
-            inline_below: if has_inline { eager_below.min(MAX_INLINE + 1) } else { 0 },
+            inline_below: if is_quick { eager_below.min(MAX_INLINE + 1) } else { 0 },
             orphans: Arc::default(),
             tickets: Vec::new(),
             core,

@@ -84,6 +84,7 @@ impl Engine {
         let staged = self.core.send_soon(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
         let verdict = eager_verdict(staged, raw.len);
         self.core.counters.count_sent(verdict.rung());
+        self.core.counters.tracer.eager(to.peer, raw.len, verdict);
         Some(Status::new(to.peer, &to.envelope, raw.len, verdict))
     }
 
@@ -159,6 +160,9 @@ impl Engine {
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(plain) };
         let sent = self.core.send(lane, kind::EAGER, head, bytes);
+        if sent != Sent::Full {
+            self.core.counters.tracer.eager(peer, *len, status(sent != Sent::Inline).verdict);
+        }
         match sent {
             Sent::Inline | Sent::Staged => Some(State::Done(Ok(status(sent == Sent::Staged)))),
             Sent::Trickling => Some(State::Trickling(status(true))),

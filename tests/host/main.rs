@@ -26,5 +26,6 @@ mod settings;
 mod strangers;
 mod submitted;
 mod threads;
+mod tracing;
 mod transfers;
 mod waiting;
