@@ -87,16 +87,24 @@ impl Builder {
 
     /// Opens an endpoint. In a job this returns once every rank is connected.
     pub fn open(self) -> Result<Endpoint> {
-        self.open_core().map(Endpoint::new)
-    }
-
-    /// Opens a link, likewise. Its peers must be links too.
-    pub fn open_link(self) -> Result<Link> {
-        self.open_core().map(Link::new)
-    }
-
-    fn open_core(self) -> Result<Core> {
         let settings = Settings::read(&self.chosen)?;
+        Endpoint::new(self.open_core(settings)?)
+    }
+
+    /// Opens a link, likewise. Its peers must be links too. It has no progress thread, and fails
+    /// if one is asked for.
+    pub fn open_link(self) -> Result<Link> {
+        let settings = Settings::read(&self.chosen)?;
+        if settings.progress_thread {
+            return Err(Error::invalid(
+                "NEARWIRE_PROGRESS_THREAD is on, but a link moves only while it is polled; switch \
+                 it off for this program",
+            ));
+        }
+        self.open_core(settings).map(Link::new)
+    }
+
+    fn open_core(self, settings: Settings) -> Result<Core> {
         let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
             let job = job.transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);

@@ -100,6 +100,11 @@ impl Counters {
         self.received[rung as usize] += 1;
     }
 
+    /// For a message that goes back to wait for another receive.
+    pub(crate) fn uncount_received(&mut self, rung: Rung) {
+        self.received[rung as usize] -= 1;
+    }
+
     pub(crate) fn count_refusal(&mut self, rung: Rung, peer: Option<usize>, cause: &Error) {
         self.tracer.refused(rung, peer, cause);
         self.refused += 1;

@@ -17,6 +17,11 @@ impl<T> Guarded<T> {
         Self { value: Some(Box::new(value)), epoch: fork::epoch() }
     }
 
+    /// One that answers as if it had been inherited.
+    pub fn empty() -> Self {
+        Self { value: None, epoch: fork::epoch() }
+    }
+
     #[inline(always)]
     pub fn get(&self) -> Result<&T> {
         self.value.as_deref().filter(|_| self.epoch == fork::epoch()).ok_or_else(forked)
@@ -24,7 +29,13 @@ impl<T> Guarded<T> {
 
     #[inline(always)]
     pub fn get_mut(&mut self) -> Result<&mut T> {
-        self.value.as_deref_mut().filter(|_| self.epoch == fork::epoch()).ok_or_else(forked)
+        self.usable().ok_or_else(forked)
+    }
+
+    /// The same, with no error to make.
+    #[inline(always)]
+    pub fn usable(&mut self) -> Option<&mut T> {
+        self.value.as_deref_mut().filter(|_| self.epoch == fork::epoch())
     }
 
     /// Takes the value for its last use. `None` in a child, where it is leaked.

@@ -54,4 +54,4 @@ pub(crate) use exposure::withdrawn;
 pub(crate) use outbox::{MAX_INLINE, Sent};
 pub(crate) use peer::lane_of;
 pub(crate) use transfer::TransferId;
-pub(crate) use wait::{Pause, Waiter};
+pub(crate) use wait::{Pause, SLICE, Waiter};

@@ -18,7 +18,7 @@ const HOGGED: Duration = Duration::from_millis(1);
 const WAITS_WHILE_HOGGED: u32 = 32;
 /// A sleeper looks at its peers' life words this often, which bounds how late it learns of a
 /// large process's death.
-const SLICE: Duration = Duration::from_millis(50);
+pub(crate) const SLICE: Duration = Duration::from_millis(50);
 /// The sleep of a rank that nobody will wake: a device copy rings no doorbell.
 const NAP: Duration = Duration::from_micros(50);
 

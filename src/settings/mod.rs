@@ -109,6 +109,9 @@ settings! {
         "The most GPU memory of peers that this process keeps open.";
     spin: Duration = "NEARWIRE_SPIN", "1ms", text(time),
         "How long a waiting rank spins and yields before it sleeps.";
+    progress_thread: bool = "NEARWIRE_PROGRESS_THREAD", "off", text(switch),
+        "Gives each endpoint a thread that finishes transfers while the caller computes. Every call \
+         then takes a lock. A `Link`, and so the Open MPI plug-in, refuses to open with it.";
     join_timeout: Duration = "NEARWIRE_JOIN_TIMEOUT", "60s", text(time),
         "How long joining or connecting waits for the other side.";
     dir: Option<PathBuf> = "NEARWIRE_DIR", "", path,

@@ -31,6 +31,8 @@ pub(super) struct Barrier {
     signalled: bool,
     /// A job that has lost a rank can never meet again.
     broken: Option<usize>,
+    /// Whether the last one ended unseen, because its future was dropped.
+    pub is_over: bool,
 }
 
 impl Engine {
@@ -59,6 +61,9 @@ impl Engine {
 
     /// Enters the barrier or goes on with it, and returns its result once it is over.
     pub fn step_barrier(&mut self) -> Option<Result<()>> {
+        if std::mem::take(&mut self.barrier.is_over) {
+            return Some(Ok(()));
+        }
         let (rank, size) = (self.core.rank, self.core.size);
         let rounds = size.next_power_of_two().ilog2() as usize;
         while self.barrier.round < rounds && self.barrier.broken.is_none() {

@@ -313,7 +313,7 @@ impl Engine {
         }
     }
 
-    fn unclaim(&mut self, message: &Message) {
+    pub fn unclaim(&mut self, message: &Message) {
         self.take_events();
         if let Some(message) = self.unexpected.take_claimed(&self.core, message.arrival) {
             self.give_back(Arrived { claimed: false, ..message });
@@ -321,7 +321,7 @@ impl Engine {
     }
 }
 
-fn new_vec<T: Pod>(bytes: usize) -> Result<Vec<T>> {
+pub(super) fn new_vec<T: Pod>(bytes: usize) -> Result<Vec<T>> {
     let (size, len) = (size_of::<T>(), Bytes(bytes as u64));
     if !bytes.is_multiple_of(size) {
         return Err(Error::invalid(format!(

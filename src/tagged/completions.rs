@@ -52,7 +52,7 @@ impl Endpoint {
         to: To,
         context: u64,
     ) -> Option<Result<Status>> {
-        self.submit(context, |engine| engine.start_send(&buffer, &to, false))
+        self.submit(context, move |engine| engine.start_send(&buffer, &to, false))
     }
 
     /// Starts a receive, likewise.
@@ -64,7 +64,7 @@ impl Endpoint {
         from: Match,
         context: u64,
     ) -> Option<Result<Status>> {
-        self.submit(context, |engine| engine.start_receive(&buffer, &from, false))
+        self.submit(context, move |engine| engine.start_receive(&buffer, &from, false))
     }
 
     #[inline(always)]
@@ -73,66 +73,70 @@ impl Endpoint {
         context: u64,
         start: impl FnOnce(&mut Engine) -> Started,
     ) -> Option<Result<Status>> {
-        let engine = match self.engine() {
-            Ok(engine) => engine,
-            Err(error) => return Some(Err(error)),
-        };
-        match start(engine) {
-            Started::Done(result) => Some(result),
-            Started::Pending(index) => {
-                let op = &mut engine.ops[index];
-                op.fate = Fate::Submitted(context);
-                if let Some(at) = op.deadline {
-                    let earliest = &mut engine.completions.earliest;
-                    *earliest = Some(earliest.map_or(at, |other| other.min(at)));
+        self.with(
+            #[inline(always)]
+            move |engine| match engine {
+                Ok(engine) => {
+                    let started = start(engine);
+                    engine.submit(started, context)
                 }
-                None
-            }
-        }
+                Err(error) => Some(Err(error)),
+            },
+        )
     }
 
     /// Sends a short host message if that can be done at once. After `None` nothing has happened,
     /// and one of the other sends will do it, or say what is wrong.
     #[inline]
     pub fn try_send(&mut self, buffer: RawBuffer, to: To) -> Option<Status> {
-        self.engine().ok()?.send_at_once(&buffer, &to)
+        self.with(
+            #[inline(always)]
+            move |engine| engine.ok()?.send_at_once(&buffer, &to),
+        )
     }
 
     /// Gives the oldest completion, after one turn of progress if none is waiting. It never blocks.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let engine = self.engine()?;
-        if engine.completions.ready.is_empty() {
-            engine.progress();
-            engine.expire_submitted();
-        }
-        Ok(engine.completions.ready.pop_front())
+        self.with(
+            #[inline(always)]
+            |engine| {
+                let engine = engine?;
+                if engine.completions.ready.is_empty() {
+                    engine.progress();
+                    engine.expire_submitted();
+                }
+                Ok(engine.completions.ready.pop_front())
+            },
+        )
     }
 
     /// Gives the oldest completion that is waiting, and makes no progress.
     #[inline]
     pub fn take_completion(&mut self) -> Option<Completion> {
-        self.engine().ok()?.completions.ready.pop_front()
+        self.with(|engine| engine.ok()?.completions.ready.pop_front())
     }
 
     /// Waits for a completion. `None` if the time is up.
     pub fn poll_for(&mut self, timeout: Option<Duration>) -> Result<Option<Completion>> {
-        let engine = self.engine()?;
-        let limit = engine.core.deadline(timeout);
-        loop {
-            engine.expire_submitted();
-            let deadline = engine.completions.earliest.into_iter().chain(limit).min();
-            let next = engine.until(deadline, |_| None, |it| it.completions.ready.pop_front());
-            if next.is_ok() || deadline == limit {
-                return Ok(next.ok());
+        self.with(|engine| {
+            let engine = engine?;
+            let limit = engine.core.deadline(timeout);
+            loop {
+                engine.expire_submitted();
+                let deadline = engine.completions.earliest.into_iter().chain(limit).min();
+                let next = engine.until(deadline, |_| None, |it| it.completions.ready.pop_front());
+                if next.is_ok() || deadline == limit {
+                    return Ok(next.ok());
+                }
             }
-        }
+        })
     }
 
     /// Cancels the submitted operations that have this context, as [`cancel`](Self::cancel) does,
     /// and returns whether there were any. Their completions come as usual.
     pub fn cancel_submitted(&mut self, context: u64) -> Result<bool> {
-        self.engine().map(|engine| engine.cancel_submitted(context, |_| true))
+        self.with(|engine| Ok(engine?.cancel_submitted(context, |_| true)))
     }
 
     /// The same by MPI's rule: only a receive that no message has matched, or a send of which the
@@ -140,11 +144,27 @@ impl Endpoint {
     pub fn cancel_unmatched(&mut self, context: u64) -> Result<bool> {
         let unmatched =
             |op: &Op| matches!(op.state, State::Posted(..) | State::Queued(_)) && op.previewed == 0;
-        self.engine().map(|engine| engine.cancel_submitted(context, unmatched))
+        self.with(|engine| Ok(engine?.cancel_submitted(context, unmatched)))
     }
 }
 
 impl Engine {
+    #[inline(always)]
+    fn submit(&mut self, started: Started, context: u64) -> Option<Result<Status>> {
+        match started {
+            Started::Done(result) => Some(result),
+            Started::Pending(index) => {
+                let op = &mut self.ops[index];
+                op.fate = Fate::Submitted(context);
+                if let Some(at) = op.deadline {
+                    let earliest = &mut self.completions.earliest;
+                    *earliest = Some(earliest.map_or(at, |other| other.min(at)));
+                }
+                None
+            }
+        }
+    }
+
     fn cancel_submitted(&mut self, context: u64, may: impl Fn(&Op) -> bool) -> bool {
         self.take_events();
         let chosen = |op: &Op| matches!(op.fate, Fate::Submitted(it) if it == context) && may(op);

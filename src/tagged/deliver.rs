@@ -14,7 +14,8 @@ use nearwire_fallback::Verdict;
 impl Engine {
     /// Starts moving an accepted message into its receive's buffer.
     pub fn deliver(&mut self, index: usize, held: &Held, message: Arrived) {
-        let (status, lane) = (message.status, lane_of(message.status.peer));
+        let (status, lane) = (message.status, lane_of(message.holder));
+        self.ops[index].order = message.arrival;
         let region = match (held.region(), &message.body) {
             (_, Body::Spoilt(why)) => {
                 return self.complete(index, Err(why.clone().with_status(status)));
@@ -37,7 +38,7 @@ impl Engine {
             }
             // The bytes are on the heap, and stay there in `Receiving` until the upload ends.
             Body::Eager(bytes) => self.core.upload(bytes.as_ptr(), part, index as u64),
-            Body::Offer(key) => match self.core.reach(status.peer) {
+            Body::Offer(key) => match self.core.reach(message.holder) {
                 Ok(_) => self.core.transfer(lane, (key.clone(), 0), part, false, index as u64),
                 Err(lost) => return self.complete(index, Err(lost.with_status(status))),
             },
@@ -74,9 +75,11 @@ impl Engine {
         let result = match (result, &message.body) {
             (Err(why), _) => return self.fail(index, message, why),
             (Ok(verdict), Body::Offer(key))
-                if self.core.acknowledge(lane_of(status.peer), key, verdict) =>
+                if self.core.acknowledge(lane_of(message.holder), key, verdict) =>
             {
-                status.verdict = verdict;
+                if message.holder == status.peer {
+                    status.verdict = verdict;
+                }
                 self.fitting(status, room)
             }
             (Ok(_), Body::Offer(_)) => Err(withdrawn().with_status(status)),
@@ -92,8 +95,7 @@ impl Engine {
 
     /// The message of a failed receive waits for another, unless its sender can be told the cause.
     fn pass_on(&mut self, mut message: Arrived, why: &Error) {
-        let (lane, lost) =
-            (lane_of(message.status.peer), self.core.reach(message.status.peer).err());
+        let (lane, lost) = (lane_of(message.holder), self.core.reach(message.holder).err());
         let by_choice = matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
         match (&message.body, lost) {
             (Body::Offer(key), None) if !by_choice => return self.core.reject(lane, key, why),
@@ -110,7 +112,7 @@ impl Engine {
             return self.unexpected.restore(&self.core, message);
         }
         if let Body::Offer(key) = &message.body {
-            self.core.unaccept(lane_of(message.status.peer), key);
+            self.core.unaccept(lane_of(message.holder), key);
         }
         if let Some(message) = self.offer_to_posted(message) {
             self.unexpected.restore(&self.core, message);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::calls::Calls;
 use super::engine::Engine;
+use super::turns::Owner;
 use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::link::Core;
@@ -21,34 +22,73 @@ use crate::{
 /// between two endpoints never overtake each other. A peer is a number: its rank, or what
 /// [`connect`](Self::connect) or a [`Status`] gave.
 ///
-/// Work moves only during calls. An endpoint can pass between threads, and
+/// Work moves only during calls, unless the [`Setting`](crate::Setting) `NEARWIRE_PROGRESS_THREAD`
+/// is on. An endpoint can pass between threads, and
 /// [`into_shared`](Self::into_shared) makes one that many can use at once. Dropping it withdraws
 /// pending operations; sends that have completed can still be received.
 pub struct Endpoint {
     engine: Guarded<Engine>,
+    /// With a progress thread the engine is here instead.
+    owner: Guarded<Owner>,
     address: Address,
     rank: usize,
     size: usize,
 }
 
 impl Endpoint {
-    pub(crate) fn new(core: Core) -> Self {
+    pub(crate) fn new(core: Core) -> Result<Self> {
         let (address, rank, size) = (core.address(), core.rank, core.size);
-        Self { engine: Guarded::new(Engine::new(core)), address, rank, size }
+        let has_thread = core.settings.progress_thread;
+        let (engine, owner) = (Guarded::new(Engine::new(core)), Guarded::empty());
+        let mut endpoint = Self { engine, owner, address, rank, size };
+        if has_thread {
+            endpoint.owner = endpoint.take_owner();
+            endpoint.owner.get()?.shared.keep_background()?;
+        }
+        Ok(endpoint)
     }
 
+    /// The engine, if it needs no lock.
     #[inline(always)]
-    pub(super) fn engine(&mut self) -> Result<&mut Engine> {
-        self.engine.get_mut()
+    pub(super) fn own_engine(&mut self) -> Option<&mut Engine> {
+        self.engine.usable()
+    }
+
+    /// Makes a call. The test for a fork is also the one for a progress thread.
+    #[inline(always)]
+    pub(super) fn with<T>(&mut self, call: impl FnOnce(Result<&mut Engine>) -> T) -> T {
+        match self.engine.usable() {
+            Some(engine) => call(Ok(engine)),
+            None => self.with_lock(call),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_lock<T>(&self, call: impl FnOnce(Result<&mut Engine>) -> T) -> T {
+        match self.owner.get() {
+            Ok(owner) => owner.shared.lend(|engine| call(Ok(engine))),
+            Err(error) => call(Err(error)),
+        }
+    }
+
+    fn with_core<T>(&self, call: impl FnOnce(&Core) -> Result<T>) -> Result<T> {
+        match self.engine.get() {
+            Ok(engine) => call(&engine.core),
+            Err(_) => self.with_lock(|engine| call(&engine?.core)),
+        }
     }
 
     #[cfg(feature = "fuzz")]
     pub(crate) fn core(&mut self) -> Result<&mut Core> {
-        self.engine().map(|engine| &mut engine.core)
+        self.engine.get_mut().map(|engine| &mut engine.core)
     }
 
-    pub(super) fn into_engine(mut self) -> Result<Box<Engine>> {
-        self.engine.take().ok_or_else(crate::guard::forked)
+    pub(super) fn take_owner(&mut self) -> Guarded<Owner> {
+        match self.engine.take() {
+            Some(engine) => Guarded::new(Owner::new(engine)),
+            None => std::mem::replace(&mut self.owner, Guarded::empty()),
+        }
     }
 
     /// Joins the ranks that this process's launcher started. See [`Builder::launch`].
@@ -89,44 +129,52 @@ impl Endpoint {
     /// Connects, unless that is done already, and returns the peer's number. The other side need
     /// not be in the library, and need not connect in turn to receive or to answer.
     pub fn connect(&mut self, address: &Address) -> Result<usize> {
-        self.engine()?.core.connect(address)
+        self.with(|engine| engine?.core.connect(address))
     }
 
     /// Ends a connection. Pending operations with that peer fail on both sides; sends that have
     /// completed can still be received there.
     pub fn disconnect(&mut self, peer: usize) -> Result<()> {
-        self.engine()?.disconnect(peer)
+        self.with(|engine| engine?.disconnect(peer))
     }
 
     /// The numbers of the peers that are connected now, without its own.
     pub fn peers(&mut self) -> Result<Vec<usize>> {
-        self.engine().map(Engine::peers)
+        self.with(|engine| engine.map(Engine::peers))
     }
 
     /// Sends a message, and returns once the receiver can get it without this process. That is at
     /// once for a short host message, and otherwise when a receive has taken it.
     #[inline]
     pub fn send<B: Buffer + ?Sized>(&mut self, buffer: &B, to: To) -> Result<Status> {
-        self.engine()?.send(&source(buffer), &to)
+        self.with(
+            #[inline(always)]
+            move |engine| engine?.send(&source(buffer), &to),
+        )
     }
 
     /// Receives a message into the start of `buffer`. A longer message fills the buffer and is
     /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
     #[inline]
     pub fn recv<B: BufferMut + ?Sized>(&mut self, buffer: &mut B, from: Match) -> Result<Status> {
-        let (engine, raw) = (self.engine()?, target(buffer));
-        engine.receive_now(&raw, &from).map_or_else(|| engine.receive(&raw, &from), Ok)
+        self.with(
+            #[inline(always)]
+            move |engine| {
+                let (engine, raw) = (engine?, target(buffer));
+                engine.receive_now(&raw, &from).map_or_else(|| engine.receive(&raw, &from), Ok)
+            },
+        )
     }
 
     /// Receives a message of any length into a new vector.
     pub fn recv_vec<T: Pod>(&mut self, from: Match) -> Result<(Vec<T>, Status)> {
-        self.engine()?.receive_vec(&from)
+        self.with(|engine| engine?.receive_vec(&from))
     }
 
     /// Starts a send that owns its buffer. Any error is the request's result.
     #[inline]
     pub fn isend<B: OwnedBuffer>(&mut self, buffer: B, to: To) -> Request<B> {
-        Request::send(self.engine(), buffer, &to)
+        self.with(move |engine| Request::send(engine, buffer, &to))
     }
 
     /// Starts a receive that owns its buffer. Any error is the request's result.
@@ -142,12 +190,12 @@ impl Endpoint {
     /// ```
     #[inline]
     pub fn irecv<B: OwnedBuffer + BufferMut>(&mut self, buffer: B, from: Match) -> Request<B> {
-        Request::receive(self.engine(), buffer, &from)
+        self.with(move |engine| Request::receive(engine, buffer, &from))
     }
 
     /// Waits for a request to end.
     pub fn wait<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Result<Status> {
-        self.engine()?.finish_request(request)
+        self.with(|engine| engine?.finish_request(request))
     }
 
     /// Waits for a request for this long at most. After `None` it goes on.
@@ -156,7 +204,9 @@ impl Endpoint {
         request: &mut Request<B>,
         timeout: Duration,
     ) -> Option<Result<Status>> {
-        self.engine().map_or_else(|it| Some(Err(it)), |it| it.wait_request(request, Some(timeout)))
+        self.with(|engine| {
+            engine.map_or_else(|it| Some(Err(it)), |it| it.wait_request(request, Some(timeout)))
+        })
     }
 
     /// Waits until one of the requests has ended, and returns its index. `None` if the time is up
@@ -166,12 +216,12 @@ impl Endpoint {
         requests: &mut [Request<B>],
         timeout: Option<Duration>,
     ) -> Result<Option<usize>> {
-        self.engine()?.wait_any(requests, timeout)
+        self.with(|engine| engine?.wait_any(requests, timeout))
     }
 
     /// Makes progress without waiting, and gives a request's result if it has ended.
     pub fn test<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Option<Result<Status>> {
-        self.engine().map_or_else(|it| Some(Err(it)), |it| it.test_request(request))
+        self.with(|engine| engine.map_or_else(|it| Some(Err(it)), |it| it.test_request(request)))
     }
 
     /// Withdraws what is unclaimed of a request, without the peer's help. It then ends as
@@ -180,7 +230,7 @@ impl Endpoint {
     /// A cancelled receive leaves its message for the next one. A send that is cancelled after a
     /// receive has matched it fails that receive.
     pub fn cancel<B: OwnedBuffer>(&mut self, request: &Request<B>) -> Result<()> {
-        self.engine()?.cancel_request(request)
+        self.with(|engine| engine?.cancel_request(request))
     }
 
     /// Runs operations on borrowed buffers side by side. If `work` succeeds they are all waited
@@ -211,49 +261,51 @@ impl Endpoint {
 
     /// Waits for a message, and claims it without receiving it.
     pub fn probe(&mut self, from: Match) -> Result<Message> {
-        self.engine()?.look_for("probe of", &from, Engine::claim)
+        self.with(|engine| engine?.look_for("probe of", &from, Engine::claim))
     }
 
     /// Claims a message if one has come.
     pub fn try_probe(&mut self, from: Match) -> Result<Option<Message>> {
-        self.engine()?.try_look_for(&from, Engine::claim)
+        self.with(|engine| engine?.try_look_for(&from, Engine::claim))
     }
 
     /// Waits for a message, and leaves it for any receive.
     pub fn peek(&mut self, from: Match) -> Result<Status> {
-        self.engine()?.look_for("probe of", &from, Engine::peek)
+        self.with(|engine| engine?.look_for("probe of", &from, Engine::peek))
     }
 
     /// Says whether a message has come, and leaves it for any receive.
     pub fn try_peek(&mut self, from: Match) -> Result<Option<Status>> {
-        self.engine()?.try_look_for(&from, Engine::peek)
+        self.with(|engine| engine?.try_look_for(&from, Engine::peek))
     }
 
     /// Waits until every rank of the job has called this. It fails once a rank has been lost.
     pub fn barrier(&mut self) -> Result<()> {
-        self.engine()?.meet(None)
+        self.with(|engine| engine?.meet(None))
     }
 
     /// The same, for this long at most. After a timeout, the next call goes on with this barrier.
     pub fn barrier_for(&mut self, timeout: Duration) -> Result<()> {
-        self.engine()?.meet(Some(timeout))
+        self.with(|engine| engine?.meet(Some(timeout)))
     }
 
     /// Moves pending operations on, without waiting.
     pub fn progress(&mut self) -> Result<()> {
-        self.engine().map(Engine::settle)
+        self.with(|engine| engine.map(Engine::settle))
     }
 
     /// A descriptor for event loops. See [`arm`](Self::arm).
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.engine.get()?.core.port.descriptor().map_err(Error::of_system)
+        let own = self.engine.get().map(|engine| &engine.core.port);
+        let port = own.or_else(|_| self.owner.get().map(|owner| &owner.port))?;
+        port.descriptor().map_err(Error::of_system)
     }
 
     /// Has the [`descriptor`](Self::descriptor) become readable when a call could make progress.
     /// Call it last before waiting on that. Returns the longest that the caller may wait, if there
     /// is a limit: zero if there is work already, and short while a GPU copy is under way.
     pub fn arm(&mut self) -> Result<Option<Duration>> {
-        let engine = self.engine()?;
+        let Some(engine) = self.engine.usable() else { return self.owner.get()?.shared.arm() };
         if engine.progress() {
             return Ok(Some(Duration::ZERO));
         }
@@ -270,35 +322,35 @@ impl Endpoint {
     /// # Ok::<(), nearwire::Error>(())
     /// ```
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.engine.get().and_then(|_| HostBuffer::new(len))
+        self.with_core(|_| Ok(())).and_then(|()| HostBuffer::new(len))
     }
 
     /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The
     /// application must have initialised its driver.
     pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.engine.get()?.core.alloc_device(gpu, len)
+        self.with_core(|core| core.alloc_device(gpu, len))
     }
 
     /// Makes what `cudaMallocAsync` allocates on this GPU from now on exportable, so that it goes
     /// by `gpu-ipc`. It replaces the device's current pool, for the whole process.
     pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.engine.get()?.core.make_pool_exportable(gpu)
+        self.with_core(|core| core.make_pool_exportable(gpu))
     }
 
     /// Has peers close, at once, what they keep open of the GPU allocation at `ptr` and of those
     /// that have been freed. Without this they do so shortly after each free.
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.engine.get().map(|engine| engine.core.release_device(ptr as u64))
+        self.with_core(|core| Ok(core.release_device(ptr as u64)))
     }
 
     /// Says which GPU drivers this process has, or what is missing.
     pub fn describe_gpus(&self) -> Result<String> {
-        self.engine.get().map(|engine| engine.core.describe_gpus())
+        self.with_core(|core| Ok(core.describe_gpus()))
     }
 
     /// What it has carried, and what was refused.
     pub fn counters(&self) -> Result<Counters> {
-        self.engine.get().map(|engine| engine.core.counters.clone())
+        self.with_core(|core| Ok(core.counters.clone()))
     }
 
     /// Turns it into one that many threads can use at once. Its requests stay good.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use nearwire_shm::{Mapped, Record};
 
+use super::awaited::Awaited;
 use super::barrier::Barrier;
 use super::chain::Chain;
 use super::completions::{Completion, Completions};
@@ -35,6 +36,7 @@ pub(super) struct Engine {
     pub blocked: Vec<usize>,
     pub barrier: Barrier,
     pub completions: Completions,
+    pub awaited: Awaited,
     /// Orders receives and arrivals.
     pub clock: u64,
     /// The longest eager message, plus one, and the same for one that goes in the lane.
@@ -61,6 +63,7 @@ impl Engine {
             blocked: Vec::new(),
             barrier: Barrier::default(),
             completions: Completions::default(),
+            awaited: Awaited::default(),
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
             clock: core.unique_base(),
             eager_below,
@@ -181,15 +184,13 @@ impl Engine {
                         result.map(|verdict| Status { verdict, ..status }),
                     );
                 }
+                State::Kept => self.discard(context as usize),
                 _ => self.received(context as usize, result),
             },
             CoreEvent::Connected(_) => {}
             CoreEvent::Lost(peer, why) => {
                 self.unexpected.lose(&self.core, peer, &why);
-                let waits = |op: &Op| {
-                    let unmatched = !matches!(op.state, State::Offered(..) | State::Receiving(_));
-                    unmatched && op.filter.source() == Some(peer)
-                };
+                let waits = |op: &Op| !op.is_in_transfer() && op.filter.source() == Some(peer);
                 let ops = self.ops.iter().filter(|(_, op)| waits(op));
                 for index in ops.map(|(index, _)| index).collect::<Vec<_>>() {
                     self.withdraw(index, why.clone());
@@ -218,7 +219,10 @@ impl Engine {
 
     #[inline(always)]
     pub fn complete(&mut self, index: usize, result: Result<Status>) {
-        let Op { is_send, filter, .. } = self.ops[index];
+        let Op { is_send, filter, awaited, .. } = self.ops[index];
+        if awaited {
+            self.end_watch(index);
+        }
         let result = self.outcome(is_send, &filter, result);
         let op = &mut self.ops[index];
         match op.fate {
@@ -226,7 +230,7 @@ impl Engine {
             Fate::Submitted(context) => {
                 self.completions.ready.push_back(Completion { context, result })
             }
-            Fate::Parked(_) => {}
+            Fate::Parked(_) => return self.discard(index),
         }
         self.ops.remove(index);
     }

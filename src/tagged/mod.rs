@@ -3,6 +3,8 @@
 //! A short host message is sent *eagerly*, in one record. Any other is *announced*: its buffer is
 //! offered, and the receive that matches it gets it.
 
+mod awaited;
+mod background;
 mod barrier;
 mod calls;
 mod chain;
@@ -11,6 +13,7 @@ mod deliver;
 mod endpoint;
 mod engine;
 mod envelope;
+mod futures;
 mod op;
 mod queue;
 mod quick;
@@ -19,6 +22,8 @@ mod request;
 mod scope;
 mod send;
 mod shared;
+mod turns;
+mod undo;
 mod unexpected;
 mod withdraw;
 

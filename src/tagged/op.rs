@@ -7,14 +7,20 @@ use super::chain::{Bucket, Entries};
 use super::deliver::Receiving;
 use super::envelope::{Filter, Status};
 use super::send::Outgoing;
+use super::undo::Maker;
 use crate::link::{Core, Region};
 use crate::{RawBuffer, Result};
 
 /// A caller's buffer, without the room that a GPU buffer's description takes.
 #[derive(Debug)]
 pub(super) enum Held {
-    Host { address: u64, len: usize },
+    Host {
+        address: u64,
+        len: usize,
+    },
     Other(Box<Result<Region>>),
+    /// There is none until the message is known. Without a maker it is only to be claimed.
+    Deferred(Option<Maker>),
 }
 
 impl Held {
@@ -35,6 +41,7 @@ impl Held {
         match self {
             Self::Host { address, len } => Ok(Region::host(*address, *len as u64)),
             Self::Other(region) => (**region).clone(),
+            Self::Deferred(_) => Ok(Region::host(0, 0)),
         }
     }
 
@@ -47,6 +54,7 @@ impl Held {
                 let region = (**region).as_ref().ok().filter(|region| region.is_plain())?;
                 Some((region.buffer.address(), region.buffer.len() as usize))
             }
+            Self::Deferred(_) => None,
         }
     }
 }
@@ -61,6 +69,10 @@ pub(super) enum State {
     Offered(usize, Status),
     Posted(Held),
     Receiving(Box<Receiving>),
+    /// A dropped future's buffer, with a message in it that is offered to the next receive.
+    Kept,
+    /// A future's barrier or connect.
+    Errand,
     /// Between two of the others, within one call.
     Moving,
     Done(Result<Status>),
@@ -76,7 +88,7 @@ pub(super) enum Fate {
     /// Into the queue of completions, with this context.
     Submitted(u64),
     /// Nowhere: its request was dropped, and has left its buffer.
-    Parked(#[allow(dead_code, reason = "it is only kept")] Box<dyn Parked>),
+    Parked(Box<dyn Parked>),
 }
 
 /// A send or a receive that could not end at once.
@@ -88,8 +100,10 @@ pub(super) struct Op {
     pub is_send: bool,
     /// Whether a request owns its buffer, so that closing need not wait for it.
     pub owned: bool,
+    /// Whether its end is to be passed to `end_watch`.
+    pub awaited: bool,
     pub deadline: Option<Duration>,
-    /// For a posted receive, its place among the others.
+    /// For a posted receive, its place among the others; later, its message's arrival number.
     pub order: u64,
     /// And the bytes of its message that previews have brought.
     pub previewed: u32,
@@ -110,11 +124,17 @@ impl Op {
             filter,
             is_send,
             owned,
+            awaited: false,
             deadline,
             order: 0,
             previewed: 0,
             fate: Fate::Collected,
         }
+    }
+
+    /// Whether a copy may be touching its buffer.
+    pub fn is_in_transfer(&self) -> bool {
+        matches!(self.state, State::Offered(..) | State::Receiving(_) | State::Kept)
     }
 
     pub fn is_submitted(&self) -> bool {

@@ -67,25 +67,40 @@ impl Engine {
 
     #[inline(never)]
     pub fn begin_receive(&mut self, raw: RawBuffer, wanted: Match, owned: bool) -> Started {
+        let held = Held::new(&mut self.core, &raw);
+        let index = self.place_receive(held, &wanted, owned);
+        self.collect(index).map_or(Started::Pending(index), Started::Done)
+    }
+
+    /// Gives a receive the oldest message that it takes, or else posts it. Returns its index, even
+    /// if it has ended.
+    #[inline(always)]
+    pub fn place_receive(&mut self, held: Held, wanted: &Match, owned: bool) -> usize {
         self.adopt_orphans();
-        let (filter, held) = (wanted.filter, Held::new(&mut self.core, &raw));
-        let deadline = self.core.deadline(wanted.timeout);
+        let (filter, deadline) = (wanted.filter, self.core.deadline(wanted.timeout));
         let op = |state| Op::new(state, filter, false, owned, deadline);
-        if !self.unexpected.is_empty() || wanted.claim.is_some() {
-            match self.take_waiting(&wanted) {
-                Ok(Some(message)) => {
-                    let index = self.ops.insert(|| op(State::Moving));
-                    self.deliver(index, &held, message);
-                    return self.collect(index).map_or(Started::Pending(index), Started::Done);
+        let may_wait = !self.unexpected.is_empty() || wanted.claim.is_some();
+        let error = match if may_wait { self.take_waiting(wanted) } else { Ok(None) } {
+            Ok(Some(message)) => {
+                let index = self.ops.insert(|| op(State::Moving));
+                match held {
+                    Held::Deferred(maker) => {
+                        if let Some(message) = self.deliver_deferred(index, maker, message) {
+                            self.unexpected.restore(&self.core, message);
+                        }
+                    }
+                    _ => self.deliver(index, &held, message),
                 }
-                Ok(None) => {}
-                Err(error) => return Started::Done(self.outcome(false, &filter, Err(error))),
+                return index;
             }
-        }
-        if let Some(Err(error)) = filter.source().map(|peer| self.core.reach(peer)) {
-            return Started::Done(self.outcome(false, &filter, Err(error)));
-        }
-        Started::Pending(self.post(|| op(State::Posted(held))))
+            Ok(None) => match filter.source().map(|peer| self.core.reach(peer)) {
+                Some(Err(error)) => error,
+                _ => return self.post(|| op(State::Posted(held))),
+            },
+            Err(error) => error,
+        };
+        let result = self.outcome(false, &filter, Err(error));
+        self.ops.insert(|| op(State::Done(result)))
     }
 
     #[inline(never)]
@@ -175,14 +190,15 @@ impl Engine {
     }
 
     fn arrive(&mut self, status: Status, space: u32, body: Body) {
-        let message = Arrived { status, space, arrival: self.tick(), body, claimed: false };
+        let (arrival, holder) = (self.tick(), status.peer);
+        let message = Arrived { status, space, arrival, body, holder, claimed: false };
         if let Some(message) = self.offer_to_posted(message) {
             self.unexpected.keep(&self.core, message);
         }
     }
 
     /// Gives a message to the oldest receive that takes it, or else returns it.
-    pub fn offer_to_posted(&mut self, message: Arrived) -> Option<Arrived> {
+    pub fn offer_to_posted(&mut self, mut message: Arrived) -> Option<Arrived> {
         let status = message.status;
         while let Some(index) = self.find_posted(status.peer, message.space, status.tag) {
             if !message.accept(&self.core) {
@@ -193,6 +209,10 @@ impl Engine {
             else {
                 continue;
             };
+            if let Held::Deferred(maker) = held {
+                message = self.deliver_deferred(index, maker, message)?;
+                continue;
+            }
             match (held.region(), &message.body) {
                 // Here, and not by giving it back, which would recurse for each bad buffer.
                 (Err(why), Body::Eager(_)) => self.complete(index, Err(why.with_status(status))),

@@ -6,9 +6,12 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 
 use nearwire_shm::linux::fork;
+use rustc_hash::FxHashMap;
 
+use super::awaited::Due;
 use super::engine::Engine;
 use super::op::{Parked, Started};
 use crate::buffer::{source, target};
@@ -22,6 +25,8 @@ pub(super) struct Orphans {
     any: AtomicBool,
     /// `None` once the endpoint has closed and touches no buffer.
     dropped: Mutex<Option<Dropped>>,
+    /// The futures that wait for that, by index.
+    wakers: Mutex<FxHashMap<usize, Waker>>,
     epoch: u32,
 }
 
@@ -30,6 +35,7 @@ impl Default for Orphans {
         Self {
             any: AtomicBool::new(false),
             dropped: Mutex::new(Some(Vec::new())),
+            wakers: Mutex::default(),
             epoch: fork::epoch(),
         }
     }
@@ -55,6 +61,23 @@ impl Orphans {
     pub fn close(&self) {
         let buffers = self.lock().take();
         drop(buffers);
+        let wakers = std::mem::take(&mut *self.wakers());
+        Due { wakers: wakers.into_values().collect(), spent: Vec::new() }.run();
+    }
+
+    fn wakers(&self) -> MutexGuard<'_, FxHashMap<usize, Waker>> {
+        self.wakers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether the endpoint has closed. If not, `waker` is woken when it has.
+    pub fn poll_closed(&self, index: usize, waker: Waker) -> bool {
+        // Registered before looking, so that `close` cannot fall between the two.
+        let earlier = self.wakers().insert(index, waker);
+        drop(earlier);
+        let closed = self.is_closed();
+        let unneeded = closed.then(|| self.wakers().remove(&index));
+        drop(unneeded);
+        closed
     }
 
     /// In a forked child the buffers are copies that nobody touches.
@@ -62,7 +85,7 @@ impl Orphans {
         self.epoch != fork::epoch() || self.lock().is_none()
     }
 
-    fn leave(&self, index: usize, buffer: Box<dyn Parked>) {
+    pub fn leave(&self, index: usize, buffer: Box<dyn Parked>) {
         if self.epoch == fork::epoch()
             && let Some(dropped) = &mut *self.lock()
         {
@@ -122,7 +145,7 @@ impl<B: OwnedBuffer> Request<B> {
     }
 
     #[inline]
-    fn start(
+    pub(super) fn start(
         engine: Result<&mut Engine>,
         buffer: B,
         raw: impl FnOnce(&mut B) -> RawBuffer,
@@ -144,15 +167,27 @@ impl<B: OwnedBuffer> Request<B> {
     /// Where it stands with `engine`.
     #[inline]
     pub(super) fn with(&self, engine: &Engine) -> Result<Started> {
+        self.at(&engine.orphans)
+    }
+
+    /// Where it stands with the endpoint that has these orphans.
+    #[inline]
+    pub(super) fn at(&self, orphans: &Arc<Orphans>) -> Result<Started> {
         match &self.progress {
             Progress::Done(result) => Ok(Started::Done(result.clone())),
-            Progress::Pending(index, home) if Arc::ptr_eq(home, &engine.orphans) => {
+            Progress::Pending(index, home) if Arc::ptr_eq(home, orphans) => {
                 Ok(Started::Pending(*index))
             }
             Progress::Pending(..) => {
                 Err(Error::invalid("this request belongs to another endpoint"))
             }
         }
+    }
+
+    /// Takes a pending one apart, for a caller that gives its index and buffer to the engine.
+    pub(super) fn into_parts(mut self) -> Option<(usize, Box<dyn Parked>)> {
+        let Progress::Pending(index, _) = self.progress else { return None };
+        Some((index, Box::new(self.buffer.take()?)))
     }
 
     /// Notes the result that has been collected for it.

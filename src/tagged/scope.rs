@@ -40,7 +40,7 @@ pub struct Ticket<'scope>(usize, Fixed<'scope>);
 
 impl<'scope, 'env> Scope<'scope, 'env> {
     pub(super) fn new(endpoint: &'scope mut Endpoint) -> Self {
-        let ops = endpoint.engine().map(|engine| std::mem::take(&mut engine.tickets));
+        let ops = endpoint.own_engine().map(|engine| std::mem::take(&mut engine.tickets));
         Self {
             endpoint,
             ops: ops.unwrap_or_default(),
@@ -58,7 +58,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 
     #[inline(never)]
     fn start(&mut self, start: impl FnOnce(&mut Engine) -> Started) -> Ticket<'scope> {
-        let started = self.endpoint.engine().map_or_else(|it| Started::Done(Err(it)), start);
+        let started = self.endpoint.with(|it| it.map_or_else(|it| Started::Done(Err(it)), start));
         let entry = match started {
             Started::Pending(index) => Entry::Pending(index),
             Started::Done(result) => self.enter(result),
@@ -81,7 +81,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     #[inline(always)]
     pub fn isend<B: Buffer + ?Sized>(&mut self, buffer: &'env B, to: To) -> Ticket<'scope> {
         let raw = source(buffer);
-        if let Ok(engine) = self.endpoint.engine()
+        if let Some(engine) = self.endpoint.own_engine()
             && let Some(status) = engine.send_now(&raw, &to)
         {
             return self.issue(Entry::Succeeded(status));
@@ -97,7 +97,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         from: Match,
     ) -> Ticket<'scope> {
         let raw = target(buffer);
-        if let Ok(engine) = self.endpoint.engine()
+        if let Some(engine) = self.endpoint.own_engine()
             && let Some(index) = engine.post_now(&raw, &from, false)
         {
             return self.issue(Entry::Pending(index));
@@ -133,14 +133,15 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     fn finish(&mut self, at: usize, index: usize) {
         let finish =
             |it: &mut Engine| it.collect(index).unwrap_or_else(|| it.finish_pending(index));
-        let result = self.endpoint.engine().and_then(finish);
+        let result = self.endpoint.with(|engine| engine.and_then(finish));
         self.ops[at] = self.enter(result);
     }
 
     /// Makes progress, and gives an operation's result if it has ended.
     pub fn test(&mut self, ticket: Ticket<'scope>) -> Option<Result<Status>> {
-        if let (Entry::Pending(index), Ok(engine)) = (self.ops[ticket.0], self.endpoint.engine()) {
-            let result = engine.test(index)?;
+        if let Entry::Pending(index) = self.ops[ticket.0] {
+            let test = |engine: Result<&mut Engine>| Ok(engine?.test(index));
+            let result = self.endpoint.with(test).transpose()?.flatten();
             self.ops[ticket.0] = self.enter(result);
         }
         Some(self.wait(ticket))
@@ -149,7 +150,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Cancels an operation as [`Endpoint::cancel`] does, waits for it, and gives its result.
     pub fn cancel(&mut self, ticket: Ticket<'scope>) -> Result<Status> {
         if let Entry::Pending(index) = self.ops[ticket.0] {
-            self.endpoint.engine()?.abort(index, cancelled());
+            self.endpoint.with(|engine| engine.map(|it| it.abort(index, cancelled())))?;
         }
         self.wait(ticket)
     }
@@ -172,7 +173,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Returns how many operations from `at` are then known to have ended.
     #[inline]
     fn collect_successes(&mut self, at: usize) -> usize {
-        let mut engine = self.endpoint.engine().ok();
+        let mut engine = self.endpoint.own_engine();
         let ended = |entry: &mut Entry| {
             let Entry::Pending(index) = *entry else { return true };
             let status = engine.as_mut().and_then(|engine| engine.collect_success(index));
@@ -198,18 +199,20 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 /// Only an error or a panic leaves anything pending here.
 impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
-        let Ok(engine) = self.endpoint.engine() else { return };
-        let pending = || {
-            let unsettled = self.ops[self.settled..].iter();
-            unsettled.filter_map(|entry| {
-                if let Entry::Pending(index) = entry { Some(*index) } else { None }
-            })
-        };
-        // The newest first, so that a message that one gives back does not go to the next.
-        pending().rev().for_each(|index| engine.abort(index, cancelled()));
-        pending().for_each(|index| drop(engine.finish_pending(index)));
-        self.ops.clear();
-        engine.tickets = std::mem::take(&mut self.ops);
+        self.endpoint.with(|engine| {
+            let Ok(engine) = engine else { return };
+            let pending = || {
+                let unsettled = self.ops[self.settled..].iter();
+                unsettled.filter_map(|entry| {
+                    if let Entry::Pending(index) = entry { Some(*index) } else { None }
+                })
+            };
+            // The newest first, so that a message that one gives back does not go to the next.
+            pending().rev().for_each(|index| engine.abort(index, cancelled()));
+            pending().for_each(|index| drop(engine.finish_pending(index)));
+            self.ops.clear();
+            engine.tickets = std::mem::take(&mut self.ops);
+        });
     }
 }
 

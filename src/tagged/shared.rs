@@ -1,184 +1,46 @@
-//! An endpoint for many threads.
-//!
-//! Of the threads that wait, one *leads*: it makes progress and sleeps on the doorbell. The others
-//! sleep on a condition variable until something has moved. Nobody sleeps with the lock.
+//! An endpoint for many threads and tasks.
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use nearwire_shm::Port;
-
-use super::calls::{Calls, GaveUp};
+use super::calls::Calls;
 use super::engine::Engine;
-use super::envelope::Filter;
+use super::turns::{Owner, Shared};
 use crate::buffer::{source, target};
 use crate::guard::Guarded;
-use crate::link::{Pause, Waiter};
 use crate::{
     Address, Buffer, BufferMut, Counters, DeviceBuffer, Endpoint, HostBuffer, Match, Message,
     OwnedBuffer, Pod, Request, Result, Status, To,
 };
 
-struct Turns {
-    engine: Option<Box<Engine>>,
-    has_leader: bool,
-    leader_sleeps: bool,
-    followers: usize,
-}
-
-struct Shared {
-    turns: Mutex<Turns>,
-    moved: Condvar,
-    /// Threads that want the lock. Only a hint, so it is Relaxed.
-    contenders: AtomicUsize,
-    port: Arc<dyn Port>,
-}
-
-impl Turns {
-    fn engine(&mut self) -> &mut Engine {
-        self.engine.as_mut().expect("the engine is there until the endpoint is dropped")
-    }
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Turns> {
-        self.contenders.fetch_add(1, Relaxed);
-        let turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        self.contenders.fetch_sub(1, Relaxed);
-        turns
-    }
-
-    fn rouse_followers(&self, turns: &Turns) {
-        if turns.followers != 0 {
-            self.moved.notify_all();
-        }
-    }
-
-    /// Whoever has used the engine may have disarmed the doorbell, or ended the leader's wait.
-    fn rouse_leader(&self, turns: &Turns) {
-        if turns.leader_sleeps {
-            self.port.interrupt();
-        }
-    }
-
-    fn follow<'a>(
-        &self,
-        mut turns: MutexGuard<'a, Turns>,
-        deadline: Option<Duration>,
-    ) -> MutexGuard<'a, Turns> {
-        self.rouse_leader(&turns);
-        turns.followers += 1;
-        let left = deadline.map_or(Duration::MAX, |at| at.saturating_sub(self.port.now()));
-        let (mut turns, _) =
-            self.moved.wait_timeout(turns, left).unwrap_or_else(PoisonError::into_inner);
-        turns.followers -= 1;
-        turns
-    }
-
-    fn lead<'a>(
-        &'a self,
-        mut turns: MutexGuard<'a, Turns>,
-        waiter: &mut Waiter,
-    ) -> MutexGuard<'a, Turns> {
-        let moved = turns.engine().progress();
-        let pause = if moved { Pause::Moved } else { turns.engine().core.pause(waiter) };
-        if moved {
-            waiter.stir();
-        }
-        if pause == Pause::Moved {
-            self.rouse_followers(&turns);
-        }
-        if !matches!(pause, Pause::Yield | Pause::Sleep(_)) && self.contenders.load(Relaxed) == 0 {
-            return turns;
-        }
-        turns.leader_sleeps = matches!(pause, Pause::Sleep(_));
-        drop(turns);
-        match pause {
-            Pause::Sleep(limit) => self.port.sleep(limit),
-            _ => self.port.yield_now(),
-        }
-        let mut turns = self.lock();
-        turns.leader_sleeps = false;
-        turns.engine().core.note_presence();
-        turns
-    }
-}
-
-impl Calls for &Shared {
-    fn with<T>(&mut self, action: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut turns = self.lock();
-        let answer = action(turns.engine());
-        self.rouse_leader(&turns);
-        self.rouse_followers(&turns);
-        answer
-    }
-
-    /// No wait here is a dead end, since another thread may yet do the other half.
-    fn until<T>(
-        &mut self,
-        deadline: Option<Duration>,
-        _: impl Fn(&Engine) -> Option<Filter>,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Result<T, GaveUp> {
-        let (mut turns, mut waiter, mut leading) = (self.lock(), Waiter::until(deadline), false);
-        let answer = loop {
-            if let Some(answer) = ready(turns.engine()) {
-                break Ok(answer);
-            }
-            if turns.engine().core.is_past(deadline) {
-                break turns.engine().catch_up(&mut ready).ok_or(GaveUp::TimedOut);
-            }
-            leading |= !std::mem::replace(&mut turns.has_leader, true);
-            turns =
-                if leading { self.lead(turns, &mut waiter) } else { self.follow(turns, deadline) };
-        };
-        turns.has_leader &= !leading;
-        self.rouse_leader(&turns);
-        self.rouse_followers(&turns);
-        answer
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        let turns = self.turns.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if let Some(engine) = turns.engine.take() {
-            engine.close();
-        }
-    }
-}
-
-/// An [`Endpoint`] that many threads can use at once. Each method does what the one of the same
-/// name does there.
+/// An [`Endpoint`] that many threads and async tasks can use at once. Each method does what the one
+/// of the same name does there.
+///
+/// # Futures
+///
+/// The methods whose names end in `_async` start their operation at once, and return a future that
+/// borrows nothing and runs on any executor. While one is pending, a thread of the library's own
+/// moves it on, and sleeps when there is nothing to do. Dropping the endpoint ends those that are
+/// pending with [`ErrorKind::Withdrawn`](crate::ErrorKind::Withdrawn).
 pub struct SharedEndpoint {
-    shared: Guarded<Result<Shared>>,
+    owner: Guarded<Owner>,
     address: Address,
     rank: usize,
     size: usize,
 }
 
 impl SharedEndpoint {
-    pub(super) fn new(endpoint: Endpoint) -> Self {
+    pub(super) fn new(mut endpoint: Endpoint) -> Self {
         let (address, rank, size) = (endpoint.address(), endpoint.rank(), endpoint.size());
-        let shared = endpoint.into_engine().map(|engine| Shared {
-            port: Arc::clone(&engine.core.port),
-            turns: Mutex::new(Turns {
-                engine: Some(engine),
-                has_leader: false,
-                leader_sleeps: false,
-                followers: 0,
-            }),
-            moved: Condvar::new(),
-            contenders: AtomicUsize::new(0),
-        });
-        Self { shared: Guarded::new(shared), address, rank, size }
+        Self { owner: endpoint.take_owner(), address, rank, size }
+    }
+
+    pub(super) fn owner(&self) -> Result<&Owner> {
+        self.owner.get()
     }
 
     fn calls(&self) -> Result<&Shared> {
-        self.shared.get()?.as_ref().map_err(Clone::clone)
+        self.owner().map(|owner| &*owner.shared)
     }
 
     /// See [`Endpoint::rank`].
@@ -199,7 +61,7 @@ impl SharedEndpoint {
     /// See [`Endpoint::connect`].
     pub fn connect(&self, address: &Address) -> Result<usize> {
         let mut calls = self.calls()?;
-        let started = calls.port.now();
+        let started = self.owner()?.port.now();
         loop {
             if let Some(peer) = calls.with(|engine| engine.core.try_connect(address, started))? {
                 return Ok(peer);
@@ -336,6 +198,11 @@ impl SharedEndpoint {
     /// See [`Endpoint::release_device`].
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
         self.calls().map(|mut calls| calls.with(|engine| engine.core.release_device(ptr as u64)))
+    }
+
+    /// See [`Endpoint::describe_gpus`].
+    pub fn describe_gpus(&self) -> Result<String> {
+        Ok(self.calls()?.with(|engine| engine.core.describe_gpus()))
     }
 
     /// See [`Endpoint::counters`].

@@ -29,6 +29,8 @@ pub(super) struct Arrived {
     pub space: u32,
     pub arrival: u64,
     pub body: Body,
+    /// The peer whose offer it is: its source, or this endpoint once a dropped future has it.
+    pub holder: usize,
     /// Whether a probe has claimed it.
     pub claimed: bool,
 }
@@ -40,13 +42,13 @@ impl Arrived {
 
     /// Whether its sender has cancelled it.
     pub fn is_withdrawn(&self, core: &Core) -> bool {
-        matches!(&self.body, Body::Offer(key) if !core.is_offered(lane_of(self.status.peer), key))
+        matches!(&self.body, Body::Offer(key) if !core.is_offered(lane_of(self.holder), key))
     }
 
     /// Keeps its sender from cancelling it unnoticed. False if that has happened already.
     pub fn accept(&self, core: &Core) -> bool {
         match &self.body {
-            Body::Offer(key) if !self.claimed => core.accept(lane_of(self.status.peer), key),
+            Body::Offer(key) if !self.claimed => core.accept(lane_of(self.holder), key),
             _ => true,
         }
     }
@@ -221,7 +223,7 @@ impl Unexpected {
     pub fn lose(&mut self, core: &Core, peer: usize, why: &Error) {
         self.purge(core, peer);
         let spoil = |message: &mut Arrived| {
-            if message.status.peer == peer && matches!(message.body, Body::Offer(_)) {
+            if message.holder == peer && matches!(message.body, Body::Offer(_)) {
                 message.body = Body::Spoilt(why.clone());
             }
         };

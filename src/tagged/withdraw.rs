@@ -2,7 +2,7 @@
 
 use super::engine::Engine;
 use super::envelope::Filter;
-use super::op::{Fate, Op, State};
+use super::op::{Fate, State};
 use crate::{Error, ErrorKind};
 use std::time::Duration;
 
@@ -39,7 +39,8 @@ impl Engine {
                     self.abandon(index, why);
                 }
             }
-            State::Moving | State::Done(_) | State::Vacant(_) => {}
+            State::Errand => self.conclude(index, Err(why)),
+            State::Kept | State::Moving | State::Done(_) | State::Vacant(_) => {}
         }
     }
 
@@ -85,7 +86,7 @@ impl Engine {
             let op = &mut self.ops[index];
             op.fate = Fate::Parked(buffer);
             match &op.state {
-                State::Done(_) => drop(self.ops.remove(index)),
+                State::Done(_) => self.discard(index),
                 State::Posted(..) => self.withdraw(index, cancelled()),
                 State::Receiving(receiving) => matched.push((receiving.arrival(), index)),
                 _ => {}
@@ -99,9 +100,8 @@ impl Engine {
     /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.
     pub fn close(mut self: Box<Self>) {
         const GRACE: Duration = Duration::from_millis(100);
-        self.core.begin_closing(&Error::new(ErrorKind::Withdrawn, "the endpoint was closed"));
-        let busy = |op: &Op| matches!(op.state, State::Offered(..) | State::Receiving(_));
-        let all_owned = self.ops.iter().all(|(_, op)| op.owned || !busy(op));
+        self.core.begin_closing(&closed());
+        let all_owned = self.ops.iter().all(|(_, op)| op.owned || !op.is_in_transfer());
         let grace = (all_owned && self.core.has_threads()).then_some(GRACE);
         self.core.drain(self.core.deadline(grace));
         self.core.print_stats();
@@ -121,6 +121,10 @@ impl Engine {
 
 pub(super) fn timed_out() -> Error {
     Error::new(ErrorKind::TimedOut, "its timeout ran out")
+}
+
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::Withdrawn, "the endpoint was closed")
 }
 
 pub(super) fn cancelled() -> Error {

@@ -30,6 +30,7 @@ mod rig;
 mod routes;
 mod rules;
 
+mod background;
 mod bad_input;
 mod contexts;
 mod crowds;

@@ -1,7 +1,8 @@
 //! Checks, and ways to keep ranks in step, that several topics use.
 
 use std::fmt::Debug;
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 use std::{fs, panic, thread};
 
 use nearwire::link::{Event, Link};
@@ -10,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{PidfdFlags, Signal, pidfd_open};
 
-pub use crate::support::{Cast, Rank, assert_pattern, pattern, ranks};
+pub use crate::support::{Cast, Rank, assert_pattern, block_on, pattern, ranks};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -123,6 +124,35 @@ pub fn open_descriptors() -> usize {
 pub fn shared_mappings() -> Vec<String> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     maps.lines().filter(|line| line.contains("memfd:nearwire")).map(str::to_owned).collect()
+}
+
+/// The folders in `/proc` of this process's threads that work in the background.
+pub fn background_threads() -> Vec<PathBuf> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
+    let is_ours = |name: String| name.trim() == "nearwire-work";
+    tasks.filter(|task| fs::read_to_string(task.join("comm")).is_ok_and(is_ours)).collect()
+}
+
+/// Checks that the background thread sleeps through half a second, but for its looks at its peers.
+#[track_caller]
+pub fn assert_background_sleeps() {
+    until(|| background_threads().len() == 1);
+    let task = background_threads().remove(0);
+    let spent = || {
+        let (status, stat) = (task.join("status"), task.join("stat"));
+        let (status, stat) =
+            (fs::read_to_string(status).unwrap(), fs::read_to_string(stat).unwrap());
+        let switches = status.lines().filter_map(|line| line.split_once("ctxt_switches:"));
+        let ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        let number = |text: &str| text.trim().parse::<u64>().unwrap();
+        (switches.map(|(_, it)| number(it)).sum::<u64>(), ticks.map(number).sum::<u64>())
+    };
+    thread::sleep(BRIEF);
+    let (before, started) = (spent(), Instant::now());
+    thread::sleep(Duration::from_millis(500));
+    let (after, hundredths) = (spent(), started.elapsed().as_millis() as u64 / 10);
+    let (switches, ticks) = (after.0 - before.0, after.1 - before.1);
+    assert!(switches <= 2 * hundredths && ticks <= 5, "{switches} switches, {ticks} ticks of CPU");
 }
 
 pub fn until(mut done: impl FnMut() -> bool) {

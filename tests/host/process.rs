@@ -71,7 +71,7 @@ fn a_program_that_a_rank_starts_gets_none_of_its_descriptors() {
     });
 }
 
-fn signal_mask(status: &str, field: &str) -> u64 {
+pub fn signal_mask(status: &str, field: &str) -> u64 {
     let mask = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     u64::from_str_radix(mask.trim(), 16).unwrap()
 }

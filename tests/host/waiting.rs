@@ -5,13 +5,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::common::*;
 
-fn is_readable(endpoint: &Endpoint, limit: std::time::Duration) -> bool {
+pub fn is_readable(endpoint: &Endpoint, limit: std::time::Duration) -> bool {
     let (fd, limit) = (endpoint.descriptor().unwrap(), Timespec::try_from(limit).unwrap());
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit)).unwrap() == 1
 }
 
 /// Waits as an event loop would, so that a lost wake-up is not hidden by a sleeper's own rounds.
-fn wait_in_loop(endpoint: &mut Endpoint, request: &mut Request<Vec<u8>>) -> Result<Status> {
+pub fn wait_in_loop(endpoint: &mut Endpoint, request: &mut Request<Vec<u8>>) -> Result<Status> {
     loop {
         if let Some(result) = endpoint.test(request) {
             return result;

@@ -8,7 +8,11 @@ use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -39,6 +43,24 @@ pub fn assert_pattern(bytes: &[u8], seed: u64) {
     if bytes != wanted {
         let at = bytes.iter().zip(&wanted).position(|(a, b)| a != b);
         panic!("byte {at:?} of {} is wrong (seed {seed})", bytes.len());
+    }
+}
+
+/// Runs a future, and polls it again only when it has been woken.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Bell(Sender<()>);
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let ((bell, rung), mut future) = (channel(), pin!(future));
+    let waker = Waker::from(Arc::new(Bell(bell)));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => rung.recv().unwrap(),
+        }
     }
 }
 
