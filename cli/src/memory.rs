@@ -1,4 +1,4 @@
-//! The buffers of `demo` and `bench`, in host memory or from any GPU allocator.
+//! The buffers of `demo`, `bench` and `doctor`, in host memory or from any GPU allocator.
 #![allow(unsafe_code, reason = "hands the library raw GPU pointers")]
 
 use std::fmt;

@@ -61,6 +61,7 @@ fn json_has_the_samples_and_the_rung() {
     let size = &json["sizes"][0];
     assert_eq!((status, &size["bytes"], &size["rung"]), (0, &8.into(), &"gpu-ipc".into()));
     assert_eq!(size["median"], size["samples"][2]);
+    assert_eq!(json["simulated"], true);
 }
 
 #[test]

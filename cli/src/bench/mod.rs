@@ -36,7 +36,7 @@ pub struct Bench {
     simulate: bool,
     #[arg(long, hide = true)]
     as_rank: bool,
-    /// host, heap, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
+    /// The kind of buffer: host, heap, device, pool, managed, vmm, pinned, exportable-pool or private-vmm
     #[arg(value_parser = Kind::parse)]
     kind: Kind,
     /// The pattern of traffic
@@ -119,11 +119,11 @@ impl Bench {
         match (prints, self.json) {
             (true, true) => {
                 let (kind, mode, ranks) = (self.kind.to_string(), self.mode.name(), self.ranks);
-                writeln!(
-                    out,
-                    "{}",
-                    serde_json::json!({ "kind": kind, "mode": mode, "ranks": ranks, "unit": unit, "sizes": rows })
-                )?;
+                let json = serde_json::json!({
+                    "kind": kind, "mode": mode, "ranks": ranks, "unit": unit, "sizes": rows,
+                    "simulated": self.simulate && self.kind.is_gpu(),
+                });
+                writeln!(out, "{json}")?;
             }
             (true, false) => writeln!(out)?,
             (false, _) => {}

@@ -21,7 +21,7 @@ use super::rank::Starter;
 use super::{Job, signals};
 
 /// The hidden subcommand by which the launcher starts the supervisor.
-pub const SUPERVISE: &str = "supervise";
+pub const SUPERVISE: &str = "internal-supervise";
 
 /// Time for the other ranks to notice a failure and print their own errors.
 const GRACE: Duration = Duration::from_secs(1);

@@ -22,7 +22,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use command_line::CommandLine;
+pub use plugins::file as plugin_file;
 use recognise::Family;
+pub use recognise::{Installation, launchers_in_path};
 use settings::Settings;
 
 /// The plug-in through which an MPI reaches nearwire.
@@ -32,6 +34,16 @@ pub enum Route {
     Btl,
     /// The libfabric provider; one machine only
     Ofi,
+}
+
+impl Route {
+    /// As `--via` takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Btl => "btl",
+            Self::Ofi => "ofi",
+        }
+    }
 }
 
 #[derive(Debug, Args)]
@@ -45,7 +57,7 @@ pub struct Mpi {
     /// Print the settings as shell commands, and run nothing
     #[arg(long)]
     print: bool,
-    /// The launcher and its arguments
+    /// The launcher and its arguments, as in `nearwire mpi -- mpirun -n 4 ./program`
     #[arg(value_name = "CMD", required_unless_present = "print", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
@@ -62,12 +74,7 @@ impl Mpi {
         line.check_that_settings_pass()?;
         let mpi = recognise::of_command(&line, self.mpi)?;
 
-        let mut settings = Settings::new(line.clone());
-        settings.require("NEARWIRE_REQUIRED", "1")?;
-        match mpi.family {
-            Family::OpenMpi => open_mpi::configure(&mpi, self.via, &mut settings)?,
-            Family::Mpich | Family::Intel => mpich::configure(&mpi, self.via, &mut settings)?,
-        }
+        let (_, mut settings) = configure(&mpi, self.via, &line)?;
         if self.print {
             ensure!(
                 settings.line == line,
@@ -83,6 +90,29 @@ impl Mpi {
         }
         if self.print { print(&settings) } else { Ok(execute(&settings)) }
     }
+}
+
+fn configure(
+    mpi: &Installation,
+    via: Option<Route>,
+    line: &CommandLine,
+) -> Result<(Route, Settings)> {
+    let mut settings = Settings::new(line.clone());
+    settings.require("NEARWIRE_REQUIRED", "1")?;
+    let route = match mpi.family {
+        Family::OpenMpi => open_mpi::configure(mpi, via, &mut settings)?,
+        Family::Mpich | Family::Intel => {
+            mpich::configure(mpi, via, &mut settings).map(|()| Route::Ofi)?
+        }
+    };
+    Ok((route, settings))
+}
+
+/// The route that a job of this launcher would take, and what its user would be warned of.
+pub fn rehearse(launcher: OsString) -> Result<(Route, Vec<String>)> {
+    let line = CommandLine::new(vec![launcher]);
+    let (route, settings) = configure(&recognise::of_command(&line, None)?, None, &line)?;
+    Ok((route, settings.warnings))
 }
 
 fn print(settings: &Settings) -> Result<ExitCode> {

@@ -34,7 +34,7 @@ impl Gpu {
     }
 }
 
-pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings) -> Result<()> {
+pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings) -> Result<Route> {
     let ompi_info = mpi.tool("ompi_info").context(
         "cannot find Open MPI's ompi_info, which tells what it can load; install it beside mpirun, \
          and put that in PATH",
@@ -63,7 +63,8 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
     match route {
         Route::Btl => select_btl(&info, settings),
         Route::Ofi => select_provider(&info, settings),
-    }
+    }?;
+    Ok(route)
 }
 
 /// Has `mpirun` pass nearwire's and libfabric's variables to other machines, as it does its own.

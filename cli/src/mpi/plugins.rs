@@ -45,6 +45,11 @@ pub fn folder(route: Route) -> Result<String> {
     bail!("found no folder for a link to {}: {}", plugin.file.display(), refusals.join("; "))
 }
 
+/// Where this route's plug-in is installed.
+pub fn file(route: Route) -> Result<PathBuf> {
+    Plugin::find(route).map(|plugin| plugin.file)
+}
+
 enum Place {
     /// For every user of this installation.
     Beside,

@@ -37,6 +37,8 @@ impl fmt::Display for Family {
 #[derive(Clone, Debug)]
 pub struct Installation {
     pub family: Family,
+    /// As its launcher gives it.
+    pub version: Option<String>,
     pub launcher: Option<PathBuf>,
     pub library: Option<PathBuf>,
 }
@@ -55,8 +57,11 @@ impl Installation {
             return Ok(None);
         };
         let launcher = fs::canonicalize(launcher)?;
+        let mut words = version.split_whitespace();
+        let number = words.find(|it| it.starts_with(|c: char| c.is_ascii_digit()));
         Ok(Some(Self {
             family,
+            version: number.map(str::to_owned),
             library: library_beside(&launcher, family),
             launcher: Some(launcher),
         }))
@@ -65,18 +70,13 @@ impl Installation {
     /// The MPI that a program is linked with.
     pub fn of_program(program: &Path) -> Option<Self> {
         programs::libraries(program, "libmpi").into_iter().find_map(|library| {
-            Some(Self { family: family_of(&library)?, launcher: None, library: Some(library) })
+            Some(Self {
+                family: family_of(&library)?,
+                version: None,
+                launcher: None,
+                library: Some(library),
+            })
         })
-    }
-
-    /// The MPI of each launcher in `PATH`, in that order. One may come several times.
-    pub fn in_path() -> impl Iterator<Item = Self> {
-        let folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-        // Debian keeps several MPIs in one folder.
-        let names = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.hydra"];
-        (folders.into_iter().flat_map(move |folder| names.map(|name| folder.join(name))))
-            .filter(|path| programs::is_executable(path))
-            .filter_map(|path| Self::of_launcher(&path).ok()?)
     }
 
     /// One of this MPI's commands.
@@ -126,6 +126,7 @@ pub fn of_command(line: &CommandLine, named: Option<Family>) -> Result<Installat
         (Some(shown), _) => Ok(shown),
         (None, Some(family)) => Ok(in_path(Some(family)).unwrap_or(Installation {
             family,
+            version: None,
             launcher: None,
             library: None,
         })),
@@ -139,8 +140,18 @@ pub fn of_command(line: &CommandLine, named: Option<Family>) -> Result<Installat
     }
 }
 
+/// The launchers in `PATH`, in that order. One MPI may have several.
+pub fn launchers_in_path() -> impl Iterator<Item = PathBuf> {
+    let folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    // Debian keeps several MPIs in one folder.
+    let names = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.hydra"];
+    (folders.into_iter().flat_map(move |folder| names.map(|name| folder.join(name))))
+        .filter(|path| programs::is_executable(path))
+}
+
 fn in_path(family: Option<Family>) -> Option<Installation> {
-    Installation::in_path().find(|mpi| family.is_none_or(|family| mpi.family == family))
+    let mut mpis = launchers_in_path().filter_map(|it| Installation::of_launcher(&it).ok()?);
+    mpis.find(|mpi| family.is_none_or(|family| mpi.family == family))
 }
 
 fn family_of(library: &Path) -> Option<Family> {

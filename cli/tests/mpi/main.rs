@@ -1,5 +1,6 @@
 //! `nearwire mpi` against stand-ins. `scripts/test-mpi` runs it on real MPIs.
 
+mod doctor;
 mod links;
 mod recognising;
 mod rig;

@@ -80,7 +80,7 @@ impl Rig {
     }
 
     /// Another process writes it, or a child that a test forks meanwhile would keep it busy.
-    fn script(&self, name: &str, body: &str) {
+    pub fn script(&self, name: &str, body: &str) {
         let write = r#"printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""#;
         let path = self.path("mpi/bin").join(name);
         assert!(

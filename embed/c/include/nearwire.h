@@ -78,9 +78,6 @@
 // As the peer of a receive or a probe: any.
 #define NW_ANY_PEER -1
 
-// As nw_options.ignore: any tag.
-#define NW_ANY_TAG 18446744073709551615ull
-
 // As a timeout: none. So is any negative one.
 #define NW_FOREVER -1
 
@@ -164,7 +161,7 @@ typedef struct nw_config {
     uint32_t flags;
     // The name of a job to join, in UTF-8, or null.
     const char *job;
-    // Its number in `job`. With no job, the rank that NEARWIRE_STATS prints.
+    // Its number in `job`. With no job, the rank that NEARWIRE_STATS and NEARWIRE_TRACE print.
     uint32_t rank;
     // The number of ranks in `job`.
     uint32_t ranks;
@@ -195,7 +192,7 @@ typedef struct nw_options {
     uint32_t space;
     // Bits that ride along with a send, to the receiver's status.
     uint32_t data;
-    // The bits of the tag that a receive or a probe does not compare.
+    // The bits of the tag that a receive or a probe does not compare. UINT64_MAX takes any tag.
     uint64_t ignore;
     // If above zero, a send, a receive or a probe gives up after this time.
     int64_t timeout_ns;

@@ -21,7 +21,7 @@ pub struct nw_config {
     pub flags: u32,
     /// The name of a job to join, in UTF-8, or null.
     pub job: *const c_char,
-    /// Its number in `job`. With no job, the rank that NEARWIRE_STATS prints.
+    /// Its number in `job`. With no job, the rank that NEARWIRE_STATS and NEARWIRE_TRACE print.
     pub rank: u32,
     /// The number of ranks in `job`.
     pub ranks: u32,

@@ -11,9 +11,6 @@ use crate::opaque::{Seal, check_range, sized};
 
 /// As the peer of a receive or a probe: any.
 pub const NW_ANY_PEER: i64 = -1;
-/// As nw_options.ignore: any tag.
-#[allow(dead_code, reason = "only C uses it")]
-pub const NW_ANY_TAG: u64 = 0xffff_ffff_ffff_ffff;
 /// As a timeout: none. So is any negative one.
 pub const NW_FOREVER: i64 = -1;
 
@@ -49,7 +46,7 @@ pub struct nw_options {
     pub space: u32,
     /// Bits that ride along with a send, to the receiver's status.
     pub data: u32,
-    /// The bits of the tag that a receive or a probe does not compare.
+    /// The bits of the tag that a receive or a probe does not compare. UINT64_MAX takes any tag.
     pub ignore: u64,
     /// If above zero, a send, a receive or a probe gives up after this time.
     pub timeout_ns: i64,

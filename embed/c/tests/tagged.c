@@ -83,7 +83,7 @@ static void spaces_masks_and_short_buffers(int rank) {
     } else {
         OK(nw_recv(endpoint, theirs, 1, NW_ANY_PEER, 0x100, OPTIONS(.ignore = 0xff), &status));
         CHECK(theirs[0] == 'c' && status.tag == 0x106 && status.peer == 0);
-        OK(nw_recv(endpoint, theirs, 1, 0, 0, OPTIONS(.ignore = NW_ANY_TAG), NULL));
+        OK(nw_recv(endpoint, theirs, 1, 0, 0, OPTIONS(.ignore = UINT64_MAX), NULL));
         EQUAL(theirs[0], 'b');
         OK(nw_recv(endpoint, theirs, 1, 0, 0x105, OPTIONS(.space = 7), NULL));
         EQUAL(theirs[0], 'a');
