@@ -1,6 +1,8 @@
 //! The export table: each allocation is exported once, and watched until it is freed.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,6 +23,7 @@ pub(crate) struct Exports {
     /// Held while the driver exports, so that no allocation is exported twice.
     pools: Mutex<Pools>,
     sweepers: Mutex<usize>,
+    withdrawals: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -262,7 +265,16 @@ impl Gpus {
         // Collected first, because dropping one calls the driver.
         let removed: Vec<_> =
             lock(&self.exports.table).extract_if(|id, it| chosen(*id, it)).collect();
+        // Relaxed: a send that must see it comes after this call in some other way.
+        self.exports.withdrawals.fetch_add(removed.len() as u64, Relaxed);
         removed.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// How many exports have been dropped. While this stays the same, every handle is still watched.
+    #[inline]
+    pub fn withdrawals(&self) -> u64 {
+        // Relaxed: see `remove_exports`.
+        self.exports.withdrawals.load(Relaxed)
     }
 
     /// Drops the exports of the allocation that holds, or held, an address, and returns their ids.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::driver::{Opaque, Span};
 use crate::error::Result;
-use crate::{Error, GpuId};
+use crate::{Buffer, Error, GpuId};
 
 /// VMM pieces are multiples of this, so their lengths travel in these units.
 const PAGE: u64 = 4096;
@@ -63,6 +63,30 @@ impl Handle {
     /// The GPU that holds the memory.
     pub fn gpu(&self) -> GpuId {
         self.gpu
+    }
+
+    /// Whether a buffer of the exporter lies in what this handle opens, all in one piece.
+    #[inline]
+    pub fn covers(&self, buffer: &Buffer) -> bool {
+        (self.allocation, self.extent) == (buffer.allocation, buffer.extent)
+            && self.extent.holds(buffer.address, buffer.len)
+    }
+
+    /// The handle to all that this one opens, unless it is that already.
+    #[inline]
+    pub fn widened(&self) -> Option<Handle> {
+        (self.len != self.extent.len).then(|| Handle {
+            offset: 0,
+            len: self.extent.len,
+            ..self.clone()
+        })
+    }
+
+    /// Where a range of the exporter's addresses starts in this handle's, if it lies within that.
+    #[inline]
+    pub fn locate(&self, address: u64, len: u64) -> Option<u64> {
+        let range = Span { start: self.extent.start + self.offset, len: self.len };
+        range.holds(address, len).then(|| address - range.start)
     }
 
     /// Writes the handle, and returns the number of bytes: 121 for a legacy handle.

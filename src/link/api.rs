@@ -340,7 +340,7 @@ impl Link {
             )));
         }
         let region = core.admit(&buffer)?;
-        Ok(Operation(core.transfer(lane, (key.clone(), offset), region, put, context)))
+        Ok(Operation(core.transfer(lane, (key, offset), region, put, context)))
     }
 
     /// Withdraws the unclaimed part of a put or a get. Its event comes as usual.

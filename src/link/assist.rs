@@ -52,7 +52,7 @@ impl Core {
             (Rung::SharedHeap, _) => {
                 Far::heap(key.fixed.segment, address).unwrap_or(Far::Unreached)
             }
-            (Rung::GpuIpc, Some(handle)) => Far::Handle(handle.clone(), *offset),
+            (Rung::GpuIpc, Some(handle)) => Far::Handle(handle.clone(), key.within + offset),
             _ if key.end().class == Class::Host => Far::Local(Buffer::host(address, len)),
             _ => match self.device.gpus.classify_device(address, len) {
                 Ok(far) => Far::Local(far),

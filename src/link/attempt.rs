@@ -12,7 +12,6 @@ use super::device::Region;
 use super::exposure::withdrawn;
 use super::feed::Via;
 use super::key::{Key, Segment, class_of};
-use super::pace::Pace;
 use super::peer::Scope;
 use super::transfer::{Ending, Goal, Phase, Quest, Role, Stepped, Transfer, TransferId};
 use super::wire::{Pipe, TO_OWNER, kind};
@@ -24,7 +23,7 @@ impl Core {
     pub fn transfer(
         &mut self,
         lane: usize,
-        (key, offset): (Key, u64),
+        (key, offset): (&Key, u64),
         region: Region,
         put: bool,
         context: u64,
@@ -36,7 +35,10 @@ impl Core {
         if peer.transfers > 1 && matches!(step, 1 | u32::MAX) {
             Entry::prefetch(&peer.table, entry.wrapping_add(step.wrapping_mul(2)));
         }
-        self.launch(lane, Goal::Remote(key, offset), region, put, context)
+        if !put && let Some(id) = self.try_pull(lane, (key, offset), &region, context) {
+            return id;
+        }
+        self.launch(lane, Goal::Remote(key.clone(), offset), region, put, context)
     }
 
     /// Starts copying host bytes into a region. They must stay at `source` until the event.
@@ -52,19 +54,8 @@ impl Core {
         put: bool,
         context: u64,
     ) -> TransferId {
-        let (serial, fence) = (self.next_serial(), region.fence);
-        let (excluded, verdict) = (Routes::default(), Verdict::of(Rung::Staged));
-        let quest = Quest {
-            goal,
-            serial,
-            context,
-            fence,
-            excluded,
-            verdict,
-            reported: false,
-            last_chance: None,
-            pace: Pace::Untimed,
-        };
+        let serial = self.next_serial();
+        let quest = Quest { fence: region.fence, ..Quest::new(goal, serial, context) };
         if put {
             self.peer_mut(lane).unlanded.insert(serial);
         }
@@ -170,7 +161,8 @@ impl Core {
         reached.map_err(Error::of_driver)
     }
 
-    fn facts(
+    #[inline]
+    pub(super) fn facts(
         &self,
         lane: usize,
         buffer: &Buffer,

@@ -14,6 +14,7 @@ use slab::Slab;
 
 use super::carrier::{Carrier, Carriers};
 use super::core::Core;
+use super::pull::Pull;
 use crate::buffer::Stated;
 use crate::settings::Settings;
 use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
@@ -44,9 +45,12 @@ impl Region {
 
 /// What a copy in flight is for.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a pull is there to need no allocation")]
 pub(super) enum Purpose {
     /// A claimed chunk of a direct transfer.
     Direct,
+    /// The whole of a get that has no transfer yet.
+    Pull(Pull),
     /// Filling this chunk of a feed.
     Fill(u64),
     /// Emptying a buffer of ours into the caller's, or the caller's own bytes.
@@ -66,7 +70,9 @@ pub(super) struct Job {
 pub(super) struct Device {
     /// First, so that copies drain before anything that they touch is dropped.
     copier: Copier,
-    jobs: Slab<Job>,
+    pub jobs: Slab<Job>,
+    /// How many of those are pulls.
+    pub pulls: usize,
     pub carriers: Carriers,
     /// The fences that are pending, and those that failed.
     fences: FxHashMap<u64, Result<()>>,
@@ -87,6 +93,7 @@ impl Device {
         Self {
             copier: Copier::new(Arc::clone(&gpus)),
             jobs: Slab::new(),
+            pulls: 0,
             carriers: Carriers::default(),
             fences: FxHashMap::default(),
             waiting: Vec::new(),
@@ -209,6 +216,12 @@ impl Core {
         import
     }
 
+    /// The same, if it is open already.
+    #[inline]
+    pub(super) fn cached_import(&self, lane: usize, handle: &Handle, at: Place) -> Option<Import> {
+        self.device.gpus.cached_import(self.peer(lane).connection.process, handle, at)
+    }
+
     /// Closes what we have open of a process's memory, since it can no longer tell us of frees.
     pub(super) fn forget_imports(&self, process: u128) {
         self.device.gpus.forget_all(process);
@@ -221,6 +234,7 @@ impl Core {
     ///
     /// # Safety
     /// Both sides must be `len` bytes long, and stay valid until the transfer is told of the end.
+    #[inline]
     pub(super) unsafe fn copy(
         &mut self,
         lane: usize,
@@ -245,7 +259,10 @@ impl Core {
                 let Job { transfer, purpose, import } = self.device.jobs.remove(token as usize);
                 // With the cache off this closes the handle, which must come before the peer hears.
                 drop(import);
-                self.copied(transfer, purpose, result);
+                match purpose {
+                    Purpose::Pull(pull) => self.pulled(transfer, pull, result),
+                    _ => self.copied(transfer, purpose, result),
+                }
                 continue;
             }
             self.ready_exposures(token, &result);

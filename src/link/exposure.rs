@@ -1,5 +1,7 @@
 //! Exposed buffers, from the owner's side.
 
+use std::sync::Arc;
+
 use nearwire_fallback::{Class, Rung, Verdict};
 use nearwire_ipc::{Buffer, Handle};
 use nearwire_shm::claim::{Entry, Readiness};
@@ -39,7 +41,8 @@ impl Exposed {
 }
 
 impl Core {
-    /// Exposes a region, and returns the exposure's index. Its end is an event with `context`.
+    /// Exposes a region, and returns the exposure's index. Its end is an event with `context`. With
+    /// an audience, the key must be announced to that peer next.
     pub fn expose(
         &mut self,
         region: Region,
@@ -55,15 +58,13 @@ impl Core {
         }
         let generation = self.next_serial();
         let entry = Entry::new(&self.table, index as u32, generation).ok_or_else(too_many)?;
-        let (handle, refused) = self.export_for(&buffer, audience);
+        let (handle, about_handle) = self.export_for(&buffer, audience);
         entry.open(if fence.is_some() { Readiness::Waiting } else { Readiness::Ready });
         self.device.waiting.extend(fence.map(|_| index));
         let (fence, users, outcome) = (Ok(fence), 0, None);
-        let flags = [
-            (writable, Key::WRITABLE),
-            (refused, Key::REFUSED),
-            (!matches!(fence, Ok(None)), Key::WAITING),
-        ];
+        let flags = about_handle
+            | (u16::from(writable) * Key::WRITABLE)
+            | (u16::from(!matches!(fence, Ok(None))) * Key::WAITING);
         self.exposures.insert(Exposed {
             buffer,
             entry,
@@ -88,9 +89,9 @@ impl Core {
             exposure: index as u32,
             class: Key::class_code(class_of(buffer.kind())),
             segment: Segment::of(&buffer),
-            flags: flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum(),
+            flags,
         };
-        Ok((index, Key { fixed, handle: handle.map(std::sync::Arc::new) }))
+        Ok((index, Key { fixed, handle, within: 0 }))
     }
 
     #[cold]
@@ -107,15 +108,22 @@ impl Core {
         Ok(())
     }
 
-    /// A handle, if a peer could use one, and whether the driver refused to give it.
-    fn export_for(&mut self, buffer: &Buffer, audience: Option<usize>) -> (Option<Handle>, bool) {
+    /// A handle, if a peer could use one and needs it, or else the key's flag that says why not.
+    fn export_for(
+        &mut self,
+        buffer: &Buffer,
+        audience: Option<usize>,
+    ) -> (Option<Arc<Handle>>, u16) {
         let wanted = class_of(buffer.kind()) == Class::Device
             && !audience.is_some_and(|lane| self.peer(lane).same_process)
             // Exporting with the rung off would defeat a user who switched it off to avoid that.
             && self.settings.rungs.has(Rung::GpuIpc);
-        let handle = wanted.then(|| self.export(buffer)).flatten();
+        if wanted && audience.is_some_and(|lane| self.has_announced(lane, buffer)) {
+            return (None, Key::AS_BEFORE);
+        }
+        let handle = wanted.then(|| self.export_key(buffer, audience)).flatten();
         let refused = handle.is_none() && buffer.is_exportable();
-        (handle, refused)
+        (handle, u16::from(refused) * Key::REFUSED)
     }
 
     /// Part of an exposure, for a transfer that a peer has begun. The inner error is the peer's.

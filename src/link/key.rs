@@ -46,6 +46,8 @@ pub(super) struct Fixed {
 pub struct Key {
     pub(super) fixed: Fixed,
     pub(super) handle: Option<Arc<Handle>>,
+    /// Where the buffer starts in the handle's range. It is zero in a key that is sent.
+    pub(super) within: u64,
 }
 
 pub(super) fn class_of(kind: Kind) -> Class {
@@ -62,13 +64,15 @@ impl Key {
     /// fewer than 200; only a range over many VMM pieces needs more.
     pub const MAX_BYTES: usize = 1024;
 
-    pub(crate) const HOST_BYTES: usize = size_of::<Fixed>();
+    pub(super) const HOST_BYTES: usize = size_of::<Fixed>();
 
     pub(super) const WRITABLE: u16 = 1;
     /// The owner's earlier work on the buffer had not finished when it was exposed.
     pub(super) const WAITING: u16 = 2;
     /// The driver would not export it, although its kind allows that.
     pub(super) const REFUSED: u16 = 4;
+    /// In an announcement: the last handle serves again.
+    pub(super) const AS_BEFORE: u16 = 8;
 
     /// The length of the exposed buffer.
     pub fn len(&self) -> u64 {
@@ -98,7 +102,7 @@ impl Key {
                 [] => None,
                 _ => Some(Arc::new(Handle::decode(rest).ok().filter(fits)?)),
             };
-            Some(Self { fixed, handle })
+            Some(Self { fixed, handle, within: 0 })
         };
         parse().ok_or_else(|| Error::invalid("these bytes are not the key of an exposed buffer"))
     }
@@ -111,6 +115,15 @@ impl Key {
         bytes[..FIXED].copy_from_slice(bytes_of(&self.fixed));
         let len = bytes.last_chunk_mut().map_or(0, |rest| handle.encode(rest));
         use_them(&bytes[..FIXED + len])
+    }
+
+    /// Completes a key that came without its handle. `None` if that does not hold the buffer.
+    #[inline]
+    pub(super) fn take_handle(&mut self, handle: &Arc<Handle>) -> Option<()> {
+        let within = handle.locate(self.fixed.address, self.fixed.len);
+        self.within = within.filter(|_| self.end().class == Class::Device)?;
+        self.handle = Some(Arc::clone(handle));
+        Some(())
     }
 
     pub(super) fn class_code(class: Class) -> u8 {

@@ -18,6 +18,7 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 
+mod announce;
 mod api;
 mod assist;
 mod attempt;
@@ -38,6 +39,7 @@ mod offer;
 mod outbox;
 mod pace;
 mod peer;
+mod pull;
 mod record;
 mod transfer;
 mod turns;

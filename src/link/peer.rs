@@ -1,15 +1,17 @@
 //! A connected peer: what the two sides allow, and what has been refused between them.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use nearwire_fallback::contest::Contests;
 use nearwire_fallback::{Limits, Route, Routes, Rungs};
-use nearwire_ipc::Pin;
+use nearwire_ipc::{Handle, Pin};
 use nearwire_shm::claim::Entry;
 use nearwire_shm::linux::heap::FarSegment;
 use nearwire_shm::{Connection, Mapped};
 use rustc_hash::FxHashSet;
 
+use super::announce::Announced;
 use super::carrier::Carrier;
 use super::core::{Core, table_of};
 use super::key::Key;
@@ -82,6 +84,9 @@ pub(super) struct Peer {
     /// Our device copies that touch its memory or serve its transfers.
     pub copies: usize,
     pub offers: usize,
+    /// The last handle in our announcements to it, and in its announcements to us.
+    pub announced: Option<Announced>,
+    pub last_handle: Option<Arc<Handle>>,
     /// The entry of its table that our last transfer used.
     pub last_entry: u32,
     /// The feeds to it that are under way, and the transfers that wait to be among them.
@@ -132,6 +137,8 @@ impl Peer {
             transfers: 0,
             copies: 0,
             offers: 0,
+            announced: None,
+            last_handle: None,
             last_entry: 0,
             feeds: 0,
             waiting_feeds: VecDeque::new(),

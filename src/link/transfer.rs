@@ -43,6 +43,23 @@ pub(super) struct Quest {
     pub pace: Pace,
 }
 
+impl Quest {
+    #[inline(always)]
+    pub fn new(goal: Goal, serial: u64, context: u64) -> Self {
+        Self {
+            goal,
+            serial,
+            context,
+            fence: None,
+            excluded: Routes::default(),
+            verdict: Verdict::of(Rung::Staged),
+            reported: false,
+            last_chance: None,
+            pace: Pace::Untimed,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) enum Goal {
     /// A put or a get, at this offset of a peer's exposure.
@@ -376,6 +393,7 @@ impl Core {
 
     /// Fails the chosen transfers, each as soon as its claimed work has ended.
     pub(super) fn stop_transfers(&mut self, chosen: impl Fn(&Transfer) -> bool, why: &Error) {
+        self.unfold_pulls();
         let all = self.transfers.iter().filter(|(_, it)| it.as_deref().is_some_and(&chosen));
         for index in all.map(|(index, _)| index).collect::<Vec<_>>() {
             self.stop_at(index, why.clone());
@@ -385,6 +403,7 @@ impl Core {
     /// Lets a transfer end by itself if all that is left of it is claimed work, which must be
     /// waited for anyway. Returns whether that is so.
     pub fn let_finish(&mut self, id: TransferId, why: &Error) -> bool {
+        self.unfold_pulls();
         let Some(Some(transfer)) = self.transfers.get_mut(id.index) else { return false };
         let copying = matches!(transfer.phase, Phase::Direct(_) | Phase::Drain(_));
         let too_late = copying && transfer.ending.is_none() && transfer.left() == 0;
@@ -399,6 +418,7 @@ impl Core {
 
     /// Does what `stop_transfers` does to one transfer, unless it has ended.
     pub fn stop_transfer(&mut self, id: TransferId, why: Error) {
+        self.unfold_pulls();
         let role = self.transfers.get(id.index).and_then(Option::as_ref).map(|it| &it.role);
         if matches!(role, Some(Role::Initiator(quest)) if quest.serial == id.serial) {
             self.stop_at(id.index, why);

@@ -56,6 +56,13 @@ impl Core {
         }
     }
 
+    /// Whether the turn is ours already.
+    #[inline]
+    pub(super) fn holds_turn(&self, lane: usize) -> bool {
+        let (words, mark) = self.turn_word(lane);
+        words.load(TURN, Relaxed) == mark
+    }
+
     /// Whether we have the turn for a transfer that we are beginning. A receiver's own copies take
     /// fewer records than a sender's, so it takes the turn once a stream of them would repay that.
     pub(super) fn keeps_turn(&mut self, lane: usize, outbound: bool) -> bool {

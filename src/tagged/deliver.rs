@@ -13,10 +13,12 @@ use nearwire_fallback::Verdict;
 
 impl Engine {
     /// Starts moving an accepted message into its receive's buffer.
-    pub fn deliver(&mut self, index: usize, held: &Held, message: Arrived) {
+    pub fn deliver(&mut self, index: usize, held: Held, message: Arrived) {
         let (status, lane) = (message.status, lane_of(message.holder));
         self.ops[index].order = message.arrival;
-        let region = match (held.region(), &message.body) {
+        let region = held.region();
+        self.let_go(held);
+        let region = match (region, &message.body) {
             (_, Body::Spoilt(why)) => {
                 return self.complete(index, Err(why.clone().with_status(status)));
             }
@@ -39,13 +41,13 @@ impl Engine {
             // The bytes are on the heap, and stay there in `Receiving` until the upload ends.
             Body::Eager(bytes) => self.core.upload(bytes.as_ptr(), part, index as u64),
             Body::Offer(key) => match self.core.reach(message.holder) {
-                Ok(_) => self.core.transfer(lane, (key.clone(), 0), part, false, index as u64),
+                Ok(_) => self.core.transfer(lane, (key, 0), part, false, index as u64),
                 Err(lost) => return self.complete(index, Err(lost.with_status(status))),
             },
             Body::Spoilt(_) => return,
         };
         let receiving = Receiving { transfer, message, room, abandoned: None };
-        self.ops[index].state = State::Receiving(Box::new(receiving));
+        self.ops[index].state = State::Receiving(self.spare_receivings.boxed(receiving));
     }
 
     /// Gives back the message of a receive that is withdrawn, at once, so that no later one can
@@ -62,12 +64,15 @@ impl Engine {
 
     /// The transfer of a receive has ended.
     pub fn received(&mut self, index: usize, result: Result<Verdict>) {
-        let State::Receiving(receiving) =
+        let State::Receiving(mut receiving) =
             std::mem::replace(&mut self.ops[index].state, State::Moving)
         else {
             return;
         };
-        let Receiving { message, room, abandoned, .. } = *receiving;
+        let body = std::mem::replace(&mut receiving.message.body, Body::Eager(Vec::new()));
+        let (message, room) = (Arrived { body, ..receiving.message }, receiving.room);
+        let abandoned = receiving.abandoned.take();
+        self.spare_receivings.keep(receiving);
         if let Some(why) = abandoned {
             return self.complete(index, Err(why.with_status(message.status)));
         }

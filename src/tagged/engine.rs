@@ -9,13 +9,14 @@ use super::awaited::Awaited;
 use super::barrier::Barrier;
 use super::chain::Chain;
 use super::completions::{Completion, Completions};
+use super::deliver::Receiving;
 use super::envelope::{Filter, Status};
-use super::op::{Fate, Op, Ops, State};
+use super::op::{Fate, Op, Ops, Spares, State};
 use super::request::Orphans;
 use super::scope::Entry;
 use super::unexpected::Unexpected;
 use crate::link::wire::{Checked, Corrupt, kind};
-use crate::link::{Core, CoreEvent, MAX_INLINE, Turn};
+use crate::link::{Core, CoreEvent, MAX_INLINE, Region, Turn};
 use crate::{Error, Result, Rung};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
@@ -45,6 +46,8 @@ pub(super) struct Engine {
     pub orphans: Arc<Orphans>,
     /// The allocation that scopes use.
     pub tickets: Vec<Entry>,
+    pub spare_regions: Spares<Result<Region>>,
+    pub spare_receivings: Spares<Receiving>,
 }
 
 impl Engine {
@@ -70,6 +73,8 @@ impl Engine {
             inline_below: if is_quick { eager_below.min(MAX_INLINE + 1) } else { 0 },
             orphans: Arc::default(),
             tickets: Vec::new(),
+            spare_regions: Spares::new(),
+            spare_receivings: Spares::new(),
             core,
         }
     }

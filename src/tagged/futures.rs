@@ -205,7 +205,7 @@ impl SharedEndpoint {
         from: Match,
     ) -> impl Future<Output = (Result<Status>, B)> + Send + Unpin + use<B> {
         let begin = |engine: &mut Engine, raw: &RawBuffer| {
-            let held = Held::new(&mut engine.core, raw);
+            let held = engine.hold(raw);
             let index = engine.place_receive(held, &from, raw.contained);
             (Started::Pending(index), Undo::Receive(from, Some(*raw)))
         };

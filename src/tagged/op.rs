@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::chain::{Bucket, Entries};
 use super::deliver::Receiving;
+use super::engine::Engine;
 use super::envelope::{Filter, Status};
 use super::send::Outgoing;
 use super::undo::Maker;
-use crate::link::{Core, Region};
+use crate::link::Region;
 use crate::{RawBuffer, Result};
 
 /// A caller's buffer, without the room that a GPU buffer's description takes.
@@ -23,20 +24,56 @@ pub(super) enum Held {
     Deferred(Option<Maker>),
 }
 
-impl Held {
+/// Boxes that are kept to be used again. A window of messages frees more of them at a time than
+/// the allocator keeps at hand.
+#[derive(Debug)]
+pub(super) struct Spares<T>(#[allow(clippy::vec_box, reason = "they are the point")] Vec<Box<T>>);
+
+impl<T> Spares<T> {
+    const MOST: usize = 256;
+
+    pub fn new() -> Self {
+        Self(Vec::new())
+    }
+
     #[inline(always)]
-    pub fn new(core: &mut Core, raw: &RawBuffer) -> Self {
-        if raw.is_plain() {
-            return Self::Host { address: raw.address, len: raw.len };
+    pub fn boxed(&mut self, value: T) -> Box<T> {
+        let Some(mut spare) = self.0.pop() else { return Box::new(value) };
+        *spare = value;
+        spare
+    }
+
+    #[inline(always)]
+    pub fn keep(&mut self, spare: Box<T>) {
+        if self.0.len() < Self::MOST {
+            self.0.push(spare);
         }
-        match core.admit(raw) {
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub fn hold(&mut self, raw: &RawBuffer) -> Held {
+        if raw.is_plain() {
+            return Held::Host { address: raw.address, len: raw.len };
+        }
+        match self.core.admit(raw) {
             Ok(region) if region.buffer.place().is_none() => {
-                Self::Host { address: raw.address, len: raw.len }
+                Held::Host { address: raw.address, len: raw.len }
             }
-            other => Self::Other(Box::new(other)),
+            other => Held::Other(self.spare_regions.boxed(other)),
         }
     }
 
+    #[inline(always)]
+    pub fn let_go(&mut self, held: Held) {
+        if let Held::Other(region) = held {
+            self.spare_regions.keep(region);
+        }
+    }
+}
+
+impl Held {
     pub fn region(&self) -> Result<Region> {
         match self {
             Self::Host { address, len } => Ok(Region::host(*address, *len as u64)),

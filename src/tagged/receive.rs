@@ -10,8 +10,7 @@ use super::op::{Held, Op, Started, State};
 use super::quick::land;
 use super::send::eager_verdict;
 use super::unexpected::{Arrived, Body};
-use crate::link::Key;
-use crate::link::wire::{self, Checked, Corrupt, kind};
+use crate::link::wire::{self, Checked, kind};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// # Safety
@@ -67,7 +66,7 @@ impl Engine {
 
     #[inline(never)]
     pub fn begin_receive(&mut self, raw: RawBuffer, wanted: Match, owned: bool) -> Started {
-        let held = Held::new(&mut self.core, &raw);
+        let held = self.hold(&raw);
         let index = self.place_receive(held, &wanted, owned);
         self.collect(index).map_or(Started::Pending(index), Started::Done)
     }
@@ -89,7 +88,7 @@ impl Engine {
                             self.unexpected.restore(&self.core, message);
                         }
                     }
-                    _ => self.deliver(index, &held, message),
+                    _ => self.deliver(index, held, message),
                 }
                 return index;
             }
@@ -174,11 +173,7 @@ impl Engine {
         let (len, body) = if record.kind == kind::SPOILT {
             (0, Body::Spoilt(wire::decode_error(record, peer)?))
         } else {
-            let key = match record.body.len() {
-                Key::HOST_BYTES => Key::from_bytes(wire::body(record, &mut [0; Key::HOST_BYTES])?),
-                _ => Key::from_bytes(wire::body(record, &mut [0; Key::MAX_BYTES])?),
-            };
-            let key = key.map_err(|_| Corrupt("it announced a message with a malformed key"))?;
+            let key = self.core.read_key(record)?;
             (key.len() as usize, Body::Offer(key))
         };
         self.arrive(
@@ -217,7 +212,7 @@ impl Engine {
                 // Here, and not by giving it back, which would recurse for each bad buffer.
                 (Err(why), Body::Eager(_)) => self.complete(index, Err(why.with_status(status))),
                 _ => {
-                    self.deliver(index, &held, message);
+                    self.deliver(index, held, message);
                     return None;
                 }
             }

@@ -66,11 +66,11 @@ impl Engine {
     /// The same for any eager message, whose kind need not be stated.
     #[inline(always)]
     pub fn send_at_once(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
-        self.send_now(raw, to).or_else(|| self.send_whole(raw, to))
+        self.send_now(raw, to).or_else(|| self.send_eager(raw, to))
     }
 
     #[inline]
-    fn send_whole(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
+    fn send_eager(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
         let lane = self.core.clear_lane(to.peer)?;
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
         if !first
@@ -80,7 +80,7 @@ impl Engine {
             return None;
         }
         // SAFETY: it is host memory that the caller has given us to read.
-        let bytes = unsafe { source(Held::new(&mut self.core, raw).plain()?) };
+        let bytes = unsafe { source(self.hold(raw).plain()?) };
         let staged = self.core.send_soon(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
         let verdict = eager_verdict(staged, raw.len);
         self.core.counters.count_sent(verdict.rung());
@@ -108,7 +108,7 @@ impl Engine {
     pub fn begin_send(&mut self, raw: RawBuffer, to: To, owned: bool) -> Started {
         let (raw, to) = (&raw, &to);
         if raw.is_plain()
-            && let Some(status) = self.send_whole(raw, to)
+            && let Some(status) = self.send_eager(raw, to)
         {
             return Started::Done(Ok(status));
         }
@@ -117,14 +117,17 @@ impl Engine {
             Ok(lane) => lane,
             Err(error) => return Started::Done(self.outcome(true, &filter, Err(error))),
         };
-        let held = Held::new(&mut self.core, raw);
+        let held = self.hold(raw);
         let outgoing =
             Outgoing { held, envelope: to.envelope, len: raw.len, synchronous: to.synchronous };
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
         let index = self.ops.next_index();
         let state = match first.then(|| self.try_send(to.peer, &outgoing, index)).flatten() {
             Some(State::Done(result)) => return Started::Done(self.outcome(true, &filter, result)),
-            Some(state) => state,
+            Some(state) => {
+                self.let_go(outgoing.held);
+                state
+            }
             None => State::Queued(outgoing),
         };
         if !matches!(state, State::Offered(..)) {

@@ -43,7 +43,7 @@ impl Engine {
         match make(if matches!(message.body, Body::Spoilt(_)) { 0 } else { status.len }) {
             Ok((values, raw)) => {
                 self.awaited.made.insert(index, (values, raw));
-                self.deliver(index, &Held::Host { address: raw.address, len: raw.len }, message);
+                self.deliver(index, Held::Host { address: raw.address, len: raw.len }, message);
                 None
             }
             Err(why) => {

@@ -90,6 +90,27 @@ fn memory_may_be_freed_while_its_export_is_being_checked(gpu: Gpu) {
     });
 }
 
+fn a_handle_that_is_left_out_of_later_keys_is_watched_again_after_a_release(gpu: Gpu) {
+    gpu.ranks(2, |rig| {
+        let mut endpoint = rig.open(&[]);
+        for mem in Mem::EXPORTABLE {
+            let bufs = [(); 2].map(|()| rig.ends(mem, Mem::Pool, 3 * MIB));
+            for (seed, which) in (0..).zip([0, 0, 0, 1, 1, 0, 0, 1, 0, 0]) {
+                let part = bufs[which].part(seed * 70_001, KIB + seed);
+                assert_eq!(rig.pass(&mut endpoint, part, seed as u64).rung(), Rung::GpuIpc);
+                if seed == 8 {
+                    bufs.iter().for_each(|buf| endpoint.release_device(buf.base as _).unwrap());
+                    eventually("the released memory was closed", || rig.imports() == 0);
+                    rig.meet();
+                }
+            }
+            drop(bufs);
+            eventually("the freed memory was closed", || rig.imports() == 0);
+            rig.meet();
+        }
+    });
+}
+
 fn release_closes_an_allocation_that_is_still_alive(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&[]);
@@ -277,6 +298,7 @@ on_both_drivers!(
     a_reused_address_gives_the_new_bytes,
     freed_memory_returns_without_another_message,
     memory_may_be_freed_while_its_export_is_being_checked,
+    a_handle_that_is_left_out_of_later_keys_is_watched_again_after_a_release,
     release_closes_an_allocation_that_is_still_alive,
     disconnecting_closes_the_peers_memory,
     the_cache_keeps_within_its_entries_and_bytes,

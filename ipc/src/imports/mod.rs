@@ -128,6 +128,12 @@ impl Gpus {
         }
     }
 
+    /// The same, if the mapping is in the cache. It changes nothing else there.
+    pub fn cached_import(&self, exporter: u128, handle: &Handle, place: Place) -> Option<Import> {
+        let mapping = lock(&self.imports.table).hit(&Key::of(exporter, handle, place), handle)?;
+        Import::of(mapping, handle).ok()
+    }
+
     /// Checks that copies at `place` really reach a buffer of this process. Between two GPUs the
     /// first call proves that with a pattern.
     pub fn check_reach(&self, place: Place, buffer: &Buffer) -> Result<()> {

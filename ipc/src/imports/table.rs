@@ -56,6 +56,15 @@ pub(super) struct Table {
 }
 
 impl Table {
+    /// Finds a cached mapping.
+    #[inline]
+    pub fn hit(&mut self, key: &Key, handle: &Handle) -> Option<Arc<Mapping>> {
+        let slot = self.cached.get_mut(key).filter(|slot| slot.mapping.serves(handle))?;
+        self.clock += 1;
+        slot.used = self.clock;
+        Some(slot.mapping.clone())
+    }
+
     /// Finds a cached mapping, or takes an evicted one back.
     pub fn find(
         &mut self,
@@ -63,14 +72,10 @@ impl Table {
         handle: &Handle,
         options: &ImportOptions,
     ) -> Option<Arc<Mapping>> {
-        if let Some(slot) = self.cached.get_mut(key) {
-            if slot.mapping.serves(handle) {
-                self.clock += 1;
-                slot.used = self.clock;
-                return Some(slot.mapping.clone());
-            }
-            self.retire(key, false);
+        if let found @ Some(_) = self.hit(key, handle) {
+            return found;
         }
+        self.retire(key, false);
         let at = self.retired.iter().position(|(mapping, evicted)| {
             *evicted && mapping.key == *key && mapping.serves(handle)
         })?;
