@@ -76,24 +76,28 @@ fn stay_loaded() {
 }
 
 /// What the thread does about GPU memory.
-pub(crate) struct GpuAgent(pub Sweeper);
+pub(crate) struct GpuAgent {
+    pub gpus: Sweeper,
+    /// Whether it looks for freed exports. If not, the endpoint's calls do.
+    pub watches: bool,
+}
 
 impl Agent for GpuAgent {
     fn descriptor(&self, token: u64) -> Result<OwnedFd, String> {
-        self.0.descriptor(token).map_err(|error| error.to_string())
+        self.gpus.descriptor(token).map_err(|error| error.to_string())
     }
 
     fn freed(&self, process: u128, ids: &[u64]) {
-        self.0.forget(process, ids);
+        self.gpus.forget(process, ids);
     }
 
     fn parted(&self, process: u128) {
-        self.0.forget_all(process);
+        self.gpus.forget_all(process);
     }
 
     fn chores(&self) -> Chores {
-        let freed = self.0.sweep();
-        self.0.reap();
-        Chores { freed, again: self.0.has_exports() || self.0.has_retired() }
+        let freed = if self.watches { self.gpus.sweep() } else { Vec::new() };
+        self.gpus.reap();
+        Chores { freed, again: self.watches && self.gpus.has_exports() || self.gpus.has_retired() }
     }
 }

@@ -132,7 +132,7 @@ impl Core {
             job: job.clone(),
             dir: settings.dir.clone(),
             abilities: abilities(&settings),
-            agent: Arc::new(GpuAgent(gpus.sweeper())),
+            agent: Arc::new(GpuAgent { gpus: gpus.sweeper(), watches: settings.gpu_watch }),
         };
         let (service, port) = match system {
             Some(system) => (None, system.open(options)),

@@ -21,6 +21,7 @@ use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
 
 /// Marks the copier's tokens that stand for the caller's earlier work, not for a copy.
 const FENCE: u64 = 1 << 63;
+const SWEEP_EVERY: Duration = Duration::from_millis(40);
 
 /// A caller's buffer whose kind is known.
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +84,8 @@ pub(super) struct Device {
     unexportable: Option<(Kind, Error)>,
     /// When this endpoint was last known to be in the library, once it has seen GPU memory.
     pub last_seen: Option<Duration>,
+    /// When it may next look for freed exports, if the service thread does not.
+    next_sweep: Duration,
     /// How often it has come back from a long absence.
     pub absences: u64,
     pub gpus: Arc<Gpus>,
@@ -104,6 +107,7 @@ impl Device {
             },
             unexportable: None,
             last_seen: None,
+            next_sweep: Duration::ZERO,
             absences: 0,
             gpus,
         }
@@ -164,6 +168,10 @@ impl Core {
 
     /// A handle to one of our buffers. A failure is counted as a refusal.
     pub(super) fn export(&mut self, buffer: &Buffer) -> Option<Handle> {
+        if !self.settings.gpu_watch && self.is_past(Some(self.device.next_sweep)) {
+            self.device.next_sweep = self.port.now() + SWEEP_EVERY;
+            self.port.announce_freed(&self.device.gpus.sweep());
+        }
         let Device { gpus, unexportable, .. } = &mut self.device;
         if let Some((kind, why)) = unexportable
             && *kind == buffer.kind()

@@ -107,6 +107,9 @@ settings! {
         "The most GPU allocations of peers that this process keeps open.";
     gpu_cache_bytes: u64 = "NEARWIRE_GPU_CACHE_BYTES", "16GiB", text(size),
         "The most GPU memory of peers that this process keeps open.";
+    gpu_watch: bool = "NEARWIRE_GPU_WATCH", "on", text(switch),
+        "Off keeps the service thread from asking the driver about memory that may have been freed. \
+         Peers then let go of it when this rank next exports an allocation or releases one.";
     spin: Duration = "NEARWIRE_SPIN", "1ms", text(time),
         "How long a waiting rank spins and yields before it sleeps.";
     progress_thread: bool = "NEARWIRE_PROGRESS_THREAD", "off", text(switch),

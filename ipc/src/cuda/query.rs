@@ -66,7 +66,8 @@ impl Api {
         Ok(Some(Attributes { kind, exportable, context, ordinal, id, extent, reservation, pool }))
     }
 
-    /// Driver 580 crashes if the full query meets a `cuMemUnmap` of that address in another thread.
+    /// Driver 580 may crash if a query meets a free of that address in another thread. The full query
+    /// does so far more often than this one.
     pub(super) fn id_at(&self, address: u64) -> Result<Option<u64>> {
         match self.attributes(&[BUFFER_ID], address) {
             Ok([0]) | Err(Failure { code: 3 | 4, .. }) => Ok(None),
