@@ -22,7 +22,7 @@
 //! ```
 //!
 //! - [`Endpoint`] has tagged messages, with MPI's point-to-point rules.
-//! - [`SharedEndpoint`] is the same for many threads.
+//! - [`SharedEndpoint`] is the same for many threads, and has futures for any executor.
 //! - [`link::Link`] is the layer below, for embedders who do their own matching: records, put
 //!   and get.
 
@@ -66,3 +66,12 @@ pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+/// Runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/messages.md")]
+struct Messages;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/async.md")]
+struct Async;

@@ -26,7 +26,7 @@ pub enum Kind {
 impl Kind {
     /// Every kind.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Host, Self::Heap].into_iter().chain(Allocator::ALL.map(Self::Gpu))
+        [Self::Host, Self::Heap].into_iter().chain(Allocator::ALL.iter().copied().map(Self::Gpu))
     }
 
     /// Whether it comes from a GPU driver.

@@ -1,6 +1,7 @@
 //! The public face of the link.
 #![allow(unsafe_code, reason = "a key is an address that the caller vouches for")]
 
+use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -13,7 +14,9 @@ use super::transfer::TransferId;
 use super::wait::Waiter;
 use super::wire::{self, Corrupt, kind};
 use crate::guard::Guarded;
-use crate::{Address, Counters, Error, ErrorKind, HostBuffer, Pod, RawBuffer, Result, Rung};
+use crate::{
+    Address, Counters, DeviceBuffer, Error, ErrorKind, HostBuffer, Pod, RawBuffer, Result, Rung,
+};
 
 /// What [`Link::poll`] has found.
 #[derive(Debug)]
@@ -97,7 +100,9 @@ pub struct Operation(TransferId);
 /// Records, put and get between endpoints. [`Builder::open_link`](crate::Builder::open_link)
 /// makes one, and the [module](super) has an example.
 ///
-/// Dropping it withdraws what is unclaimed, and waits for claimed copies to end.
+/// Dropping it withdraws what is unclaimed, and waits for claimed copies to end. A long record
+/// that found the link's buffers full goes piece by piece as the link is polled, and is lost if the
+/// link is dropped first: [`flush`](Self::flush) before closing.
 pub struct Link {
     pub(super) core: Guarded<Core>,
     /// The record that the last poll gave.
@@ -374,9 +379,34 @@ impl Link {
         self.core.get().and_then(|_| HostBuffer::new(len))
     }
 
+    /// See [`Endpoint::alloc_device`](crate::Endpoint::alloc_device).
+    pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
+        self.core.get()?.alloc_device(gpu, len)
+    }
+
+    /// See [`Endpoint::make_pool_exportable`](crate::Endpoint::make_pool_exportable).
+    pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
+        self.core.get()?.make_pool_exportable(gpu)
+    }
+
+    /// See [`Endpoint::release_device`](crate::Endpoint::release_device).
+    pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
+        self.core.get().map(|core| core.release_device(ptr as u64))
+    }
+
+    /// See [`Endpoint::is_host_memory`](crate::Endpoint::is_host_memory).
+    pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
+        self.core.get().map(|core| core.is_host_memory(&buffer))
+    }
+
+    /// See [`Endpoint::describe_gpus`](crate::Endpoint::describe_gpus).
+    pub fn describe_gpus(&self) -> Result<String> {
+        self.core.get().map(Core::describe_gpus)
+    }
+
     /// What it has carried, and what was refused.
-    pub fn counters(&self) -> Result<&Counters> {
-        Ok(&self.core.get()?.counters)
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.core.get()?.counters.clone())
     }
 }
 

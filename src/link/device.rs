@@ -302,6 +302,14 @@ impl Core {
         self.port.announce_freed(&ids);
     }
 
+    #[inline]
+    pub fn is_host_memory(&self, raw: &RawBuffer) -> bool {
+        let found = self.device.gpus.classify(raw.address, raw.len as u64);
+        found.is_ok_and(|buffer| buffer.kind() == nearwire_ipc::Kind::Host)
+            && raw.address != 0
+            && raw.address | raw.len as u64 <= isize::MAX as u64
+    }
+
     pub fn describe_gpus(&self) -> String {
         self.device.gpus.describe()
     }

@@ -37,16 +37,18 @@ mod dice;
 mod fault;
 mod outcome;
 mod rank;
+mod runtime;
 mod schedule;
 mod simulation;
 mod task;
 
 pub use fault::Fault;
-pub use nearwire_ipc::app::{Allocator, App};
+pub use nearwire_ipc::app::Allocator;
 pub use nearwire_ipc::sim::{Builder, Call, Live, PeerAccess, SimDriver};
 #[doc(hidden)]
 pub use nearwire_shm::sim::{Machine, Process};
 pub use outcome::{Failure, FailureKind, Outcome};
 pub use rank::Rank;
+pub use runtime::GpuRuntime;
 pub use simulation::Simulation;
 pub(crate) use task::{catch_kill, end_if_killed};

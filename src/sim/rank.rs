@@ -43,7 +43,7 @@ impl Rank {
         self.builder.clone()
     }
 
-    /// Its GPU driver, to allocate from as an [`App`](super::App).
+    /// Its GPU driver, to allocate from as a [`GpuRuntime`](super::GpuRuntime).
     pub fn gpu(&self) -> &Arc<SimDriver> {
         &self.gpu
     }

@@ -13,7 +13,7 @@ use crate::guard::Guarded;
 use crate::link::Core;
 use crate::{
     Address, Buffer, BufferMut, Builder, Counters, DeviceBuffer, Error, HostBuffer, Match, Message,
-    OwnedBuffer, Pod, Request, Result, Scope, SharedEndpoint, Status, To,
+    OwnedBuffer, Pod, RawBuffer, Request, Result, Scope, SharedEndpoint, Status, To,
 };
 
 /// Sends and receives tagged messages, by MPI's point-to-point rules.
@@ -72,10 +72,11 @@ impl Endpoint {
         }
     }
 
-    fn with_core<T>(&self, call: impl FnOnce(&Core) -> Result<T>) -> Result<T> {
+    #[inline]
+    fn with_core<T>(&self, call: impl FnOnce(&Core) -> T) -> Result<T> {
         match self.engine.get() {
-            Ok(engine) => call(&engine.core),
-            Err(_) => self.with_lock(|engine| call(&engine?.core)),
+            Ok(engine) => Ok(call(&engine.core)),
+            Err(_) => self.with_lock(|engine| Ok(call(&engine?.core))),
         }
     }
 
@@ -322,35 +323,42 @@ impl Endpoint {
     /// # Ok::<(), nearwire::Error>(())
     /// ```
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.with_core(|_| Ok(())).and_then(|()| HostBuffer::new(len))
+        self.with_core(|_| ()).and_then(|()| HostBuffer::new(len))
     }
 
     /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The
     /// application must have initialised its driver.
     pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.with_core(|core| core.alloc_device(gpu, len))
+        self.with_core(|core| core.alloc_device(gpu, len))?
     }
 
     /// Makes what `cudaMallocAsync` allocates on this GPU from now on exportable, so that it goes
     /// by `gpu-ipc`. It replaces the device's current pool, for the whole process.
     pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.with_core(|core| core.make_pool_exportable(gpu))
+        self.with_core(|core| core.make_pool_exportable(gpu))?
     }
 
     /// Has peers close, at once, what they keep open of the GPU allocation at `ptr` and of those
     /// that have been freed. Without this they do so shortly after each free.
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.with_core(|core| Ok(core.release_device(ptr as u64)))
+        self.with_core(|core| core.release_device(ptr as u64))
+    }
+
+    /// Whether a buffer is ordinary host memory, which no GPU driver knows; pinned and managed
+    /// memory are not. It may then be stated as [`RawBuffer::host`], which saves asking again.
+    #[inline]
+    pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
+        self.with_core(move |core| core.is_host_memory(&buffer))
     }
 
     /// Says which GPU drivers this process has, or what is missing.
     pub fn describe_gpus(&self) -> Result<String> {
-        self.with_core(|core| Ok(core.describe_gpus()))
+        self.with_core(Core::describe_gpus)
     }
 
     /// What it has carried, and what was refused.
     pub fn counters(&self) -> Result<Counters> {
-        self.with_core(|core| Ok(core.counters.clone()))
+        self.with_core(|core| core.counters.clone())
     }
 
     /// Turns it into one that many threads can use at once. Its requests stay good.

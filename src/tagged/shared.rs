@@ -10,7 +10,7 @@ use crate::buffer::{source, target};
 use crate::guard::Guarded;
 use crate::{
     Address, Buffer, BufferMut, Counters, DeviceBuffer, Endpoint, HostBuffer, Match, Message,
-    OwnedBuffer, Pod, Request, Result, Status, To,
+    OwnedBuffer, Pod, RawBuffer, Request, Result, Status, To,
 };
 
 /// An [`Endpoint`] that many threads and async tasks can use at once. Each method does what the one
@@ -198,6 +198,11 @@ impl SharedEndpoint {
     /// See [`Endpoint::release_device`].
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
         self.calls().map(|mut calls| calls.with(|engine| engine.core.release_device(ptr as u64)))
+    }
+
+    /// See [`Endpoint::is_host_memory`].
+    pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
+        Ok(self.calls()?.with(|engine| engine.core.is_host_memory(&buffer)))
     }
 
     /// See [`Endpoint::describe_gpus`].

@@ -10,7 +10,7 @@ const LEN: usize = 5000;
 
 /// Runs `case` with each bad buffer, and words that its error must have.
 fn with_each_bad_buffer(rig: &Rig, mut case: impl FnMut(RawBuffer, &str)) {
-    for allocator in Allocator::ALL.into_iter().filter(|it| *it != Allocator::Pinned) {
+    for allocator in Allocator::ALL.iter().copied().filter(|it| *it != Allocator::Pinned) {
         let address = rig.app.alloc(allocator, 2 * MIB as u64).unwrap();
         case(raw(address + 2 * MIB as u64 - 100, LEN), "run past");
         rig.app.free(address).unwrap();

@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use nearwire::RawBuffer;
-use nearwire::sim::{Allocator, App};
-use nearwire_ipc::app::VMM_GRANULE;
+use nearwire::sim::Allocator;
+use nearwire_ipc::app::{App, VMM_GRANULE};
 
 use crate::support::pattern;
 

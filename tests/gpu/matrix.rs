@@ -162,7 +162,7 @@ fn every_pair_within_one_process(gpu: Gpu) {
 
 #[test]
 fn the_matrix_has_every_allocator() {
-    for allocator in Allocator::ALL {
+    for &allocator in Allocator::ALL {
         assert!(Mem::ALL.iter().any(|mem| mem.allocator() == Some(allocator)), "{allocator}");
     }
 }

@@ -6,8 +6,9 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nearwire::sim::{self, App, SimDriver};
+use nearwire::sim::{self, SimDriver};
 use nearwire::{Builder, Endpoint, Status, from, to};
+use nearwire_ipc::app::App;
 
 use crate::buf::{Buf, Mem, Part};
 use crate::support::{Cast, Rank};

@@ -12,6 +12,7 @@ mod containers;
 mod corruption;
 mod death;
 mod dropped_futures;
+mod examples;
 mod futures;
 mod giving_up;
 mod heap;

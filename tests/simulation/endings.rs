@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use nearwire::sim::{Allocator, App, Fault, Rank, SimDriver, Simulation};
+use nearwire::sim::{Allocator, Fault, GpuRuntime, Rank, SimDriver, Simulation};
 use nearwire::{ErrorKind, RawBuffer, from, to};
 
 const LEN: usize = 64;

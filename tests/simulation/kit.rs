@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nearwire::sim::{FailureKind, Fault, Rank, Simulation};
-use nearwire::{ErrorKind, Rung, from, from_any, to};
+use nearwire::sim::{Allocator, FailureKind, Fault, GpuRuntime, Rank, Simulation};
+use nearwire::{ErrorKind, RawBuffer, Rung, from, from_any, to};
 
 const LARGE: usize = 1 << 20;
 
@@ -151,4 +151,27 @@ fn faults_take_effect() {
     assert_eq!(send(Fault::Stop(Duration::from_secs(9))), (Ok(Rung::KernelCopy), 9));
     assert_eq!(send(Fault::DenyKernelCopyAfter(0)), (Ok(Rung::Staged), 0));
     assert_eq!(send(Fault::ExhaustMemoryAfter(0)), (Err(ErrorKind::System), 0));
+}
+
+#[test]
+#[allow(unsafe_code, reason = "GPU memory is given by its address")]
+fn a_program_uses_the_simulated_gpu_as_it_would_the_runtime() {
+    let run = Simulation::new(1).check(0..5, |rank| {
+        let (gpu, mut endpoint) = (rank.gpu(), rank.join().unwrap());
+        assert!(gpu.select(0).is_ok() && gpu.select(9).is_err());
+        let (address, host) = (gpu.alloc(Allocator::Device, 64).unwrap(), [0_u8; 64]);
+        let stream = gpu.fill_later(address, 64, 7).unwrap();
+        // SAFETY: the allocation and the stream outlive the send, and `host` is only asked about.
+        let (device, host) = unsafe {
+            let device = RawBuffer::new(address as _, 64).after_stream(stream);
+            (device, RawBuffer::new(host.as_ptr().cast(), 64))
+        };
+        assert_eq!([device, host].map(|it| endpoint.is_host_memory(it).unwrap()), [false, true]);
+        let mut send = endpoint.isend(device, to(0));
+        assert_eq!(endpoint.recv_vec::<u8>(from(0)).unwrap().0, [7; 64]);
+        endpoint.wait(&mut send).unwrap();
+        gpu.free(address).unwrap();
+        assert_eq!(gpu.read_vec(address, 64).unwrap_err().kind(), ErrorKind::BadBuffer);
+    });
+    run.unwrap();
 }

@@ -110,7 +110,7 @@ fn message(size: usize, on_gpu: f64, hasty: f64) -> impl Strategy<Value = Messag
         8 => 0..600_000_usize,
         1 => 0..LONGEST,
     ];
-    let memory = || weighted(on_gpu, select(&Allocator::ALL[..]));
+    let memory = || weighted(on_gpu, select(Allocator::ALL));
     let timeout = || weighted(hasty, prop_oneof![0..40_u64, 0..1000_u64]);
     let flags = (
         prop::bool::weighted(0.2),

@@ -6,7 +6,7 @@ use std::ops::DerefMut;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use nearwire::sim::{Allocator, App, Rank, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, Rank, SimDriver};
 use nearwire::{Endpoint, ErrorKind, RawBuffer, Request, Result, Status, from, to};
 
 use crate::plan::{LONGEST, Message, Plan};

@@ -9,7 +9,7 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire::sim::{Allocator, App, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, SimDriver};
 use nearwire::{Endpoint, Error, ErrorKind, RawBuffer, Request, Status, from, to};
 
 use self::Kind::{Gpu, Heap, Host};

@@ -106,7 +106,7 @@ pub extern "C" fn nw_link_get_counts(
     rung: c_int,
     counts: Option<&mut MaybeUninit<nw_counts>>,
 ) -> c_int {
-    nw_link::call(link, |state| self::counts(state.link.counters()?, rung, counts))
+    nw_link::call(link, |state| self::counts(&state.link.counters()?, rung, counts))
 }
 
 /// As nw_get_refusal().
@@ -116,5 +116,5 @@ pub extern "C" fn nw_link_get_refusal(
     index: usize,
     refusal: Option<&mut MaybeUninit<nw_refusal>>,
 ) -> c_int {
-    nw_link::call(link, |state| self::refusal(state.link.counters()?, index, refusal))
+    nw_link::call(link, |state| self::refusal(&state.link.counters()?, index, refusal))
 }

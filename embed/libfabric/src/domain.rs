@@ -1,13 +1,12 @@
 //! A domain, which owns all that was opened on it.
 
 use nearwire::Builder;
-use nearwire_ipc::Gpus;
 use slab::Slab;
 
 use crate::abi::*;
 use crate::endpoint::Ep;
 use crate::failure::{Failure, Result};
-use crate::memory::{Memory, Regions};
+use crate::memory::Regions;
 use crate::name::{Name, Site};
 use crate::pace::Pace;
 use crate::queue::{Counter, Queue};
@@ -31,7 +30,6 @@ pub struct Shared {
     /// The address vectors. An `fi_addr_t` is an index, and none is used twice.
     pub vectors: Slab<Vec<Option<Name>>>,
     pub regions: Regions,
-    pub memory: Memory,
     pub pace: Pace,
     pub site: Site,
 }
@@ -45,7 +43,6 @@ impl Domain {
             counters: Slab::new(),
             vectors: Slab::new(),
             regions: Regions::new(mr_mode),
-            memory: Memory(Gpus::system()),
             pace: Pace::new(),
             site: Site::here(),
         };

@@ -2,11 +2,9 @@
 #![allow(unsafe_code, reason = "describes and copies the caller's memory")]
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
 use libc::iovec;
 use nearwire::{Endpoint, RawBuffer, from, to};
-use nearwire_ipc::{Gpus, Kind};
 use rustc_hash::FxHashMap;
 
 use crate::abi::*;
@@ -54,6 +52,21 @@ impl Span {
     fn raw(self) -> RawBuffer {
         // SAFETY: as its maker promised.
         unsafe { RawBuffer::new(self.address as *const c_void, self.len) }
+    }
+
+    #[inline(always)]
+    fn is_host(self, endpoint: &Endpoint) -> bool {
+        endpoint.is_host_memory(self.raw()).unwrap_or(false)
+    }
+
+    /// Describes it to nearwire, which need not then ask about host memory again.
+    #[inline(always)]
+    pub fn buffer(self, endpoint: &Endpoint) -> (RawBuffer, bool) {
+        match self.is_host(endpoint) {
+            // SAFETY: no driver knows it.
+            true => (unsafe { self.raw().host() }, true),
+            false => (self.raw(), self.len == 0),
+        }
     }
 }
 
@@ -121,60 +134,32 @@ impl Scratch {
     }
 }
 
-/// Tells host memory from the rest, and copies either.
-#[derive(Clone, Debug)]
-pub struct Memory(pub Arc<Gpus>);
-
-impl Memory {
-    #[inline(always)]
-    fn is_host(&self, span: Span) -> bool {
-        let found = self.0.classify(span.address as u64, span.len as u64);
-        // nearwire is left to say what is wrong with a range that cannot exist.
-        found.is_ok_and(|it| it.kind() == Kind::Host)
-            && span.address != 0
-            && span.address | span.len <= MAX_LEN
+/// Copies the pieces into one.
+pub fn gather(endpoint: &mut Endpoint, pieces: &Pieces) -> std::result::Result<Scratch, Failure> {
+    let mut scratch = Scratch::new(pieces.len())?;
+    let mut rest = scratch.span();
+    for piece in pieces.spans() {
+        let host = piece.is_host(endpoint);
+        copy(endpoint, [rest.first(piece.len), *piece], host)?;
+        rest = rest.after(piece.len);
     }
+    Ok(scratch)
+}
 
-    /// Describes a span to nearwire, which need not then ask about host memory again.
-    #[inline(always)]
-    pub fn buffer(&self, span: Span) -> (RawBuffer, bool) {
-        match self.is_host(span) {
-            // SAFETY: no driver knows it.
-            true => (unsafe { span.raw().host() }, true),
-            false => (span.raw(), span.len == 0),
-        }
+/// Spreads the first `len` bytes, which a receive has written, over the pieces.
+pub fn scatter(
+    endpoint: &mut Endpoint,
+    (scratch, len): (&mut Scratch, usize),
+    pieces: &[Span],
+) -> nearwire::Result<()> {
+    let mut rest = scratch.span().first(len);
+    for piece in pieces {
+        let piece = piece.first(rest.len);
+        let host = piece.is_host(endpoint);
+        copy(endpoint, [piece, rest.first(piece.len)], host)?;
+        rest = rest.after(piece.len);
     }
-
-    /// Copies the pieces into one.
-    pub fn gather(
-        &self,
-        endpoint: &mut Endpoint,
-        pieces: &Pieces,
-    ) -> std::result::Result<Scratch, Failure> {
-        let mut scratch = Scratch::new(pieces.len())?;
-        let mut rest = scratch.span();
-        for piece in pieces.spans() {
-            copy(endpoint, [rest.first(piece.len), *piece], self.is_host(*piece))?;
-            rest = rest.after(piece.len);
-        }
-        Ok(scratch)
-    }
-
-    /// Spreads the first `len` bytes, which a receive has written, over the pieces.
-    pub fn scatter(
-        &self,
-        endpoint: &mut Endpoint,
-        (scratch, len): (&mut Scratch, usize),
-        pieces: &[Span],
-    ) -> nearwire::Result<()> {
-        let mut rest = scratch.span().first(len);
-        for piece in pieces {
-            let piece = piece.first(rest.len);
-            copy(endpoint, [piece, rest.first(piece.len)], self.is_host(piece))?;
-            rest = rest.after(piece.len);
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 /// Copies between spans of one length. What the CPU may not touch goes as a message to ourselves.

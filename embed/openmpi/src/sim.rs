@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use nearwire::Builder;
-use nearwire::sim::{Allocator, App, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, SimDriver};
 
 static DRIVER: OnceLock<Arc<SimDriver>> = OnceLock::new();
 

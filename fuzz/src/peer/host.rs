@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nearwire::sim::{Allocator, App, Machine, Process, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, Machine, Process, SimDriver};
 use nearwire::{Builder, RawBuffer};
 
 use crate::input::Input;

@@ -20,6 +20,7 @@ pub const VMM_GRANULE: u64 = 2 << 20;
 
 /// A way to allocate memory that a GPU driver knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Allocator {
     /// `cudaMallocHost`.
     Pinned,
@@ -31,7 +32,7 @@ pub enum Allocator {
     Pool,
     /// A pool with descriptor handles.
     ExportablePool,
-    /// VMM with descriptor handles, in one piece; see also [`App::alloc_pieces`].
+    /// VMM with descriptor handles, in one piece.
     Vmm,
     /// VMM with no handle type.
     VmmPrivate,
@@ -39,7 +40,7 @@ pub enum Allocator {
 
 impl Allocator {
     /// Every allocator.
-    pub const ALL: [Allocator; 7] = [
+    pub const ALL: &[Allocator] = &[
         Allocator::Pinned,
         Allocator::Managed,
         Allocator::Device,
@@ -50,6 +51,7 @@ impl Allocator {
     ];
 
     /// How its memory is classified.
+    #[doc(hidden)]
     pub fn kind(self) -> Kind {
         match self {
             Allocator::Pinned => Kind::Pinned,

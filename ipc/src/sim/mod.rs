@@ -37,6 +37,7 @@ use crate::{GpuId, Gpus, lock};
 
 /// How one simulated GPU reaches another's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PeerAccess {
     /// It works.
     Works,
@@ -153,6 +154,7 @@ impl SimDriver {
     }
 
     /// The UUID of one of the machine's GPUs.
+    #[doc(hidden)]
     pub fn gpu_id(gpu: u8) -> GpuId {
         let mut id = *b"simulated GPU \0\0";
         id[15] = gpu;

@@ -66,7 +66,7 @@ pub fn pattern(seed: u64, len: u64) -> Vec<u8> {
 
 impl Rig {
     pub fn allocators(&self) -> Vec<Allocator> {
-        Allocator::ALL.into_iter().filter(|allocator| self.app.supports(*allocator)).collect()
+        Allocator::ALL.iter().copied().filter(|allocator| self.app.supports(*allocator)).collect()
     }
 
     pub fn exportable(&self) -> Vec<Allocator> {

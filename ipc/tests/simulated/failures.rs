@@ -66,7 +66,7 @@ fn fail_one_call(allocator: Allocator, gpus: u8, failing: usize, n: u64, code: u
 
 #[test]
 fn whichever_call_fails_the_bytes_arrive_or_the_cause_is_named_and_nothing_leaks() {
-    for allocator in Allocator::ALL.into_iter().filter(|allocator| allocator.is_exportable()) {
+    for allocator in Allocator::ALL.iter().copied().filter(|allocator| allocator.is_exportable()) {
         for (gpus, failing, code) in [(1, 0, 999), (1, 1, 999), (1, 1, 700), (2, 1, 999), (2, 1, 2)]
         {
             let calls =

@@ -8,7 +8,7 @@ use super::*;
 #[test]
 fn the_kernel_and_the_cpu_cannot_touch_device_memory() {
     let process = start(SimDriver::builder());
-    for allocator in Allocator::ALL {
+    for &allocator in Allocator::ALL {
         let address = process.filled(allocator, 1, 100).address() as *mut libc::c_void;
         let on_host = matches!(allocator, Allocator::Pinned | Allocator::Managed);
         let mut byte = 0u8;

@@ -4,12 +4,11 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock};
 
-use nearwire::sim::{Allocator, App, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, SimDriver};
 
 use super::{enter, guard, status};
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::memory::Memory;
 
 static DRIVER: LazyLock<Arc<SimDriver>> = LazyLock::new(|| SimDriver::builder().build());
 
@@ -31,7 +30,6 @@ pub unsafe extern "C" fn ops_open(
 ) -> c_int {
     let simulate = |domain: &mut Domain, _| {
         domain.builder = domain.builder.clone().simulated_gpu(Arc::clone(&DRIVER));
-        domain.shared.memory = Memory(DRIVER.gpus());
         Ok(())
     };
     // SAFETY: the contract.

@@ -7,7 +7,7 @@ use super::{Ep, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result};
-use crate::memory::{Pieces, Scratch, Span};
+use crate::memory::{Pieces, Scratch, Span, scatter};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Receive {
@@ -67,7 +67,7 @@ impl Ep {
         let Pieces::One(span) = pieces else {
             return self.receive_pieces(shared, &pieces, from, report);
         };
-        self.start_receive(shared, shared.memory.buffer(span).0, from, Op::Receive(report, span));
+        self.start_receive(shared, span.buffer(&self.endpoint).0, from, Op::Receive(report, span));
         Ok(())
     }
 
@@ -99,7 +99,7 @@ impl Ep {
             Err(error) if error.kind() == ErrorKind::Truncated => room.len,
             Err(_) => 0,
         };
-        let copied = shared.memory.scatter(&mut self.endpoint, (&mut scratch, written), &pieces);
+        let copied = scatter(&mut self.endpoint, (&mut scratch, written), &pieces);
         self.received(shared, report, room, copied.and(ended));
     }
 

@@ -13,7 +13,7 @@ use super::{Ep, QUEUE_SIZE, is_final, send, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};
-use crate::memory::{Pieces, Scratch, Span};
+use crate::memory::{Pieces, Scratch, Span, gather};
 use crate::queue::Entry;
 
 /// The far end of a read or a write.
@@ -84,7 +84,7 @@ impl Ep {
         let report = Report { context, flags: FI_RMA | flags & kept };
         let is_copied = is_write && (flags & FI_INJECT != 0 || pieces.spans().len() > 1);
         let prepared = self.peer(shared, remote.address).and_then(|peer| {
-            let copy = is_copied.then(|| shared.memory.gather(&mut self.endpoint, &pieces));
+            let copy = is_copied.then(|| gather(&mut self.endpoint, &pieces));
             Ok((peer, copy.transpose()?))
         });
         let (peer, mut copy) = match prepared {
@@ -100,7 +100,7 @@ impl Ep {
         if is_write {
             self.rma.writes += 1;
             let buffer = copy.as_mut().map(Scratch::buffer);
-            let buffer = buffer.unwrap_or_else(|| shared.memory.buffer(pieces.spans()[0]).0);
+            let buffer = buffer.unwrap_or_else(|| pieces.spans()[0].buffer(&self.endpoint).0);
             let op = Op::Write(report, Box::new((reply, copy.unwrap_or_default())));
             self.start_send(shared, buffer, to(peer).space(space::WRITTEN).tag(name), op);
         } else {
@@ -157,7 +157,7 @@ impl Ep {
 
     fn answer(&mut self, shared: &mut Shared, request: Request, span: Result<Span>) {
         let (request, status) = (Box::new(request), request.status);
-        let (buffer, _) = shared.memory.buffer(span.unwrap_or(Span::EMPTY));
+        let (buffer, _) = span.unwrap_or(Span::EMPTY).buffer(&self.endpoint);
         let (peer, name) = (status.peer(), status.tag());
         match span {
             // The bytes of a write that is refused are received into nothing.

@@ -7,7 +7,7 @@ use super::{Ep, space};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Result, code};
-use crate::memory::{Pieces, Span};
+use crate::memory::{Pieces, Span, gather};
 
 /// The longest inject. It always fits a lane, so that none is left half sent. Longer messages gain
 /// little from being injected, and those on a GPU would lose their direct rungs.
@@ -58,7 +58,7 @@ impl Ep {
         let (&Pieces::One(span), 0) = (&pieces, flags & UNUSUAL) else {
             return self.send_unusual(shared, pieces, to, report, flags);
         };
-        let (buffer, is_host) = shared.memory.buffer(span);
+        let (buffer, is_host) = span.buffer(&self.endpoint);
         if is_host && self.endpoint.try_send(buffer, to).is_some() {
             self.succeed(shared, report.entry());
         } else {
@@ -79,10 +79,10 @@ impl Ep {
         check(flags, &pieces)?;
         let to = if flags & FI_MATCH_COMPLETE != 0 { to.synchronous() } else { to };
         if let (&Pieces::One(span), 0) = (&pieces, flags & FI_INJECT) {
-            self.start_send(shared, shared.memory.buffer(span).0, to, Op::Send(report));
+            self.start_send(shared, span.buffer(&self.endpoint).0, to, Op::Send(report));
             return Ok(());
         }
-        match shared.memory.gather(&mut self.endpoint, &pieces) {
+        match gather(&mut self.endpoint, &pieces) {
             Ok(mut copy) => self.start_send(shared, copy.buffer(), to, Op::SendCopy(report, copy)),
             Err(failure) => return self.refuse(shared, report, failure),
         }
@@ -96,7 +96,7 @@ impl Ep {
             return Err(FI_EMSGSIZE);
         }
         let to = send.to(self.peer(shared, send.address).map_err(|failure| failure.code)?);
-        let (buffer, is_host) = shared.memory.buffer(span);
+        let (buffer, is_host) = span.buffer(&self.endpoint);
         match is_host && self.endpoint.try_send(buffer, to).is_some() {
             true => self.refusals = 0,
             false => self.inject_copy(shared, span, to, is_host)?,
@@ -115,7 +115,7 @@ impl Ep {
             self.refusals += 1;
             return Err(FI_EAGAIN);
         }
-        let copy = shared.memory.gather(&mut self.endpoint, &Pieces::One(span));
+        let copy = gather(&mut self.endpoint, &Pieces::One(span));
         let (mut copy, index) = (copy.map_err(|failure| failure.code)?, self.ops.vacant_key());
         if let Some(ended) = self.endpoint.submit_send(copy.buffer(), to, index as u64) {
             return ended.map(drop).map_err(code);

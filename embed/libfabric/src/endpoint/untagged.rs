@@ -68,7 +68,7 @@ impl Ep {
     pub(super) fn post_untagged(&mut self, shared: &mut Shared) {
         while let Some(first) = self.untagged.waiting.front().filter(|_| !self.untagged.posted) {
             if first.report.flags & FI_MULTI_RECV != 0 {
-                let (buffer, from) = (shared.memory.buffer(first.room.spans()[0]).0, first.from);
+                let (buffer, from) = (first.room.spans()[0].buffer(&self.endpoint).0, first.from);
                 self.untagged.posted = true;
                 self.start_receive(shared, buffer, from, Op::Multi);
             } else if let Some(Waiting { report, from, room }) = self.untagged.waiting.pop_front()
