@@ -84,10 +84,16 @@ impl Tracer {
     ) {
         let (len, source, target) = (facts.len, kind(facts.source), kind(facts.target));
         let (rung, passed_over) = (now.rung().name(), PassedOver(now));
+        macro_rules! tell {
+            ($level:ident, $it:literal) => {
+                event!(self, $level, peer, outbound, len, source, target, rung, %passed_over, $it)
+            };
+        }
+        // An event's level is fixed where it is written.
         if first {
-            event!(self, TRACE, peer, outbound, len, source, target, rung, %passed_over, "chosen");
+            tell!(TRACE, "chosen")
         } else {
-            event!(self, DEBUG, peer, outbound, len, source, target, rung, %passed_over, "fallback");
+            tell!(DEBUG, "fallback")
         }
         let (way, again) =
             (if outbound { "to" } else { "from" }, if first { "" } else { "falls back to " });

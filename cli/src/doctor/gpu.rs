@@ -109,7 +109,7 @@ fn unusable(error: &nearwire_ipc::Error) -> Finding {
         Some(2) => broken.cured_by("free some of the GPU's memory"),
         Some(46) if is_cuda => explained(
             "the GPU is busy or unavailable",
-            "if `nvidia-smi` shows an exclusive compute mode, ranks can share the GPU only through MPS",
+            "if `nvidia-smi` shows an exclusive compute mode, use MPS or the default mode",
         ),
         Some(802) if is_cuda => explained(
             "the system is not ready",
