@@ -48,11 +48,19 @@ fn check_for_leaks(rig: Rig, case: &str) {
     });
 }
 
-/// Returns whether the transfer got as far as the `n`th call.
-fn fail_one(rank: &Rank, route: Route, (victim, n): (usize, u64), code: u32) -> bool {
+/// Returns whether the transfer got as far as the `n`th call. A `warm` one follows another.
+fn fail_one(
+    rank: &Rank,
+    (route, warm): (Route, bool),
+    (victim, n): (usize, u64),
+    code: u32,
+) -> bool {
     let rig = fresh(rank);
     let (mut endpoint, buf) = (rig.open(SETTINGS), route.end(&rig));
     let part = buf.all();
+    if warm {
+        rig.pass(&mut endpoint, part, n + 2000);
+    }
     if rig.rank == 0 {
         part.fill(n)
     } else {
@@ -97,13 +105,14 @@ fn fail_one(rank: &Rank, route: Route, (victim, n): (usize, u64), code: u32) -> 
     struck != "[]"
 }
 
-fn fail_each(route: Route) {
+fn fail_each(route: Route, warm: bool) {
     ranks(2, |rank| {
         for code in [PASSING, STICKY] {
             let calls = [0, 1].map(|victim| {
-                (0..).take_while(|n| fail_one(rank, route, (victim, *n), code)).count()
+                (0..).take_while(|n| fail_one(rank, (route, warm), (victim, *n), code)).count()
             });
-            assert!(calls[0] + calls[1] >= 8, "only {calls:?} calls were made to fail");
+            let least = if warm { 4 } else { 8 };
+            assert!(calls[0] + calls[1] >= least, "only {calls:?} calls were made to fail");
         }
     });
 }
@@ -112,7 +121,7 @@ macro_rules! each_route {
     ($($name:ident: $route:ident,)*) => {$(
         #[test]
         fn $name() {
-            fail_each(routes::$route);
+            fail_each(routes::$route, false);
         }
     )*};
 }
@@ -131,6 +140,16 @@ each_route! {
     in_staging_from_the_host: FROM_HOST,
     in_staging_between_devices: STAGED,
     in_an_eager_upload: UPLOAD,
+}
+
+#[test]
+fn in_a_pull_from_memory_that_is_open() {
+    fail_each(routes::EITHER, true);
+}
+
+#[test]
+fn in_a_small_pull_from_memory_that_is_open() {
+    fail_each(routes::SMALL_PULL, true);
 }
 
 #[test]

@@ -192,6 +192,30 @@ fn kill_on_each_route(gpu: Gpu, victims_send: bool) {
     });
 }
 
+/// The mapping outlives the sender, so the copy itself succeeds.
+#[test]
+fn a_sender_that_dies_under_a_pull_from_open_memory_is_lost() {
+    Cast::new(2).mortal(0).run(|rank| {
+        let rig = Gpu::Simulated.rig(rank);
+        let (mut endpoint, buf) = (rig.open(SETTINGS), routes::SMALL_PULL.end(&rig));
+        rig.pass(&mut endpoint, buf.all(), 1);
+        if rig.rank == 0 {
+            let _request = endpoint.isend(buf.all().raw(), to(1));
+            rig.post("pid", &std::process::id().to_le_bytes());
+            rig.take("claimed");
+            rig.die();
+        }
+        let pid = u32::from_le_bytes(rig.take("pid").try_into().unwrap());
+        endpoint.peek(from(0)).unwrap();
+        let mut request = endpoint.irecv(buf.all().raw(), from(0));
+        rig.post("claimed", &[]);
+        eventually("the sender was dead", || {
+            std::fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count) <= 1
+        });
+        assert_eq!(endpoint.wait(&mut request).unwrap_err().kind(), ErrorKind::PeerLost);
+    });
+}
+
 fn a_sender_killed_in_mid_transfer_never_gives_wrong_bytes(gpu: Gpu) {
     kill_on_each_route(gpu, true);
 }
