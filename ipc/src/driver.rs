@@ -247,6 +247,16 @@ pub unsafe trait Driver: Send + Sync + Debug {
     /// Whether the work before an event has finished.
     fn has_fired(&self, event: Event) -> Result<bool>;
 
+    /// Queues a store to a word of pinned memory, behind the stream's earlier work and its bytes.
+    ///
+    /// # Safety
+    /// The word must stay pinned until the stream has passed this point.
+    unsafe fn write_word(&self, _stream: Stream, _address: u64, _value: u32) -> Result<()> {
+        lacks("stream writes")
+    }
+    /// Precedes each look at such a word. Only a simulated device needs it.
+    fn let_time_pass(&self) {}
+
     /// Queues one copy.
     ///
     /// # Safety

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use super::events::Events;
@@ -10,7 +12,7 @@ use crate::driver::{CopyKernel, Driver, Event};
 use crate::error::Result;
 use crate::{Error, Stream};
 
-/// A failed kernel never reports, so its stream is asked this often. That is a time, because a
+/// Failed work never reports, so its stream is asked this often. That is a time, because a
 /// rank that sleeps polls rarely; the clock is read once in so many polls.
 const CHECK_EVERY: Duration = Duration::from_micros(100);
 const POLLS_PER_LOOK: u32 = 32;
@@ -21,6 +23,8 @@ pub(super) enum Signal {
     Event(Event),
     /// The copy kernel's count of finished launches reaches this.
     Launch(u64),
+    /// The stream stores this count in the pinned word at that address.
+    Word(u32, u64),
 }
 
 #[derive(Debug)]
@@ -40,8 +44,18 @@ pub(super) struct Queue {
     signals: VecDeque<(Signal, usize)>,
     /// How many started copies have a signal.
     covered: usize,
+    /// The stores to its word so far, and whether the driver has refused one.
+    words: u32,
+    lacks_words: bool,
     polls: u32,
     checked: Option<Instant>,
+}
+
+fn has_counted(driver: &dyn Driver, word: u64, count: u32) -> bool {
+    driver.let_time_pass();
+    // SAFETY: `report_to` was promised the word while its queue runs, and the device writes it
+    // whole. Acquire: pairs with the barrier before that store, so the copies have landed.
+    unsafe { AtomicU32::from_ptr(word as *mut u32) }.load(Acquire) == count
 }
 
 impl Queue {
@@ -53,6 +67,27 @@ impl Queue {
     pub fn cover(&mut self, signal: Signal) {
         self.signals.push_back((signal, self.started.len() - self.covered));
         self.covered = self.started.len();
+    }
+
+    /// Covers the latest copies with a store to a word, if it can. That is seen 1 µs sooner than an
+    /// event, but holds the stream's next copy up for longer.
+    ///
+    /// # Safety
+    /// The word must be the same each time, start as zero, and stay pinned while the queue runs.
+    pub unsafe fn report_to(&mut self, driver: &dyn Driver, word: u64) {
+        let Some(stream) = self.stream.filter(|_| self.wants_word()) else { return };
+        let count = self.words.wrapping_add(1);
+        // SAFETY: the caller's promise.
+        self.lacks_words = unsafe { driver.write_word(stream, word, count) }.is_err();
+        if !self.lacks_words {
+            self.words = count;
+            self.cover(Signal::Word(count, word));
+        }
+    }
+
+    /// Whether copies run, and none has a signal. So the word stands for one group at a time.
+    pub fn wants_word(&self) -> bool {
+        self.is_running() && self.covered == 0 && !self.lacks_words
     }
 
     /// Covers the latest copies with an event, or waits for them if none can be had.
@@ -82,8 +117,9 @@ impl Queue {
             Signal::Launch(launch) if kernel.is_some_and(|kernel| kernel.finished() >= launch) => {
                 Ok(true)
             }
-            Signal::Launch(_) if self.is_check_due(driver) => driver.is_idle(stream),
-            Signal::Launch(_) => Ok(false),
+            Signal::Word(count, word) if has_counted(driver, word, count) => Ok(true),
+            _ if self.is_check_due(driver) => driver.is_idle(stream),
+            _ => Ok(false),
         };
         match finished {
             Ok(false) => {}

@@ -30,6 +30,8 @@ const DETOUR_MAX: u64 = 256 << 10;
 const DETOUR_COPIES: usize = 6;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
 const GROUP_BYTES: u64 = 64 << 10;
+/// Longer copies are chunks of a pipeline, and more will follow.
+const WORD_MAX: u64 = 128 << 10;
 
 #[derive(Debug)]
 pub(super) enum Kernel {
@@ -114,6 +116,9 @@ impl Starter<'_> {
                 Direction::Across if detour => self.by_host(first, crowd),
                 Direction::Across => self.by_kernel(rest, kernel),
             };
+            if taken == rest.len() && !matches!(direction, Direction::Across) {
+                self.report_soon();
+            }
             if taken == 0 || self.bytes >= GROUP_BYTES {
                 self.mark();
             }
@@ -125,6 +130,18 @@ impl Starter<'_> {
         self.mark();
         waiting.drain(..waiting.len() - rest.len());
         self.queue.waiting = waiting;
+    }
+
+    /// Has the last copies of a queue report their end in the quickest way, if they are short.
+    fn report_soon(&mut self) {
+        if self.bytes <= WORD_MAX
+            && self.queue.wants_word()
+            && self.scratch.is_available(self.life)
+            && let Some(word) = self.scratch.word()
+        {
+            // SAFETY: it is this queue's scratch, which a station drops after draining the queue.
+            unsafe { self.queue.report_to(self.driver, word) };
+        }
     }
 
     fn mark(&mut self) {

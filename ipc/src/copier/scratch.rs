@@ -8,6 +8,8 @@ use crate::driver::Span;
 
 /// Holds a window of 16 of the largest copies that use it, or of 64 of 8 KiB.
 const LEN: u64 = 512 << 10;
+/// A page after those bytes holds the word to which the queue's stream reports.
+const MAPPED: u64 = LEN + 4096;
 
 /// Made on first use, handed out from front to back, and rewound when its queue runs empty.
 #[derive(Debug, Default)]
@@ -33,10 +35,10 @@ impl Scratch {
 
     fn make(life: &Life) -> Option<Scratch> {
         let memory =
-            MmapRaw::from(MmapOptions::new().len(LEN as usize).populate().map_anon().ok()?);
+            MmapRaw::from(MmapOptions::new().len(MAPPED as usize).populate().map_anon().ok()?);
         // A fork would otherwise move our side of these pages away from the device.
         memory.advise(Advice::DontFork).ok()?;
-        let span = Span { start: memory.as_mut_ptr() as u64, len: LEN };
+        let span = Span { start: memory.as_mut_ptr() as u64, len: MAPPED };
         // SAFETY: the mapping is stored beside the pin and dropped after it.
         let pin = unsafe { Pin::new(life.clone(), span) }.ok()?;
         Some(Scratch::Ready { _pin: pin, memory, used: 0 })
@@ -48,6 +50,12 @@ impl Scratch {
         let start = *used;
         *used = Some(start + len.next_multiple_of(64)).filter(|end| *end <= LEN)?;
         Some(memory.as_mut_ptr() as u64 + start)
+    }
+
+    /// The address of that word, which starts as zero.
+    pub fn word(&self) -> Option<u64> {
+        let Scratch::Ready { memory, .. } = self else { return None };
+        Some(memory.as_mut_ptr() as u64 + LEN)
     }
 
     pub fn rewind(&mut self) {

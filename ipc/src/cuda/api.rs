@@ -169,6 +169,8 @@ functions! {
         safe cuEventDestroy | "cuEventDestroy_v2" (event: u64);
         safe cuEventRecord(event: u64, stream: u64);
         safe cuEventQuery(event: u64);
+        safe cuMemHostGetDevicePointer_v2(on_device: &mut u64, address: u64, flags: u32);
+        raw cuStreamWriteValue32_v2(stream: u64, address: u64, value: u32, flags: u32);
         raw cuMemcpyAsync(to: u64, from: u64, len: u64, stream: u64);
         raw cuMemcpyHtoDAsync | "cuMemcpyHtoDAsync_v2" (to: u64, from: u64, len: u64, stream: u64);
         raw cuMemcpyDtoHAsync | "cuMemcpyDtoHAsync_v2" (to: u64, from: u64, len: u64, stream: u64);

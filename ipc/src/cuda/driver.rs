@@ -309,6 +309,12 @@ unsafe impl Driver for Cuda {
         has_finished(self.api.cuEventQuery(event.0))
     }
 
+    unsafe fn write_word(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
+        let address = output(|found| self.api.cuMemHostGetDevicePointer_v2(found, address, 0))?;
+        // SAFETY: the caller keeps the word. With no flags, a memory barrier precedes the store.
+        Ok(unsafe { self.api.cuStreamWriteValue32_v2(stream.0, address, value, 0) }?)
+    }
+
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {
         use Side::{Device, Host, Pinned};
         // The typed calls refuse a freed device pointer, where the untyped one would take it for

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::faults::Call;
 use super::memory::Owner;
 use super::state::context_of;
+use super::streams::Task;
 use super::work::{Kernel, ends};
 use super::{PeerAccess, SimDriver};
 use crate::driver::{
@@ -280,6 +281,18 @@ unsafe impl Driver for SimDriver {
         let found = state.streams.events.get(&event.0).copied();
         let (_, mark) = found.ok_or_else(|| state.misuse(Call::QueryEvent))?;
         state.poll(Call::QueryEvent, mark)
+    }
+
+    unsafe fn write_word(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.begin_in_context(Call::WriteWord)?;
+        let key = state.stream_key(Call::WriteWord, stream)?;
+        state.streams.push(key, Task::Word { address, value }, 0);
+        Ok(())
+    }
+
+    fn let_time_pass(&self) {
+        lock(&self.state).tick();
     }
 
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {

@@ -63,6 +63,7 @@ calls! {
     DestroyEvent "cuEventDestroy" "hipEventDestroy",
     RecordEvent "cuEventRecord" "hipEventRecord",
     QueryEvent "cuEventQuery" "hipEventQuery",
+    WriteWord "cuStreamWriteValue32",
     Copy "cuMemcpyAsync" "hipMemcpyAsync",
     CopyList "cuMemcpyBatchAsync",
     CopyRows "cuMemcpy2DAsync",

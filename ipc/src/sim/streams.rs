@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr;
 use std::sync::MutexGuard;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
 use super::memory::Owner;
@@ -19,6 +21,7 @@ const ILLEGAL_ADDRESS: u32 = 700;
 pub(super) enum Task {
     Copy { to: Side, from: Side, len: u64 },
     Write { to: u64, bytes: Vec<u8> },
+    Word { address: u64, value: u32 },
     Spin { address: u64, byte: u8, until: Option<Instant> },
 }
 
@@ -121,6 +124,12 @@ impl State {
                     self.transfer(to, from, len / 2, Some(gpu)).map(|_| false)
                 }
                 Task::Write { to, bytes } if due => self.write(*to, bytes).map(|()| true),
+                &Task::Word { address, value } => {
+                    // SAFETY: whoever queued it keeps the word until now. Release: pairs with the
+                    // Acquire of the copier, which may be on another thread.
+                    unsafe { AtomicU32::from_ptr(address as *mut u32) }.store(value, Release);
+                    Some(true)
+                }
                 &Task::Spin { address, byte, until } => {
                     let mut seen = [0];
                     self.read(address, &mut seen).map(|()| {

@@ -88,14 +88,20 @@ fn a_route_that_always_fails_costs_only_speed() {
         CreateEvent,
         QueryEvent,
         QueryStream,
+        WriteWord,
         MakeCopiesBlock,
     ] {
         let [exporter, importer] = two();
         let source = exporter.filled(Allocator::Device, 7, LEN).address();
         let sinks = [0, 0].map(|byte| importer.filled(Allocator::Device, byte, LEN).address());
         importer.sim.fail_always(call, 801);
+        if matches!(call, CreateEvent | QueryEvent) {
+            // Copies this short would need no event otherwise.
+            importer.sim.fail_always(WriteWord, 801);
+        }
         transfer(&exporter, &importer, source, sinks).unwrap();
-        assert!(importer.holds(sinks[1], 7, LEN) && importer.sim.failed_calls().contains(&call));
+        assert!(importer.holds(sinks[1], 7, LEN), "{call:?}");
+        assert!(importer.sim.failed_calls().contains(&call), "{call:?} was never made");
     }
 }
 
