@@ -8,7 +8,7 @@ use nearwire_ipc::Gpus;
 use nearwire_shm::linux::fork::PerProcess;
 use nearwire_shm::{Job, Launch, System};
 
-use crate::link::{Core, Link};
+use crate::link::{Core, GoOn, Link};
 use crate::settings::Settings;
 use crate::{Endpoint, Error, Result};
 
@@ -88,7 +88,14 @@ impl Builder {
     /// Opens an endpoint. In a job this returns once every rank is connected.
     pub fn open(self) -> Result<Endpoint> {
         let settings = Settings::read(&self.chosen)?;
-        Endpoint::new(self.open_core(settings)?)
+        Endpoint::new(self.open_core(settings, None)?)
+    }
+
+    /// The same for the Python module. A join asks `go_on` often, and fails if that says no.
+    #[doc(hidden)]
+    pub fn open_while(self, go_on: &mut dyn FnMut() -> bool) -> Result<Endpoint> {
+        let settings = Settings::read(&self.chosen)?;
+        Endpoint::new(self.open_core(settings, Some(go_on))?)
     }
 
     /// Opens a link, likewise. Its peers must be links too. It has no progress thread, and fails
@@ -101,14 +108,14 @@ impl Builder {
                  it off for this program",
             ));
         }
-        self.open_core(settings).map(Link::new)
+        self.open_core(settings, None).map(Link::new)
     }
 
-    fn open_core(self, settings: Settings) -> Result<Core> {
+    fn open_core(self, settings: Settings, go_on: GoOn<'_>) -> Result<Core> {
         let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
             let job = job.transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);
-            let mut core = Core::open(self.system, gpus, settings, job)?;
+            let mut core = Core::open(self.system, gpus, settings, job, go_on)?;
             core.counters.tracer.rank = self.known_as.unwrap_or(core.rank);
             Ok(core)
         };

@@ -127,6 +127,7 @@ impl Core {
         gpus: Arc<Gpus>,
         settings: Settings,
         job: Option<Job>,
+        go_on: super::GoOn<'_>,
     ) -> Result<Self> {
         let options = PortOptions {
             job: job.clone(),
@@ -183,7 +184,7 @@ impl Core {
         core.counters.tracer = Tracer { rank: core.rank, prints: core.settings.trace };
         core.attach(own);
         if let Some(job) = job {
-            core.join(job)?;
+            core.join(job, go_on)?;
         }
         Ok(core)
     }

@@ -18,14 +18,20 @@ use crate::{Address, Error, ErrorKind, Result};
 /// How often a polling endpoint reads its peers' life words.
 const PULSE: Duration = Duration::from_millis(10);
 
+/// Asked between the steps of a join, if given.
+pub(crate) type GoOn<'a> = Option<&'a mut dyn FnMut() -> bool>;
+
 impl Core {
-    pub(super) fn join(&mut self, job: Job) -> Result<()> {
+    pub(super) fn join(&mut self, job: Job, mut go_on: GoOn<'_>) -> Result<()> {
         let port = Arc::clone(&self.port);
         let mut joining = Joining::new(&*port, job, self.settings.join_timeout);
         while let Some(pause) =
             joining.step(&*port, |it| self.attach(it)).map_err(Error::of_system)?
         {
-            self.wait_for_news(pause);
+            self.wait_for_news(if go_on.is_some() { pause.min(super::SLICE) } else { pause });
+            if go_on.as_mut().is_some_and(|go_on| !go_on()) {
+                return Err(Error::new(ErrorKind::Cancelled, "joining was interrupted"));
+            }
         }
         self.take_news();
         Ok(())

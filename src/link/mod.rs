@@ -53,6 +53,7 @@ pub use record::{Payload, Reservation};
 pub(crate) use self::core::{Core, CoreEvent, Turn};
 pub(crate) use device::Region;
 pub(crate) use exposure::withdrawn;
+pub(crate) use membership::GoOn;
 pub(crate) use outbox::{MAX_INLINE, Sent};
 pub(crate) use peer::lane_of;
 pub(crate) use transfer::TransferId;

@@ -6,6 +6,7 @@
 mod awaited;
 mod background;
 mod barrier;
+mod binding;
 mod calls;
 mod chain;
 mod completions;

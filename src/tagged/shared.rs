@@ -39,7 +39,7 @@ impl SharedEndpoint {
         self.owner.get()
     }
 
-    fn calls(&self) -> Result<&Shared> {
+    pub(super) fn calls(&self) -> Result<&Shared> {
         self.owner().map(|owner| &*owner.shared)
     }
 

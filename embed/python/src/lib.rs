@@ -1,8 +1,37 @@
-//! The module `nearwire._native`.
+//! The module `nearwire._native`. `python/nearwire/_native.pyi` describes it.
+#![allow(missing_debug_implementations, reason = "nothing here is a Rust API")]
+
+mod arguments;
+mod arrays;
+mod bell;
+mod endpoint;
+mod errand;
+mod failure;
+mod heap;
+mod hub;
+mod open;
+mod operation;
+mod request;
+#[cfg(feature = "sim")]
+mod sim;
+mod status;
+mod view;
+mod wait;
 
 use pyo3::prelude::*;
 
-#[pymodule]
+#[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<endpoint::Endpoint>()?;
+    module.add_class::<request::Request>()?;
+    module.add_class::<status::Status>()?;
+    module.add_class::<bell::Bell>()?;
+    module.add_function(wrap_pyfunction!(open::join, module)?)?;
+    module.add_function(wrap_pyfunction!(open::open, module)?)?;
+    module.add_function(wrap_pyfunction!(view::dlpack::describe, module)?)?;
+    #[cfg(feature = "sim")]
+    module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;
+    let close_all = wrap_pyfunction!(hub::close_all, module)?;
+    module.py().import("atexit")?.call_method1("register", (close_all,)).map(drop)
 }

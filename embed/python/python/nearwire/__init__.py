@@ -1,5 +1,26 @@
-"""Moves any host or GPU buffer between processes on one Linux machine."""
+"""Moves any host or GPU buffer between processes on one Linux machine.
 
-from ._native import __version__
+with nearwire.join() as ep:
+    if ep.rank == 0:
+        ep.send(array, 1, tag=7)
+    else:
+        status = ep.recv(out, 0, tag=7, timeout=5.0)
+"""
 
-__all__ = ["__version__"]
+from ._errors import Cancelled, Error, PeerLost, Truncated, Withdrawn
+from ._native import Endpoint, Request, Status, __version__, join
+from ._native import open as open
+
+# `open` is left out, so that a star import does not hide the built-in one.
+__all__ = [
+    "Cancelled",
+    "Endpoint",
+    "Error",
+    "PeerLost",
+    "Request",
+    "Status",
+    "Truncated",
+    "Withdrawn",
+    "__version__",
+    "join",
+]

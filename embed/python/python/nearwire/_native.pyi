@@ -1,1 +1,150 @@
+from collections.abc import Coroutine, Generator, Sequence
+from os import PathLike
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final, overload
+
+__all__ = [
+    "Endpoint",
+    "Request",
+    "Status",
+    "_Bell",
+    "__version__",
+    "_describe_dlpack",
+    "join",
+    "open",
+]
+
 __version__: str
+
+# An object with the buffer protocol, DLPack or `__cuda_array_interface__`. Before Python 3.12 no
+# type can name the first of those.
+_Buffer: TypeAlias = object
+_Setting: TypeAlias = str | int | float | bool | PathLike[str] | None
+
+def join(
+    job: str | None = None, rank: int | None = None, size: int | None = None, **settings: _Setting
+) -> Endpoint:
+    """Joins the ranks that this process's launcher started on this machine, or those that give the
+    same `job`, and returns once all are connected. Other keywords are settings."""
+
+def open(**settings: _Setting) -> Endpoint:
+    """Opens an endpoint that is in no job, to connect by address. Keywords are settings."""
+
+@final
+class Endpoint:
+    """Sends and receives messages. `join` and `open` make one, and any thread may use it."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def address(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    def send(
+        self, buffer: _Buffer, dest: int, tag: int = 0, *, timeout: float | None = None
+    ) -> Status: ...
+    def recv(
+        self,
+        buffer: _Buffer,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Status: ...
+    def isend(self, buffer: _Buffer, dest: int, tag: int = 0) -> Request: ...
+    def irecv(
+        self, buffer: _Buffer, source: int | None = None, tag: int | None = None
+    ) -> Request: ...
+    def send_array(
+        self, value: object, dest: int, tag: int = 0, *, timeout: float | None = None
+    ) -> Status: ...
+    def isend_array(self, value: object, dest: int, tag: int = 0) -> Request: ...
+    @overload
+    def recv_array(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        device: object = None,
+        timeout: float | None = None,
+        with_status: Literal[True],
+    ) -> tuple[Any, Status]: ...
+    @overload
+    def recv_array(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        device: object = None,
+        timeout: float | None = None,
+        with_status: bool = False,
+    ) -> Any: ...
+    @overload
+    def recv_array_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        device: object = None,
+        with_status: Literal[True],
+    ) -> Coroutine[Any, Any, tuple[Any, Status]]: ...
+    @overload
+    def recv_array_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        device: object = None,
+        with_status: bool = False,
+    ) -> Coroutine[Any, Any, Any]: ...
+    def probe(
+        self, source: int | None = None, tag: int | None = None, *, timeout: float | None = None
+    ) -> Status: ...
+    def probe_async(
+        self, source: int | None = None, tag: int | None = None
+    ) -> Coroutine[Any, Any, Status]: ...
+    def barrier(self, *, timeout: float | None = None) -> None: ...
+    def barrier_async(self) -> Coroutine[Any, Any, None]: ...
+    def connect(self, address: str) -> int: ...
+    def connect_async(self, address: str) -> Coroutine[Any, Any, int]: ...
+    def disconnect(self, peer: int) -> None: ...
+    def peers(self) -> list[int]: ...
+    def alloc(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: Any = None) -> Any: ...
+    def make_pool_exportable(self, gpu: int) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Request:
+    """A send or a receive in progress, which keeps its buffer alive. It can be awaited."""
+
+    def wait(self, timeout: float | None = None) -> Status: ...
+    def test(self) -> Status | None: ...
+    def cancel(self) -> bool: ...
+    def __await__(self) -> Generator[Any, None, Status]: ...
+
+@final
+class Status:
+    """A message that was sent, received or found."""
+
+    @property
+    def source(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def rung(self) -> str: ...
+    @property
+    def passed_over(self) -> dict[str, str]: ...
+    @property
+    def is_array(self) -> bool: ...
+
+@final
+class _Bell:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+def _describe_dlpack(array: object) -> tuple[list[int], tuple[int, int, int], bool]: ...

@@ -1,0 +1,84 @@
+//! Peers, tags and timeouts as Python gives them.
+
+use std::time::Duration;
+
+use nearwire::{Match, To, from, from_any, to};
+use pyo3::exceptions::{PyOverflowError, PyTimeoutError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::hub::Hub;
+
+/// A peer, a tag or a count.
+#[derive(Clone, Copy)]
+pub struct Number(pub u64);
+
+impl FromPyObject<'_, '_> for Number {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        object.extract().map(Self).map_err(|error: PyErr| {
+            if !error.is_instance_of::<PyOverflowError>(object.py()) {
+                return error;
+            }
+            PyValueError::new_err(format!(
+                "{} is out of range: ranks and tags go from 0 to 2**64 - 1, and None receives any",
+                *object
+            ))
+        })
+    }
+}
+
+/// Seconds. What no `Duration` holds is as good as for ever.
+#[derive(Clone, Copy)]
+pub struct Timeout(pub Duration);
+
+impl FromPyObject<'_, '_> for Timeout {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        match object.extract::<f64>()? {
+            seconds if seconds >= 0.0 => {
+                Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
+            }
+            other => Err(PyValueError::new_err(format!(
+                "a timeout is None or a number of seconds from 0 up, not {other}"
+            ))),
+        }
+    }
+}
+
+#[inline]
+pub fn destination(dest: Number, tag: Number, timeout: Option<Timeout>) -> To {
+    let to = to(dest.0 as usize).tag(tag.0);
+    timeout.map_or(to, |timeout| to.timeout(timeout.0))
+}
+
+/// Which messages a call takes.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub source: Option<Number>,
+    pub tag: Option<Number>,
+}
+
+impl Wanted {
+    #[inline]
+    pub fn within(self, timeout: Option<Timeout>) -> Match {
+        let any_tag = self.source.map_or(from_any(), |source| from(source.0 as usize));
+        let wanted = self.tag.map_or(any_tag, |tag| any_tag.tag(tag.0));
+        timeout.map_or(wanted, |timeout| wanted.timeout(timeout.0))
+    }
+
+    /// Whether it takes any rank's message in a job, and so fails when all of those are lost.
+    pub fn needs_company(self, hub: &Hub) -> bool {
+        self.source.is_none() && hub.size > 1
+    }
+
+    pub fn timed_out(self, call: &str) -> PyErr {
+        let name = |what: &str, number: Option<Number>| {
+            number.map_or_else(|| format!("any {what}"), |number| format!("{what} {}", number.0))
+        };
+        let (source, tag) = (name("rank", self.source), name("tag", self.tag));
+        PyTimeoutError::new_err(format!("{call} {source} ({tag}) failed: its timeout ran out"))
+    }
+}

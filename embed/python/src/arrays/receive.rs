@@ -1,0 +1,297 @@
+//! Receiving an array message.
+//!
+//! A receive that gives up puts the marker back and leaves the rest with the endpoint, as far as it
+//! has come. Whichever receive meets that marker next goes on from there.
+
+use std::sync::Arc;
+
+use nearwire::{Message, RawBuffer, Request, SharedEndpoint, from, to};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::header::Header;
+use super::{OWN_SPACE, PARTS_SPACE, arrays_module, is_marker};
+use crate::arguments::{Timeout, Wanted};
+use crate::bell::Bell;
+use crate::failure::Failure;
+use crate::hub::{Hub, lock};
+use crate::operation::{Flight, Kind, Operation, carrier};
+use crate::status::Status;
+use crate::view::{Access, View, reserve};
+use crate::wait::{Pace, Probe, in_slices};
+
+/// The arrays that are being filled, in the shape that the caller gets.
+struct Target {
+    value: Py<PyAny>,
+    device: Py<PyAny>,
+    nbytes: usize,
+}
+
+/// An array message whose marker has come.
+pub struct Incoming {
+    marker: nearwire::Status,
+    /// The header and the parts that are claimed, and not yet being received.
+    header: Option<Message>,
+    parts: Vec<Message>,
+    /// The marker's receive, then the header's, then those of the parts.
+    flights: Vec<Flight>,
+    /// Packed arrays on their way to a GPU.
+    uploads: Vec<Flight>,
+    target: Option<Target>,
+}
+
+fn start(endpoint: &SharedEndpoint, message: &Message, view: &View) -> Request<RawBuffer> {
+    endpoint.irecv(view.raw(), message.claimed())
+}
+
+impl Incoming {
+    /// Claims what was sent before a marker, and says whether the sender has withdrawn none of it.
+    fn claim(&mut self, endpoint: &SharedEndpoint) -> bool {
+        let wanted = from(self.marker.peer()).space(PARTS_SPACE).tag(self.marker.data().into());
+        let mut next = || endpoint.try_probe(wanted).ok().flatten();
+        self.header = next();
+        self.parts = std::iter::from_fn(&mut next).collect();
+        self.header.is_some_and(|header| header.status().data() as usize == self.parts.len())
+    }
+
+    /// Takes a step, and says whether all that has been started has ended.
+    fn step(&mut self, py: Python<'_>, hub: &Hub, pace: Pace<'_>) -> Result<bool, Failure> {
+        let flights = self.flights.iter_mut().chain(&mut self.uploads);
+        hub.call(py, |endpoint| pace.requests(endpoint, flights.map(|it| &mut it.request)))
+    }
+
+    fn fetch_header(&mut self, py: Python<'_>, hub: &Hub) -> PyResult<()> {
+        if let Some(header) = self.header {
+            let mut bytes = reserve(header.status().len())?;
+            bytes.resize(header.status().len(), 0);
+            let view = View::owning(bytes);
+            let request = hub.call_briefly(py, |endpoint| start(endpoint, &header, &view))?;
+            self.flights.push(Flight::new(request, view));
+            self.header = None;
+        }
+        Ok(())
+    }
+
+    /// Allocates the arrays and starts to fill them. After the outer error the message can still
+    /// be received; after the inner one it cannot.
+    fn fetch_parts(
+        &mut self,
+        hub: &Hub,
+        device: &Bound<'_, PyAny>,
+    ) -> PyResult<Result<(), Failure>> {
+        let py = device.py();
+        let bytes = self.flights.get(1).and_then(|flight| flight.view()?.bytes());
+        let parts = self.parts.iter().map(|part| part.status().len());
+        let Some(header) = bytes.and_then(|bytes| Header::read(bytes, parts)) else {
+            return Ok(Err(Failure::Unusable("its header is malformed".into())));
+        };
+        let lens: Vec<_> = header.arrays.iter().map(|(len, _)| *len).collect();
+        let allocate = arrays_module(py)?.getattr(pyo3::intern!(py, "allocate"))?;
+        let made = allocate.call1((PyBytes::new(py, header.description), &lens, device))?;
+        if let Ok(why) = made.extract() {
+            return Ok(Err(Failure::Unusable(why)));
+        }
+        let (value, arrays): (Py<PyAny>, Vec<Bound<'_, PyAny>>) = made.extract()?;
+        let views = arrays.iter().map(|array| View::of(array, Access::Write));
+        let views = views.collect::<PyResult<Vec<_>>>()?;
+        if !views.iter().map(View::len).eq(lens.iter().copied()) {
+            return Ok(Err(Failure::Unusable("its shapes do not fit its bytes".into())));
+        }
+
+        let (mut fetched, mut uploaded) = (Vec::new(), Vec::new());
+        for (mut view, (_, packed)) in views.into_iter().zip(&header.arrays) {
+            match packed {
+                None => fetched.push(view),
+                Some(bytes) if view.fill(bytes) => {}
+                Some(bytes) => uploaded.push([view, View::owning(bytes.to_vec())]),
+            }
+        }
+        if !(fetched.is_empty() && uploaded.is_empty()) {
+            let (rank, tag) = (hub.rank, hub.next_serial());
+            let (fetches, uploads): (Vec<_>, Vec<_>) = hub.call(py, |endpoint| {
+                let upload = |[array, bytes]: &[View; 2]| {
+                    let receive = endpoint.irecv(array.raw(), from(rank).space(OWN_SPACE).tag(tag));
+                    [receive, endpoint.isend(bytes.raw(), to(rank).space(OWN_SPACE).tag(tag))]
+                };
+                let fetches = self.parts.iter().zip(&fetched).map(|it| start(endpoint, it.0, it.1));
+                (fetches.collect(), uploaded.iter().flat_map(upload).collect())
+            })?;
+            self.flights.extend(fetches.into_iter().zip(fetched).map(|it| Flight::new(it.0, it.1)));
+            let uploads = uploads.into_iter().zip(uploaded.into_iter().flatten());
+            self.uploads.extend(uploads.map(|it| Flight::new(it.0, it.1)));
+        }
+        self.parts.clear();
+        let nbytes = lens.iter().sum();
+        self.target = Some(Target { value, device: device.clone().unbind(), nbytes });
+        Ok(Ok(()))
+    }
+
+    /// `None` while it is under way. The errors are as those of `fetch_parts`.
+    fn advance(
+        &mut self,
+        hub: &Hub,
+        device: &Bound<'_, PyAny>,
+        pace: Pace<'_>,
+    ) -> PyResult<Option<Result<Status, Failure>>> {
+        let py = device.py();
+        self.fetch_header(py, hub)?;
+        loop {
+            if let Some(target) = &self.target
+                && !device.is(&target.device)
+                && device.str()?.to_cow()? != target.device.bind(py).str()?.to_cow()?
+            {
+                return Err(PyValueError::new_err(format!(
+                    "an earlier call began to receive this message with device={:?}; give the same",
+                    target.device.bind(py)
+                )));
+            }
+            if !self.step(py, hub, pace)? {
+                return Ok(None);
+            }
+            let uploaded =
+                if self.uploads.is_empty() { None } else { carrier(self.uploads.iter()).err() };
+            let carrier = match (carrier(self.flights.iter()), uploaded) {
+                (Err(failure), _) | (_, Some(failure)) => return Ok(Some(Err(failure))),
+                (Ok(carrier), None) => carrier,
+            };
+            if let Some(target) = &self.target {
+                return Ok(Some(
+                    Ok(Status::received(self.marker).of_array(target.nbytes, carrier)),
+                ));
+            }
+            if let Err(failure) = self.fetch_parts(hub, device)? {
+                return Ok(Some(Err(failure)));
+            }
+        }
+    }
+
+    /// Lets the sender finish, and drops whatever is left.
+    pub fn abandon(mut self, py: Python<'_>, hub: &Hub) {
+        for message in self.header.iter().chain(&self.parts) {
+            let view = View::empty();
+            if let Ok(request) = hub.call(py, |endpoint| start(endpoint, message, &view)) {
+                self.flights.push(Flight::new(request, view));
+            }
+        }
+        self.flights.append(&mut self.uploads);
+        if let Some(last) = self.flights.pop() {
+            hub.adopt(py, Operation::new(Kind::Drain, last, self.flights));
+        }
+    }
+}
+
+/// One call of `recv_array`.
+#[pyclass(name = "_ArrayReceive", module = "nearwire._native")]
+pub struct ArrayReceive {
+    hub: Arc<Hub>,
+    wanted: Wanted,
+    probe: Probe,
+    device: Py<PyAny>,
+    with_status: bool,
+    order: u64,
+    incoming: Option<Incoming>,
+}
+
+impl ArrayReceive {
+    pub fn new(hub: &Arc<Hub>, wanted: Wanted, device: Py<PyAny>, with_status: bool) -> Self {
+        let (hub, order) = (Arc::clone(hub), hub.next_serial());
+        let probe = Probe::new(wanted.within(None));
+        Self { hub, wanted, probe, device, with_status, order, incoming: None }
+    }
+
+    /// Looks for the next marker whose message is whole.
+    fn meet(&mut self, py: Python<'_>, pace: Pace<'_>) -> Result<Option<Incoming>, Failure> {
+        let (hub, probe) = (&*self.hub, &mut self.probe);
+        loop {
+            let view = View::empty();
+            let met = hub.call(py, |endpoint| {
+                let Some(message) = probe.step(endpoint, pace)? else {
+                    return Ok(None);
+                };
+                if !is_marker(&message.status()) {
+                    endpoint.unclaim(&message)?;
+                    return Err(Failure::OtherKind(Status::received(message.status())));
+                }
+                Ok(Some((message.status(), start(endpoint, &message, &view))))
+            })??;
+            let Some((marker, request)) = met else { return Ok(None) };
+            let flight = Flight::new(request, view);
+            let begun = lock(&hub.begun).remove(&(marker.peer(), marker.data()));
+            if begun.is_some() {
+                // A marker that was put back is received at once.
+                return Ok(begun);
+            }
+            let (parts, flights, uploads) = (Vec::new(), vec![flight], Vec::new());
+            let mut incoming =
+                Incoming { marker, header: None, parts, flights, uploads, target: None };
+            if let Ok(true) = hub.call_briefly(py, |endpoint| incoming.claim(endpoint)) {
+                return Ok(Some(incoming));
+            }
+            incoming.abandon(py, hub);
+        }
+    }
+
+    /// The status, once the message is whole. `take` then gives it.
+    fn step(&mut self, py: Python<'_>, pace: Pace<'_>) -> PyResult<Option<Status>> {
+        self.hub.reap(py);
+        if self.incoming.is_none() {
+            self.incoming = self.meet(py, pace)?;
+        }
+        let Some(incoming) = &mut self.incoming else { return Ok(None) };
+        let result = incoming.advance(&self.hub, self.device.bind(py), pace)?;
+        if let Some(failed) = self.incoming.take_if(|_| matches!(result, Some(Err(_)))) {
+            failed.abandon(py, &self.hub);
+        }
+        Ok(result.transpose()?)
+    }
+
+    fn take(&mut self, py: Python<'_>, status: Status) -> PyResult<Py<PyAny>> {
+        let target = self.incoming.take().and_then(|incoming| incoming.target);
+        let value = target.map_or_else(|| py.None(), |target| target.value);
+        match self.with_status {
+            true => Ok((value, status).into_pyobject(py)?.into_any().unbind()),
+            false => Ok(value),
+        }
+    }
+
+    pub fn run(mut self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
+        let status = in_slices(py, timeout, |pace| self.step(py, pace))?;
+        let status = status.ok_or_else(|| self.wanted.timed_out("receive from"))?;
+        // A handler that raised as the call returns would take the message with it.
+        py.check_signals()?;
+        self.take(py, status)
+    }
+}
+
+#[pymethods]
+impl ArrayReceive {
+    #[getter]
+    fn _needs_company(&self) -> bool {
+        self.wanted.needs_company(&self.hub)
+    }
+
+    fn _poll(&mut self, py: Python<'_>, bell: &Bell, key: u64) -> PyResult<Option<Py<PyAny>>> {
+        let waker = bell.waker(&self.hub, key);
+        let status = self.step(py, Pace::Wake(&waker)).inspect_err(|_| self.cancel(py))?;
+        status.map(|status| self.take(py, status)).transpose()
+    }
+
+    /// Leaves the message, if one has been met, for the next receive.
+    fn cancel(&mut self, py: Python<'_>) {
+        self.probe = Probe::new(self.wanted.within(None));
+        let Some(incoming) = self.incoming.take() else { return };
+        let (hub, marker, order) = (&*self.hub, incoming.marker, self.order);
+        let key = (marker.peer(), marker.data());
+        let replaced = lock(&hub.begun).insert(key, incoming);
+        let put_back = hub.call(py, |endpoint| endpoint.put_back(marker, Vec::new(), order));
+        let stranded = put_back.err().and_then(|_| lock(&hub.begun).remove(&key));
+        replaced.into_iter().chain(stranded).for_each(|incoming| incoming.abandon(py, hub));
+    }
+}
+
+impl Drop for ArrayReceive {
+    fn drop(&mut self) {
+        Python::attach(|py| self.cancel(py));
+    }
+}

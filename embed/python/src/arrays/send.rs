@@ -1,0 +1,48 @@
+//! Starting an array message.
+
+use nearwire::{SharedEndpoint, To, to};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::{MARKER, PARTS_SPACE, arrays_module, header};
+use crate::arguments::Number;
+use crate::hub::Hub;
+use crate::operation::{Flight, Kind, Operation};
+use crate::view::{Access, View};
+
+/// A description, and each array with its place in the whole.
+type Flat<'py> = (Bound<'py, PyBytes>, Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>);
+
+pub fn send(hub: &Hub, value: &Bound<'_, PyAny>, dest: Number, tag: Number) -> PyResult<Operation> {
+    let py = value.py();
+    hub.reap(py);
+    let (description, arrays): Flat<'_> =
+        arrays_module(py)?.call_method1(intern!(py, "flatten"), (value,))?.extract()?;
+    let view = |(array, place): &(Bound<'_, PyAny>, Bound<'_, PyAny>)| {
+        View::of(array, Access::Read).or_else(|error| {
+            arrays_module(py)?.call_method1("locate", (error.value(py), place))?;
+            Err(error)
+        })
+    };
+    let arrays = arrays.iter().map(view).collect::<PyResult<Vec<_>>>()?;
+    let nbytes = arrays.iter().map(View::len).sum();
+    let (header, parts) = header::write(description.as_bytes(), arrays)?;
+
+    // If any of it waits for the receiver then all of it does, so that it is withdrawn as one.
+    let waits = !parts.is_empty() || header.len() > header::EAGER;
+    let route = |to: To| if waits { to.synchronous() } else { to };
+    let (dest, number) = (dest.0 as usize, hub.next_serial() as u32 | MARKER);
+    let inner = route(to(dest).space(PARTS_SPACE).tag(number.into()));
+    let mut messages = vec![(View::owning(header), inner.data(parts.len() as u32))];
+    messages.extend(parts.into_iter().map(|part| (part, inner)));
+    let marker = View::empty();
+    let start = |endpoint: &SharedEndpoint| {
+        let start = |(view, to): &(View, To)| endpoint.isend(view.raw(), *to);
+        let requests: Vec<_> = messages.iter().map(start).collect();
+        (requests, endpoint.isend(marker.raw(), route(to(dest).tag(tag.0).data(number))))
+    };
+    let (requests, last) = if waits { hub.call(py, start)? } else { hub.call_briefly(py, start)? };
+    let flights = requests.into_iter().zip(messages).map(|(it, (view, _))| Flight::new(it, view));
+    Ok(Operation::new(Kind::SendArray(nbytes), Flight::new(last, marker), flights.collect()))
+}

@@ -1,0 +1,300 @@
+//! The class `Endpoint`.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use nearwire::{Address, SharedEndpoint};
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+
+use crate::arguments::{Number, Timeout, Wanted, destination};
+use crate::arrays::{self, ArrayReceive};
+use crate::bell::finish;
+use crate::errand::Errand;
+use crate::failure::Failure;
+use crate::heap::Block;
+use crate::hub::Hub;
+use crate::operation::Operation;
+use crate::request::Request;
+use crate::status::Status;
+use crate::view::{Access, View};
+use crate::wait::{Pace, Pending, in_company, in_slices, in_time};
+
+/// Sends and receives messages. `join` and `open` make one, and any thread may use it.
+#[pyclass(frozen, weakref, module = "nearwire")]
+pub struct Endpoint {
+    hub: Arc<Hub>,
+    /// The text by which another endpoint connects to this one.
+    #[pyo3(get)]
+    address: String,
+}
+
+impl Endpoint {
+    pub fn new(endpoint: SharedEndpoint) -> Self {
+        Self { address: endpoint.address().to_string(), hub: Hub::new(endpoint) }
+    }
+
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl Send + FnOnce(&SharedEndpoint) -> nearwire::Result<T>,
+    ) -> PyResult<T> {
+        self.hub.reap(py);
+        Ok(self.hub.call(py, action)?.map_err(Failure::Core)?)
+    }
+
+    /// Repeats a call of the core that is given a slice of time.
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Timeout>,
+        mut slice: impl Send + FnMut(&SharedEndpoint, Duration) -> nearwire::Result<Option<T>>,
+    ) -> PyResult<Option<T>> {
+        in_slices(py, timeout, |pace| match pace {
+            Pace::Block(limit) => self.call(py, |endpoint| slice(endpoint, limit)),
+            Pace::Wake(_) => Ok(None),
+        })
+    }
+
+    fn dial(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
+        let address: Address = address.parse().map_err(Failure::Core)?;
+        self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))
+    }
+}
+
+#[pymethods]
+impl Endpoint {
+    /// Its number in its job, which is also the peer number that reaches itself.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.hub.rank
+    }
+
+    /// The number of ranks in its job; 1 if it is in none.
+    #[getter]
+    fn size(&self) -> usize {
+        self.hub.size
+    }
+
+    /// Whether it has been closed.
+    #[getter]
+    fn closed(&self) -> bool {
+        self.hub.is_closed()
+    }
+
+    /// Sends a buffer's bytes, and returns once the receiver can get them without this process.
+    #[pyo3(signature = (buffer, dest, tag = Number(0), *, timeout = None))]
+    #[pyo3(text_signature = "($self, buffer, dest, tag=0, *, timeout=None)")]
+    fn send(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
+        Operation::send(py, &self.hub, view, destination(dest, tag, timeout))?
+            .run(py, &self.hub, None)
+    }
+
+    /// Receives a message into the start of a buffer. None takes any source, or any tag.
+    #[pyo3(signature = (buffer, source = None, tag = None, *, timeout = None))]
+    fn recv(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        let (py, view) = (buffer.py(), View::of(buffer, Access::Write)?);
+        let wanted = Wanted { source, tag }.within(timeout);
+        Operation::receive(py, &self.hub, view, wanted, true)?.run(py, &self.hub, None)
+    }
+
+    /// Starts a `send`.
+    #[pyo3(signature = (buffer, dest, tag = Number(0)))]
+    #[pyo3(text_signature = "($self, buffer, dest, tag=0)")]
+    fn isend(&self, buffer: &Bound<'_, PyAny>, dest: Number, tag: Number) -> PyResult<Request> {
+        let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
+        let operation = Operation::send(py, &self.hub, view, destination(dest, tag, None))?;
+        Ok(Request::new(&self.hub, operation, false))
+    }
+
+    /// Starts a `recv`.
+    #[pyo3(signature = (buffer, source = None, tag = None))]
+    fn irecv(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        source: Option<Number>,
+        tag: Option<Number>,
+    ) -> PyResult<Request> {
+        let (view, wanted) = (View::of(buffer, Access::Write)?, Wanted { source, tag });
+        let operation =
+            Operation::receive(buffer.py(), &self.hub, view, wanted.within(None), false)?;
+        Ok(Request::new(&self.hub, operation, wanted.needs_company(&self.hub)))
+    }
+
+    /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
+    #[pyo3(signature = (value, dest, tag = Number(0), *, timeout = None))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0, *, timeout=None)")]
+    fn send_array(
+        &self,
+        value: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        arrays::send(&self.hub, value, dest, tag)?.run(value.py(), &self.hub, timeout)
+    }
+
+    /// Starts a `send_array`.
+    #[pyo3(signature = (value, dest, tag = Number(0)))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0)")]
+    fn isend_array(
+        &self,
+        value: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+    ) -> PyResult<Request> {
+        Ok(Request::new(&self.hub, arrays::send(&self.hub, value, dest, tag)?, false))
+    }
+
+    /// Receives what `send_array` sent into new arrays, on `device` or else where they were.
+    #[pyo3(signature = (source = None, tag = None, *, device = None, timeout = None, with_status = false))]
+    fn recv_array(
+        &self,
+        py: Python<'_>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        device: Option<Py<PyAny>>,
+        timeout: Option<Timeout>,
+        with_status: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let device = device.unwrap_or_else(|| py.None());
+        ArrayReceive::new(&self.hub, Wanted { source, tag }, device, with_status).run(py, timeout)
+    }
+
+    /// `recv_array` as a coroutine. Cancelling it leaves the message for the next receive.
+    #[pyo3(signature = (source = None, tag = None, *, device = None, with_status = false))]
+    fn recv_array_async<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        device: Option<Py<PyAny>>,
+        with_status: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let device = device.unwrap_or_else(|| py.None());
+        let receive = ArrayReceive::new(&self.hub, Wanted { source, tag }, device, with_status);
+        finish(Bound::new(py, receive)?.as_any())
+    }
+
+    /// Waits for a message, and leaves it for a receive.
+    #[pyo3(signature = (source = None, tag = None, *, timeout = None))]
+    fn probe(
+        &self,
+        py: Python<'_>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        let wanted = Wanted { source, tag };
+        let found = self.wait(py, timeout, |endpoint, limit| {
+            let wanted = wanted.within(Some(Timeout(limit)));
+            in_company(endpoint, wanted, || in_time(endpoint.peek(wanted)))
+        })?;
+        found.map(Status::received).ok_or_else(|| wanted.timed_out("probe of"))
+    }
+
+    /// `probe` as a coroutine.
+    #[pyo3(signature = (source = None, tag = None))]
+    fn probe_async<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Number>,
+        tag: Option<Number>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        finish(Bound::new(py, Errand::probe(&self.hub, Wanted { source, tag }))?.as_any())
+    }
+
+    /// Waits until every rank of the job has called this. After a timeout or Ctrl-C, the next call
+    /// goes on with the same barrier.
+    #[pyo3(signature = (*, timeout = None))]
+    fn barrier(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        self.wait(py, timeout, |endpoint, limit| in_time(endpoint.barrier_for(limit)))?
+            .ok_or_else(|| PyTimeoutError::new_err("the barrier is not over: its timeout ran out"))
+    }
+
+    /// `barrier` as a coroutine.
+    fn barrier_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let pending = self.call(py, |endpoint| Ok(Pending::new(endpoint.barrier_async())))?;
+        py.import("nearwire._asyncio")?.call_method1("meet", (Errand::barrier(&self.hub, pending),))
+    }
+
+    /// Connects to another endpoint's `address`, and returns its peer number. The other side need
+    /// not connect in turn.
+    fn connect(&self, py: Python<'_>, address: &str) -> PyResult<usize> {
+        let mut pending = self.dial(py, address)?;
+        let peer = self.wait(py, None, |_, _| {
+            std::thread::sleep(Duration::from_micros(200));
+            pending.poll(Waker::noop())
+        })?;
+        Ok(peer.ok_or(Failure::Closed)?)
+    }
+
+    /// `connect` as a coroutine.
+    fn connect_async<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
+        finish(Bound::new(py, Errand::connect(&self.hub, self.dial(py, address)?))?.as_any())
+    }
+
+    /// Ends a connection. Pending operations with that peer fail on both sides.
+    fn disconnect(&self, py: Python<'_>, peer: Number) -> PyResult<()> {
+        self.call(py, |endpoint| endpoint.disconnect(peer.0 as usize))
+    }
+
+    /// The numbers of the peers that are connected now, without its own.
+    fn peers(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.call(py, SharedEndpoint::peers)
+    }
+
+    /// A zeroed NumPy array in the shared heap, from and into which a long message takes one copy.
+    #[pyo3(signature = (shape, dtype = None))]
+    #[pyo3(text_signature = "($self, shape, dtype=None)")]
+    fn alloc<'py>(
+        &self,
+        shape: &Bound<'py, PyAny>,
+        dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, numpy) = (shape.py(), shape.py().import("nearwire._numpy")?);
+        let (shape, dtype, len): (Bound<'py, PyAny>, Bound<'py, PyAny>, usize) =
+            numpy.call_method1("measure", (shape, dtype))?.extract()?;
+        let block = Block(self.call(py, |endpoint| endpoint.alloc(len))?);
+        numpy.call_method1("lay_over", (block, shape, dtype))
+    }
+
+    /// Makes what `cudaMallocAsync` allocates on this GPU from now on exportable, so that it goes
+    /// by `gpu-ipc`. It replaces the GPU's current pool, for the whole process.
+    fn make_pool_exportable(&self, py: Python<'_>, gpu: u32) -> PyResult<()> {
+        self.call(py, |endpoint| endpoint.make_pool_exportable(gpu))
+    }
+
+    /// Withdraws what is pending, and ends every connection. Completed sends can still be received.
+    fn close(&self, py: Python<'_>) {
+        self.hub.close(py);
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, pyo3::types::PyTuple>) {
+        self.hub.close(_exception.py());
+    }
+
+    fn __repr__(&self) -> String {
+        let state = if self.closed() { ", closed" } else { "" };
+        format!("<nearwire.Endpoint: rank {} of {}{state}>", self.hub.rank, self.hub.size)
+    }
+}

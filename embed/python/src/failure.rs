@@ -1,0 +1,92 @@
+//! What can go wrong, and the exception that each becomes.
+
+use nearwire::ErrorKind;
+use pyo3::exceptions::{PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::status::Status;
+
+/// Kept in place of an exception, whose traceback would keep the caller's frames alive.
+#[derive(Clone, Debug)]
+pub enum Failure {
+    Core(nearwire::Error),
+    Closed,
+    Forked,
+    Cancelled,
+    /// The receive met a message that is for the other call, and has left it waiting.
+    OtherKind(Status),
+    /// An array message has been dropped, for this reason.
+    Unusable(String),
+}
+
+impl Failure {
+    pub fn is_cancelled(&self) -> bool {
+        match self {
+            Self::Core(error) => error.kind() == ErrorKind::Cancelled,
+            other => matches!(other, Self::Cancelled),
+        }
+    }
+}
+
+impl From<nearwire::Error> for Failure {
+    fn from(error: nearwire::Error) -> Self {
+        Self::Core(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    #[cold]
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Core(error) => of_core(&error),
+            // A daemon thread then ends without a traceback.
+            Failure::Closed if crate::hub::is_left_behind() => PySystemExit::new_err(()),
+            Failure::Closed => ours("Error", "the endpoint is closed", None),
+            Failure::Forked => ours(
+                "Error",
+                "this endpoint was made before a fork and belongs to the parent; open a new one here",
+                None,
+            ),
+            Failure::Cancelled => ours("Cancelled", "the request was cancelled", None),
+            Failure::OtherKind(Status { source, tag, is_array, .. }) => {
+                let (sent, wanted) =
+                    if is_array { ("send_array", "recv_array") } else { ("send", "recv") };
+                PyTypeError::new_err(format!(
+                    "the next message from rank {source} (tag {tag}) was sent with {sent}, and is \
+                     still waiting; take it with {wanted}"
+                ))
+            }
+            Failure::Unusable(why) => {
+                ours("Error", &format!("an array message was dropped: {why}"), None)
+            }
+        }
+    }
+}
+
+fn of_core(error: &nearwire::Error) -> PyErr {
+    // Two pieces of advice are for Rust.
+    let text = (error.to_string().replace(" (a Vec's length counts, not its capacity)", ""))
+        .replace("call join_job", "give job, rank and size");
+    let class = match error.kind() {
+        ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
+        ErrorKind::TimedOut => return PyTimeoutError::new_err(text),
+        ErrorKind::PeerLost => "PeerLost",
+        ErrorKind::Truncated => "Truncated",
+        ErrorKind::Cancelled => "Cancelled",
+        ErrorKind::Withdrawn => "Withdrawn",
+        _ => "Error",
+    };
+    ours(class, &text, Some(error))
+}
+
+fn ours(class: &str, text: &str, cause: Option<&nearwire::Error>) -> PyErr {
+    let make = |py: Python<'_>| {
+        let error = py.import("nearwire._errors")?.call_method1(class, (text,))?;
+        if let Some(cause) = cause {
+            error.setattr("peer", cause.peer())?;
+            error.setattr("status", cause.status().map(Status::received))?;
+        }
+        Ok(PyErr::from_value(error))
+    };
+    Python::attach(make).unwrap_or_else(|failed: PyErr| failed)
+}

@@ -1,0 +1,181 @@
+//! What an endpoint and its requests share, and how it ends.
+//!
+//! Every use of the core holds a read lock for one slice at most, and never takes the GIL under
+//! it. `close` takes the write lock, so whoever finds the endpoint gone knows that no copy can
+//! touch a buffer any more. The mutexes are taken only with the GIL, and no Python code runs under
+//! them, so a fork never finds one held.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, Weak};
+use std::thread::ThreadId;
+
+use nearwire::SharedEndpoint;
+use nearwire_shm::linux::fork;
+use pyo3::prelude::*;
+
+use crate::arrays::Incoming;
+use crate::bell::Chime;
+use crate::failure::Failure;
+use crate::operation::Operation;
+use crate::wait::Pace;
+
+static HUBS: Mutex<Vec<Weak<Hub>>> = Mutex::new(Vec::new());
+/// The thread that is ending the interpreter.
+static EXITING: OnceLock<ThreadId> = OnceLock::new();
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+// The GIL orders the atomics, so they are Relaxed.
+pub struct Hub {
+    endpoint: RwLock<Option<SharedEndpoint>>,
+    closed: AtomicBool,
+    epoch: u32,
+    pub rank: usize,
+    pub size: usize,
+    serial: AtomicU64,
+    /// Pending operations that nobody waits for, with their buffers.
+    orphans: Mutex<VecDeque<Operation>>,
+    has_orphans: AtomicBool,
+    /// Array messages that a receive has begun and given up on, by source and number.
+    pub begun: Mutex<HashMap<(usize, u32), Incoming>>,
+    /// The event loops to tell of a close.
+    chimes: Mutex<Vec<Weak<Chime>>>,
+}
+
+impl Hub {
+    pub fn new(endpoint: SharedEndpoint) -> Arc<Self> {
+        let hub = Arc::new(Self {
+            rank: endpoint.rank(),
+            size: endpoint.size(),
+            endpoint: RwLock::new(Some(endpoint)),
+            closed: AtomicBool::new(false),
+            epoch: fork::epoch(),
+            serial: AtomicU64::new(1),
+            orphans: Mutex::default(),
+            has_orphans: AtomicBool::new(false),
+            begun: Mutex::default(),
+            chimes: Mutex::default(),
+        });
+        enrol(&HUBS, &hub);
+        hub
+    }
+
+    /// A number that is greater than all earlier ones.
+    #[inline]
+    pub fn next_serial(&self) -> u64 {
+        self.serial.fetch_add(1, Relaxed)
+    }
+
+    #[inline]
+    pub fn check_process(&self) -> Result<(), Failure> {
+        if self.epoch == fork::epoch() { Ok(()) } else { Err(Failure::Forked) }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    /// Uses the core without the GIL.
+    #[inline]
+    pub fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl Send + FnOnce(&SharedEndpoint) -> T,
+    ) -> Result<T, Failure> {
+        self.check_process()?;
+        py.detach(|| {
+            let endpoint = self.endpoint.read().unwrap_or_else(PoisonError::into_inner);
+            endpoint.as_ref().map(action).ok_or(Failure::Closed)
+        })
+    }
+
+    /// The same for what takes no time. Getting the GIL back from a busy thread takes 5 ms.
+    #[inline]
+    pub fn call_briefly<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl Send + FnOnce(&SharedEndpoint) -> T,
+    ) -> Result<T, Failure> {
+        self.check_process()?;
+        match self.endpoint.try_read() {
+            Ok(endpoint) => endpoint.as_ref().map(action).ok_or(Failure::Closed),
+            Err(_) => self.call(py, action),
+        }
+    }
+
+    /// Keeps an operation's buffers until it has ended.
+    pub fn adopt(&self, py: Python<'_>, mut operation: Operation) {
+        if !operation.has_ended() && !operation.wind_up(py, self, Pace::NOW) {
+            lock(&self.orphans).push_back(operation);
+            self.has_orphans.store(true, Relaxed);
+        }
+    }
+
+    /// Lets go of the orphans that have ended, up to the first that has not. That goes to the back.
+    #[inline]
+    pub fn reap(&self, py: Python<'_>) {
+        if self.has_orphans.load(Relaxed) {
+            self.reap_some(py);
+        }
+    }
+
+    #[cold]
+    fn reap_some(&self, py: Python<'_>) {
+        let next = || lock(&self.orphans).pop_front();
+        while let Some(mut orphan) = next() {
+            if !orphan.wind_up(py, self, Pace::NOW) {
+                lock(&self.orphans).push_back(orphan);
+                return self.has_orphans.store(true, Relaxed);
+            }
+        }
+        self.has_orphans.store(false, Relaxed);
+    }
+
+    pub fn ring_at_close(&self, chime: &Arc<Chime>) {
+        enrol(&self.chimes, chime);
+    }
+
+    pub fn close(&self, py: Python<'_>) {
+        self.closed.store(true, Relaxed);
+        if self.check_process().is_ok() {
+            py.detach(|| {
+                *self.endpoint.write().unwrap_or_else(PoisonError::into_inner) = None;
+            });
+            let chimes = std::mem::take(&mut *lock(&self.chimes));
+            chimes.iter().filter_map(Weak::upgrade).for_each(|chime| chime.ring_all());
+        }
+        let begun = std::mem::take(&mut *lock(&self.begun));
+        begun.into_values().for_each(|incoming| incoming.abandon(py, self));
+        self.reap_some(py);
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        Python::attach(|py| self.close(py));
+    }
+}
+
+fn enrol<T>(list: &Mutex<Vec<Weak<T>>>, member: &Arc<T>) {
+    let mut list = lock(list);
+    list.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(member));
+    list.push(Arc::downgrade(member));
+}
+
+/// Closes every endpoint, while the buffers and the GPU's driver are still there.
+#[pyfunction]
+#[pyo3(name = "_close_all")]
+pub fn close_all(py: Python<'_>) {
+    EXITING.get_or_init(|| std::thread::current().id());
+    let hubs = std::mem::take(&mut *lock(&HUBS));
+    hubs.iter().filter_map(Weak::upgrade).for_each(|hub| hub.close(py));
+}
+
+/// Whether another thread is ending the interpreter.
+pub fn is_left_behind() -> bool {
+    EXITING.get().is_some_and(|thread| *thread != std::thread::current().id())
+}

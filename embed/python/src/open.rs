@@ -1,0 +1,63 @@
+//! Making endpoints.
+
+use nearwire::Builder;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arguments::Number;
+use crate::endpoint::Endpoint;
+use crate::failure::Failure;
+#[cfg(feature = "sim")]
+use crate::sim::builder;
+
+#[cfg(not(feature = "sim"))]
+fn builder() -> Builder {
+    Builder::new()
+}
+
+/// Joins the ranks that this process's launcher started on this machine, or those that give the
+/// same `job`, and returns once all are connected. Other keywords are settings.
+#[pyfunction]
+#[pyo3(signature = (job = None, rank = None, size = None, **settings))]
+pub fn join(
+    py: Python<'_>,
+    job: Option<&str>,
+    rank: Option<Number>,
+    size: Option<Number>,
+    settings: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Endpoint> {
+    let builder = match (job, rank, size) {
+        (None, None, None) => builder().launch(),
+        (Some(job), Some(rank), Some(size)) => builder().job(job, rank.0 as _, size.0 as _),
+        _ => return Err(PyTypeError::new_err("give all of job, rank and size, or none of them")),
+    };
+    build(py, builder, settings)
+}
+
+/// Opens an endpoint that is in no job, to connect by address. Keywords are settings.
+#[pyfunction]
+#[pyo3(signature = (**settings))]
+pub fn open(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Endpoint> {
+    build(py, builder(), settings)
+}
+
+fn build(
+    py: Python<'_>,
+    mut builder: Builder,
+    settings: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Endpoint> {
+    for (name, value) in settings.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
+        let value: std::ffi::OsString = value.str()?.extract()?;
+        builder = builder.set(&name.extract::<String>()?, value);
+    }
+    let mut signals = Ok(());
+    let opened = py.detach(|| {
+        builder.open_while(&mut || {
+            signals = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
+            signals.is_ok()
+        })
+    });
+    signals?;
+    Ok(Endpoint::new(opened.map_err(Failure::Core)?.into_shared()))
+}

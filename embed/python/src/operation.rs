@@ -1,0 +1,258 @@
+//! A send or a receive in progress, with the buffers that it keeps alive.
+#![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
+
+use nearwire::{Match, RawBuffer, Request, SharedEndpoint, To, from, to};
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+
+use crate::arguments::Timeout;
+use crate::arrays::{OWN_SPACE, is_marker};
+use crate::failure::Failure;
+use crate::hub::Hub;
+use crate::status::Status;
+use crate::view::View;
+use crate::wait::{Pace, SLICE, in_slices};
+
+/// Starting a host send up to this long keeps the GIL.
+const BRIEF: usize = 64 << 10;
+
+/// One request of the core. Dropped while it is pending, it leaks its buffer.
+pub struct Flight {
+    pub request: Request<RawBuffer>,
+    view: Option<View>,
+}
+
+impl Flight {
+    #[inline]
+    pub fn new(request: Request<RawBuffer>, view: View) -> Self {
+        Self { request, view: Some(view) }
+    }
+
+    pub fn view(&self) -> Option<&View> {
+        self.view.as_ref()
+    }
+
+    #[inline]
+    fn has_ended(&self) -> bool {
+        self.request.result().is_some()
+    }
+}
+
+impl Drop for Flight {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.has_ended() {
+            std::mem::forget(self.view.take());
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Send,
+    /// With its place among the endpoint's receives.
+    Receive(u64),
+    /// With the bytes of its arrays.
+    SendArray(usize),
+    /// Receives whose results nobody wants.
+    Drain,
+}
+
+pub struct Operation {
+    kind: Kind,
+    /// The only flight, or an array message's marker.
+    main: Flight,
+    others: Vec<Flight>,
+}
+
+impl Operation {
+    #[inline]
+    pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
+        Self { kind, main, others }
+    }
+
+    #[inline]
+    pub fn send(py: Python<'_>, hub: &Hub, view: View, to: To) -> Result<Self, Failure> {
+        hub.reap(py);
+        let raw = view.raw();
+        let start = |endpoint: &SharedEndpoint| endpoint.isend(raw, to);
+        let request = match view.is_on_host() && view.len() <= BRIEF {
+            true => hub.call_briefly(py, start)?,
+            false => hub.call(py, start)?,
+        };
+        Ok(Self::new(Kind::Send, Flight::new(request, view), Vec::new()))
+    }
+
+    /// Starts a receive, and waits for its first slice if `wait` is set.
+    #[inline]
+    pub fn receive(
+        py: Python<'_>,
+        hub: &Hub,
+        view: View,
+        wanted: Match,
+        wait: bool,
+    ) -> Result<Self, Failure> {
+        hub.reap(py);
+        let (raw, kind) = (view.raw(), Kind::Receive(hub.next_serial()));
+        let request = hub.call(py, |endpoint| {
+            let mut request = endpoint.irecv(raw, wanted);
+            if wait {
+                Pace::Block(SLICE).request(endpoint, &mut request);
+            }
+            request
+        })?;
+        Ok(Self::new(kind, Flight::new(request, view), Vec::new()))
+    }
+
+    fn flights(&self) -> impl Iterator<Item = &Flight> {
+        std::iter::once(&self.main).chain(&self.others)
+    }
+
+    pub fn is_receive(&self) -> bool {
+        matches!(self.kind, Kind::Receive(_))
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.main.has_ended() && self.others.iter().all(Flight::has_ended)
+    }
+
+    /// Takes a step, and says whether it has ended. After an error its buffers are let go.
+    pub fn step(&mut self, py: Python<'_>, hub: &Hub, pace: Pace<'_>) -> Result<bool, Failure> {
+        if self.has_ended() {
+            return Ok(true);
+        }
+        let ended = hub.call(py, |endpoint| self.advance(endpoint, pace));
+        if ended.is_err() {
+            let flights = std::iter::once(&mut self.main).chain(&mut self.others);
+            flights.for_each(|flight| flight.view = None);
+        }
+        ended
+    }
+
+    fn advance(&mut self, endpoint: &SharedEndpoint, pace: Pace<'_>) -> bool {
+        let failed = |flight: &Flight| matches!(flight.request.result(), Some(Err(_)));
+        if matches!(self.kind, Kind::SendArray(_)) && self.flights().any(failed) {
+            self.cancel_in(endpoint);
+        }
+        let request = &mut self.main.request;
+        if !self.others.is_empty() {
+            let others = self.others.iter_mut().map(|flight| &mut flight.request);
+            return pace.requests(endpoint, std::iter::once(request).chain(others));
+        }
+        pace.request(endpoint, request)
+            || endpoint.fail_if_alone(request) && pace.request(endpoint, request)
+    }
+
+    /// A marker goes first, so that a receiver that has not seen it never will.
+    fn cancel_in(&self, endpoint: &SharedEndpoint) {
+        for flight in self.flights().filter(|flight| !flight.has_ended()) {
+            // It fails only for another endpoint's request.
+            let _ = endpoint.cancel(&flight.request);
+        }
+    }
+
+    pub fn cancel(&self, py: Python<'_>, hub: &Hub) {
+        // An endpoint that is gone has cancelled it already.
+        let _ = hub.call(py, |endpoint| self.cancel_in(endpoint));
+    }
+
+    /// The result, once it has ended. Call this or `take_back`, and only once.
+    #[inline]
+    pub fn conclude(&self, py: Python<'_>, hub: &Hub) -> Result<Status, Failure> {
+        let result = self.main.request.result().ok_or(Failure::Closed)?;
+        match self.kind {
+            Kind::Receive(_) => {
+                let status = result?;
+                if is_marker(&status) {
+                    self.take_back(py, hub);
+                    return Err(Failure::OtherKind(Status::received(status)));
+                }
+                Ok(Status::received(status))
+            }
+            Kind::Send | Kind::Drain => Ok(Status::from(hub.rank, result?)),
+            Kind::SendArray(nbytes) => {
+                let carrier = carrier(self.flights())?;
+                Ok(Status::from(hub.rank, result?).of_array(nbytes, carrier))
+            }
+        }
+    }
+
+    /// Has the message that a receive has taken wait for the next one, and says whether it does.
+    #[cold]
+    pub fn take_back(&self, py: Python<'_>, hub: &Hub) -> bool {
+        let (Kind::Receive(order), Some(Ok(status)), Some(view)) =
+            (self.kind, self.main.request.result(), self.main.view())
+        else {
+            return false;
+        };
+        let Ok(mut bytes) = crate::view::reserve(status.len()) else { return false };
+        let address = view.raw().as_ptr() as usize;
+        let put_back = |endpoint: &SharedEndpoint| {
+            bytes.resize(status.len(), 0);
+            // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
+            let landed = unsafe { RawBuffer::new(address as _, status.len()) };
+            let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(order));
+            endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(order)).ok()?;
+            endpoint.wait(&mut copy).ok()?;
+            endpoint.put_back(status, copy.into_buffer().ok()?, order).ok()
+        };
+        matches!(hub.call(py, put_back), Ok(Some(())))
+    }
+
+    /// Takes a step of one that nobody waits for, and says whether it can be dropped.
+    pub fn wind_up(&mut self, py: Python<'_>, hub: &Hub, pace: Pace<'_>) -> bool {
+        let ended = self.step(py, hub, pace);
+        if matches!(ended, Ok(true)) {
+            self.take_back(py, hub);
+        }
+        ended.unwrap_or(true)
+    }
+
+    /// Waits for it. A signal's exception cancels it, and so does `timeout`.
+    #[inline]
+    pub fn run(mut self, py: Python<'_>, hub: &Hub, timeout: Option<Timeout>) -> PyResult<Status> {
+        let mut ended = Ok(Some(()));
+        if !self.has_ended() {
+            ended = in_slices(py, timeout, |pace| Ok(self.step(py, hub, pace)?.then_some(())));
+        }
+        // A handler that raised as the call returns would take the message with it.
+        if self.is_receive() && ended.is_ok() {
+            ended = py.check_signals().and(ended);
+        }
+        match ended {
+            Ok(Some(())) => Ok(self.conclude(py, hub)?),
+            other => self.give_up(py, hub, other.err()),
+        }
+    }
+
+    #[cold]
+    fn give_up(mut self, py: Python<'_>, hub: &Hub, raised: Option<PyErr>) -> PyResult<Status> {
+        self.cancel(py, hub);
+        // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
+        let ended = in_slices(py, None, |pace| Ok(self.step(py, hub, pace)?.then_some(())));
+        if let Err(error) = ended {
+            hub.adopt(py, self);
+            return Err(raised.unwrap_or(error));
+        }
+        if let Some(error) = raised {
+            self.take_back(py, hub);
+            return Err(error);
+        }
+        self.conclude(py, hub).map_err(|failure| match failure.is_cancelled() {
+            true => PyTimeoutError::new_err("the send's timeout ran out, and it was withdrawn"),
+            false => failure.into(),
+        })
+    }
+}
+
+/// The status of the longest of these flights, or the error that has made the others fail.
+pub fn carrier<'a>(flights: impl Iterator<Item = &'a Flight>) -> Result<nearwire::Status, Failure> {
+    let results = flights.filter_map(|flight| flight.request.result());
+    let weight = |result: &Result<nearwire::Status, Failure>| match result {
+        Ok(status) => (0, status.len()),
+        Err(failure) if failure.is_cancelled() => (1, 0),
+        Err(_) => (2, 0),
+    };
+    results.map(|result| Ok(result?)).max_by_key(weight).unwrap_or(Err(Failure::Closed))
+}

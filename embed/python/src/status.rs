@@ -1,0 +1,98 @@
+//! What a call says of its message.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use crate::arrays::is_marker;
+
+/// A rung's name, and the names of those passed over with the reasons.
+type Words = (String, Vec<(String, String)>);
+
+#[derive(Clone, Debug)]
+enum Route {
+    Of(nearwire::Status),
+    Unpickled(Arc<Words>),
+}
+
+/// A message that was sent, received or found.
+#[pyclass(frozen, module = "nearwire")]
+#[derive(Clone, Debug)]
+pub struct Status {
+    /// The peer number of the sender.
+    #[pyo3(get)]
+    pub source: usize,
+    /// The tag that it was sent with.
+    #[pyo3(get)]
+    pub tag: u64,
+    /// Its length in bytes, as it was sent.
+    #[pyo3(get)]
+    pub nbytes: usize,
+    /// Whether it was sent with `send_array`.
+    #[pyo3(get)]
+    pub is_array: bool,
+    route: Route,
+}
+
+impl Status {
+    #[inline]
+    pub fn received(status: nearwire::Status) -> Self {
+        Self::from(status.peer(), status)
+    }
+
+    #[inline]
+    pub fn from(source: usize, status: nearwire::Status) -> Self {
+        let (tag, nbytes, is_array) = (status.tag(), status.len(), is_marker(&status));
+        Self { source, tag, nbytes, is_array, route: Route::Of(status) }
+    }
+
+    /// Makes a marker's status that of its whole array message.
+    pub fn of_array(self, nbytes: usize, carrier: nearwire::Status) -> Self {
+        Self { nbytes, route: Route::Of(carrier), ..self }
+    }
+
+    fn reasons(&self) -> Vec<(String, String)> {
+        match &self.route {
+            Route::Of(status) => status
+                .passed_over()
+                .map(|(rung, why)| (rung.to_string(), why.to_string()))
+                .collect(),
+            Route::Unpickled(words) => words.1.clone(),
+        }
+    }
+}
+
+#[pymethods]
+impl Status {
+    /// The rung that carried it, such as "inline" or "gpu-ipc".
+    #[getter]
+    fn rung(&self) -> &str {
+        match &self.route {
+            Route::Of(status) => status.rung().name(),
+            Route::Unpickled(words) => &words.0,
+        }
+    }
+
+    /// The higher rungs that did not carry it, each with the reason.
+    #[getter]
+    fn passed_over<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.reasons().into_py_dict(py).map(Bound::into_any)
+    }
+
+    fn __repr__(&self) -> String {
+        let Self { source, tag, nbytes, .. } = self;
+        format!("Status(source={source}, tag={tag}, nbytes={nbytes}, rung='{}')", self.rung())
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let words = (self.rung(), self.reasons());
+        let state = (self.source, self.tag, self.nbytes, self.is_array, words);
+        Ok((py.get_type::<Self>().getattr("_unpickle")?, state).into_pyobject(py)?.into_any())
+    }
+
+    #[staticmethod]
+    fn _unpickle(source: usize, tag: u64, nbytes: usize, is_array: bool, words: Words) -> Self {
+        Self { source, tag, nbytes, is_array, route: Route::Unpickled(Arc::new(words)) }
+    }
+}

@@ -1,0 +1,80 @@
+//! The buffer protocol.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::mem::MaybeUninit;
+
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+
+use super::{Access, Owner, Place, View, holds_objects, not_contiguous, read_only};
+
+/// An export, which also keeps a `bytearray` from growing and an `mmap` from closing.
+///
+/// The protocol lets a consumer release a copy of the structure, so it may move. Its shape and
+/// strides may point into its old place, and are read only before that.
+pub(super) struct Exported(ffi::Py_buffer);
+
+// SAFETY: it is used only to be released, which takes the GIL.
+unsafe impl Send for Exported {}
+// SAFETY: a shared reference gives no access.
+unsafe impl Sync for Exported {}
+
+impl Drop for Exported {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: it was filled by an export, and is released once.
+        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
+    }
+}
+
+/// The outer error says that the object exports nothing, with its reason if it gave one.
+#[inline]
+pub(super) fn view(
+    object: &Bound<'_, PyAny>,
+    access: Access,
+) -> Result<PyResult<View>, Option<PyErr>> {
+    // SAFETY: the object is alive, and we have the GIL.
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+        return Err(None);
+    }
+    export(object, access, ffi::PyBUF_RECORDS_RO).or_else(|refusal| {
+        // NumPy has no format for dates, bfloat16 or its variable strings.
+        let py = object.py();
+        let dtype = object.getattr(intern!(py, "dtype"));
+        match dtype.and_then(|dtype| dtype.getattr(intern!(py, "hasobject"))?.is_truthy()) {
+            Ok(true) => Ok(Err(holds_objects())),
+            Ok(false) => export(object, access, ffi::PyBUF_STRIDES).map_err(Some),
+            Err(_) => Err(Some(refusal)),
+        }
+    })
+}
+
+#[inline]
+fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<PyResult<View>> {
+    let mut place = MaybeUninit::<ffi::Py_buffer>::zeroed();
+    // SAFETY: a successful export fills the structure, whose format is then null or a C string.
+    // The bytes are host memory, and stay until the export is released.
+    unsafe {
+        if ffi::PyObject_GetBuffer(object.as_ptr(), place.as_mut_ptr(), flags) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        let contiguous = ffi::PyBuffer_IsContiguous(place.as_ptr(), b'C' as c_char) != 0;
+        let exported = Exported(place.assume_init());
+        let ffi::Py_buffer { buf, len, readonly, format, .. } = exported.0;
+        Ok(if !format.is_null() && has_objects(CStr::from_ptr(format).to_bytes()) {
+            Err(holds_objects())
+        } else if access == Access::Write && readonly != 0 {
+            Err(read_only())
+        } else if !contiguous {
+            Err(not_contiguous())
+        } else {
+            Ok(View::new(buf as usize, len as usize, Place::Host, Owner::Exported(exported)))
+        })
+    }
+}
+
+/// The names of fields stand between colons.
+#[inline]
+fn has_objects(format: &[u8]) -> bool {
+    format.split(|byte| *byte == b':').step_by(2).any(|codes| codes.iter().any(|it| *it == b'O'))
+}

@@ -1,0 +1,99 @@
+//! PyTorch's tensors, asked directly.
+//!
+//! Their `__cuda_array_interface__` names no stream, and their `__dlpack__` is slow Python that
+//! refuses parameters and tensors on any GPU but the current one.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyString;
+
+use super::{Access, Owner, Place, View, not_contiguous};
+
+struct Torch {
+    module: Py<PyAny>,
+    tensor: Py<PyAny>,
+    strided: Py<PyAny>,
+    /// Private, but many times quicker than the public call, which serves without it.
+    raw_stream: Option<Py<PyAny>>,
+}
+
+/// `None` until the application has imported it.
+fn torch(py: Python<'_>) -> Option<&'static Torch> {
+    static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+    static MODULES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    TORCH.get(py).or_else(|| {
+        let module = MODULES.import(py, "sys", "modules").ok()?;
+        let module = module.call_method1(intern!(py, "get"), (intern!(py, "torch"),)).ok()?;
+        let module = Some(module).filter(|module| !module.is_none())?;
+        let raw_stream =
+            module.getattr("_C").and_then(|it| it.getattr("_cuda_getCurrentRawStream"));
+        let torch = Torch {
+            tensor: module.getattr("Tensor").ok()?.unbind(),
+            strided: module.getattr("strided").ok()?.unbind(),
+            raw_stream: raw_stream.ok().map(Bound::unbind),
+            module: module.unbind(),
+        };
+        Some(TORCH.get_or_init(py, || torch))
+    })
+}
+
+impl Torch {
+    fn current_stream(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let py = tensor.py();
+        let gpu = tensor.call_method0(intern!(py, "get_device"))?;
+        match &self.raw_stream {
+            Some(raw_stream) => raw_stream.bind(py).call1((gpu,))?.extract(),
+            None => {
+                let cuda = self.module.bind(py).getattr("cuda")?;
+                cuda.call_method1("current_stream", (gpu,))?.getattr("cuda_stream")?.extract()
+            }
+        }
+    }
+}
+
+pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option<View>> {
+    let py = tensor.py();
+    let Some(torch) = torch(py) else { return Ok(None) };
+    if !tensor.is_instance(torch.tensor.bind(py))? {
+        return Ok(None);
+    }
+    let has = |name: &Bound<'_, PyString>| tensor.getattr(name)?.is_truthy();
+    let says = |name: &Bound<'_, PyString>| tensor.call_method0(name)?.is_truthy();
+    let refuse = |why: &str| Err(PyValueError::new_err(format!("the tensor {why}")));
+
+    let layout = tensor.getattr(intern!(py, "layout"))?;
+    if !layout.is(&torch.strided) {
+        return refuse(&format!("has the layout {layout}; use tensor.to_dense()"));
+    }
+    if !says(intern!(py, "is_contiguous"))? {
+        return Err(not_contiguous());
+    }
+    if says(intern!(py, "is_conj"))? {
+        return refuse("is a conjugate view of other values; use tensor.resolve_conj()");
+    }
+    if says(intern!(py, "is_neg"))? {
+        return refuse("is a negative view of other values; use tensor.resolve_neg()");
+    }
+    if access == Access::Write && has(intern!(py, "requires_grad"))? {
+        return refuse("requires grad, and autograd would miss the write; use tensor.detach()");
+    }
+    let place = if has(intern!(py, "is_cuda"))? {
+        Place::Gpu(Some(torch.current_stream(tensor)?))
+    } else if has(intern!(py, "is_cpu"))? {
+        Place::Host
+    } else {
+        return refuse(&format!("is on {}, not the CPU or a GPU", tensor.getattr("device")?));
+    };
+    // Assigning to `tensor.data` would otherwise free it under a pending request.
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?.unbind();
+    let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+    if address == 0 && len != 0 {
+        return refuse("has no memory of its own");
+    }
+    let owner = Owner::Objects(tensor.clone().unbind(), Some(storage));
+    // SAFETY: the storage holds a contiguous tensor's bytes, and PyTorch keeps its streams.
+    Ok(Some(unsafe { View::new(address, len, place, owner) }))
+}

@@ -1,0 +1,142 @@
+//! The two ways to wait: in slices, between which Python handles signals, and by being woken.
+
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use nearwire::{ErrorKind, Match, Message, RawBuffer, Request, SharedEndpoint};
+use pyo3::prelude::*;
+
+use crate::arguments::Timeout;
+
+/// Bounds how late a wait notices Ctrl-C or `close`. Each slice starts by spinning.
+pub const SLICE: Duration = Duration::from_millis(100);
+
+/// What one step of a wait does if its answer is not there.
+#[derive(Clone, Copy)]
+pub enum Pace<'a> {
+    Block(Duration),
+    Wake(&'a Waker),
+}
+
+impl Pace<'_> {
+    pub const NOW: Self = Self::Block(Duration::ZERO);
+
+    /// Whether the request has ended.
+    #[inline]
+    pub fn request(self, endpoint: &SharedEndpoint, request: &mut Request<RawBuffer>) -> bool {
+        request.result().is_some()
+            || match self {
+                Self::Block(Duration::ZERO) => endpoint.test(request).is_some(),
+                Self::Block(limit) => endpoint.wait_for(request, limit).is_some(),
+                Self::Wake(waker) => {
+                    endpoint.poll_wait(request, &mut Context::from_waker(waker)).is_ready()
+                }
+            }
+    }
+
+    /// Whether all have ended, which may take as long as one may.
+    pub fn requests<'r>(
+        self,
+        endpoint: &SharedEndpoint,
+        mut requests: impl Iterator<Item = &'r mut Request<RawBuffer>>,
+    ) -> bool {
+        let started = Instant::now();
+        requests.all(|request| match self {
+            Self::Block(limit) if request.result().is_none() => {
+                Self::Block(limit.saturating_sub(started.elapsed())).request(endpoint, request)
+            }
+            other => other.request(endpoint, request),
+        })
+    }
+}
+
+/// A future of the core. The mutex only makes it `Sync`, as a class must be.
+pub struct Pending<T>(Mutex<Box<dyn Future<Output = nearwire::Result<T>> + Send + Unpin>>);
+
+impl<T> Pending<T> {
+    pub fn new(future: impl Future<Output = nearwire::Result<T>> + Send + Unpin + 'static) -> Self {
+        Self(Mutex::new(Box::new(future)))
+    }
+
+    /// It must not be polled after an answer or an error.
+    pub fn poll(&mut self, waker: &Waker) -> nearwire::Result<Option<T>> {
+        let future = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        match Pin::new(future).poll(&mut Context::from_waker(waker)) {
+            Poll::Ready(result) => result.map(Some),
+            Poll::Pending => Ok(None),
+        }
+    }
+}
+
+/// A wait for a message to claim. Dropping it claims none.
+pub struct Probe {
+    wanted: Match,
+    pending: Option<Pending<Message>>,
+}
+
+impl Probe {
+    pub fn new(wanted: Match) -> Self {
+        Self { wanted, pending: None }
+    }
+
+    pub fn step(
+        &mut self,
+        endpoint: &SharedEndpoint,
+        pace: Pace<'_>,
+    ) -> nearwire::Result<Option<Message>> {
+        let wanted = self.wanted;
+        let found = in_company(endpoint, wanted, || match pace {
+            Pace::Block(limit) => in_time(endpoint.probe(wanted.timeout(limit))),
+            Pace::Wake(waker) => {
+                let start = || Pending::new(endpoint.probe_async(wanted));
+                self.pending.get_or_insert_with(start).poll(waker)
+            }
+        });
+        self.pending.take_if(|_| !matches!(found, Ok(None)));
+        found
+    }
+}
+
+/// Looks for a message, and fails if nobody is left to send one.
+pub fn in_company<T>(
+    endpoint: &SharedEndpoint,
+    wanted: Match,
+    mut look: impl FnMut() -> nearwire::Result<Option<T>>,
+) -> nearwire::Result<Option<T>> {
+    match look()? {
+        // The last rank may have sent it as it left.
+        None => endpoint
+            .check_company(wanted)
+            .map_or_else(|why| look()?.ok_or(why).map(Some), |()| Ok(None)),
+        found => Ok(found),
+    }
+}
+
+/// `None` for a slice that has run out.
+pub fn in_time<T>(result: nearwire::Result<T>) -> nearwire::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Takes steps until one has an answer, the time is up (`None`), or a signal's handler raises.
+pub fn in_slices<T>(
+    py: Python<'_>,
+    timeout: Option<Timeout>,
+    mut step: impl FnMut(Pace<'_>) -> PyResult<Option<T>>,
+) -> PyResult<Option<T>> {
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.0));
+    let left = || deadline.map_or(SLICE, |at| at.saturating_duration_since(Instant::now()));
+    loop {
+        if let Some(answer) = step(Pace::Block(left().min(SLICE)))? {
+            return Ok(Some(answer));
+        }
+        py.check_signals()?;
+        if left().is_zero() {
+            return Ok(None);
+        }
+    }
+}

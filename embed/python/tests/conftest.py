@@ -1,0 +1,16 @@
+import os
+
+import nearwire
+import pytest
+
+pytest.register_assert_rewrite("ranks")
+
+for name in [name for name in os.environ if name.startswith("NEARWIRE_")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def ep():
+    """An endpoint that talks to itself."""
+    with nearwire.open() as endpoint:
+        yield endpoint

@@ -1,0 +1,99 @@
+"""PyTorch's tensors on the CPU. `scripts/test-python --torch` installs it."""
+
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from ranks import LONG, pattern, run, same
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    # Its thread pool does not survive a fork.
+    torch.set_num_threads(1)
+    return torch
+
+
+def sample(torch, shape, dtype):
+    count = int(np.prod(shape))
+    raw = torch.from_numpy(pattern(count * dtype.itemsize + 16))
+    return (raw % 2 if dtype == torch.bool else raw)[16:].view(dtype).reshape(shape)
+
+
+def bytes_of(torch, tensor):
+    return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def test_tensors_are_sent_and_filled_in_place(torch):
+    def sender(ep):
+        ep.send(sample(torch, (4, LONG), torch.bfloat16)[1], 1)
+        ep.send(torch.nn.Parameter(torch.ones(3)), 1)
+
+    def receiver(ep):
+        out = torch.zeros(2, LONG, dtype=torch.bfloat16)
+        assert ep.recv(out[1]).nbytes == 2 * LONG
+        assert bytes_of(torch, out[1]) == bytes_of(torch, sample(torch, (4, LONG), out.dtype)[1])
+        assert not out[0].any()
+        weight = torch.nn.Parameter(torch.zeros(3))
+        with pytest.raises(ValueError, match="requires grad"):
+            ep.recv(weight)
+        ep.recv(weight.detach())
+        assert weight.tolist() == [1, 1, 1]
+
+    run(sender, receiver)
+
+
+def test_tensors_keep_their_library_shape_and_dtype(torch):
+    names = ["bool", "uint8", "int64", "float16", "bfloat16", "complex64", "float8_e5m2"]
+    shapes = [(), (0, 3), (2, 3), (300, 301)]
+    cases = [(shape, getattr(torch, name)) for name in names for shape in shapes]
+    model = torch.nn.Sequential(torch.nn.Linear(300, 200), torch.nn.BatchNorm1d(200))
+
+    def sender(ep):
+        ep.send_array([sample(torch, *case) for case in cases], 1)
+        ep.send_array(model.state_dict(), 1)
+        ep.send_array(np.ones(2, ml_dtypes.bfloat16), 1)
+
+    def receiver(ep):
+        for got, case in zip(ep.recv_array(), cases, strict=True):
+            assert (type(got), got.shape, got.dtype) == (torch.Tensor, *case)
+            assert bytes_of(torch, got) == bytes_of(torch, sample(torch, *case))
+        torch.testing.assert_close(ep.recv_array(), dict(model.state_dict()), rtol=0, atol=0)
+        got = ep.recv_array(device=torch.device("cpu"))
+        assert (got.dtype, got.tolist()) == (torch.bfloat16, [1, 1])
+
+    run(sender, receiver)
+
+
+def test_a_receiver_without_torch_gets_numpy(torch):
+    def receiver(ep):
+        sys.modules["torch"] = None
+        same(ep.recv_array(), np.ones(2, ml_dtypes.bfloat16))
+
+    run(lambda ep: ep.send_array(torch.ones(2, dtype=torch.bfloat16), 1), receiver)
+
+
+def test_tensors_that_are_not_their_bytes_are_refused(torch, ep):
+    values = torch.ones(2, 3, dtype=torch.complex64)
+    for tensor, words in [
+        (values.T, "non-contiguous"),
+        (torch.ones(1).expand(4), "non-contiguous"),
+        (values.conj(), "conjugate view"),
+        (torch._neg_view(values), "negative view"),
+        (values.to_sparse(), "sparse"),
+        (torch.ones(2, device="meta"), "meta"),
+    ]:
+        for call in (ep.send, ep.recv, ep.send_array):
+            with pytest.raises(ValueError, match=words):
+                call(tensor, 0)
+
+
+def test_a_pending_request_keeps_the_storage(torch, ep):
+    tensor = torch.from_numpy(pattern(64 * LONG)).clone()
+    request = ep.isend(tensor, 0)
+    tensor.data = torch.zeros(1, dtype=torch.uint8)
+    ep.recv(out := np.zeros(64 * LONG, np.uint8))
+    request.wait()
+    same(out, pattern(64 * LONG))
