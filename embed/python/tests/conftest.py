@@ -1,7 +1,8 @@
 import os
 
-import nearwire
 import pytest
+
+import nearwire
 
 pytest.register_assert_rewrite("ranks")
 

@@ -10,9 +10,10 @@ import time
 import traceback
 import uuid
 
-import nearwire
 import numpy as np
 import pytest
+
+import nearwire
 
 DEADLINE = 60
 LONG = 1 << 20

@@ -7,12 +7,13 @@ import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
-import nearwire
 import numpy as np
 import pytest
-from nearwire import _arrays
 from producers import DLPack
 from ranks import LONG, STAGED, die, hear, interrupted, pattern, run, same, tell
+
+import nearwire
+from nearwire import _arrays
 
 PADDED = np.dtype([("a", "u1"), ("b", "<f8", (2,)), ("c", [("d", ">i2")])], align=True)
 DTYPES = ["?", "i1", "u8", "f2", ">f4", "c16", "M8[ns]", "m8[D]", "S3", "U2", PADDED]
@@ -45,7 +46,11 @@ def test_every_dtype_and_shape_arrives():
 
 def batch(seed):
     small = {f"w{at}": sample((at, 7), "f4", seed + at) for at in range(20)}
-    return {"x": sample((seed % 5 + 1, LONG // 8), "u2", seed), 3: [small, ()], "y": pattern(70_000)}
+    return {
+        "x": sample((seed % 5 + 1, LONG // 8), "u2", seed),
+        3: [small, ()],
+        "y": pattern(70_000),
+    }
 
 
 def check_batch(got, seed):

@@ -5,10 +5,11 @@ import os
 import random
 import time
 
-import nearwire
 import numpy as np
 import pytest
 from ranks import LONG, STAGED, die, hear, pattern, run, same, tell
+
+import nearwire
 
 
 def in_loop(work):
@@ -22,7 +23,9 @@ def test_many_tasks_exchange_at_once(settings):
         async def exchange(tag):
             nbytes, peer = [8, 5000, LONG // 4][tag % 3], 1 - ep.rank
             out = np.zeros(nbytes, np.uint8)
-            await asyncio.gather(ep.irecv(out, peer, tag), ep.isend(pattern(nbytes, tag), peer, tag))
+            await asyncio.gather(
+                ep.irecv(out, peer, tag), ep.isend(pattern(nbytes, tag), peer, tag)
+            )
             same(out, pattern(nbytes, tag))
             array = asyncio.create_task(ep.recv_array_async(tag=tag, with_status=True))
             await ep.isend_array({"a": out}, peer, tag)

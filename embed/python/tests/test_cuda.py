@@ -9,11 +9,12 @@ import multiprocessing
 import os
 import sys
 
-import nearwire
 import numpy as np
 import pytest
 from producers import DLPack
 from ranks import LONG, hear, job_name, pattern, run_processes, same, tell
+
+import nearwire
 
 DEADLINE = 200
 SIZES = [8, 4096, LONG + 8, 48 * LONG]
@@ -248,7 +249,9 @@ def trainer():
     fork = multiprocessing.get_context("fork")
     with nearwire.open() as ep:
         # Two are forked before CUDA starts, and two after.
-        loaders = [fork.Process(target=loader, args=(ep.address, range(at, 100, 4))) for at in range(4)]
+        loaders = [
+            fork.Process(target=loader, args=(ep.address, range(at, 100, 4))) for at in range(4)
+        ]
         for process in loaders[:2]:
             process.start()
         model = torch.nn.Linear(64, 8).cuda()

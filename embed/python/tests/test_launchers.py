@@ -8,10 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nearwire
 import numpy as np
 import pytest
 from ranks import DEADLINE, LONG, die, pattern, run, same
+
+import nearwire
 
 MANUAL = Path(__file__).parents[3] / "docs" / "python.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)

@@ -10,7 +10,6 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import nearwire
 import numpy as np
 import pytest
 from ranks import (
@@ -26,6 +25,8 @@ from ranks import (
     same,
     tell,
 )
+
+import nearwire
 
 
 def waits_of(ep):

@@ -4,10 +4,11 @@ import gc
 import pickle
 import weakref
 
-import nearwire
 import numpy as np
 import pytest
 from ranks import KERNEL_COPY, LONG, STAGED, die, hear, pattern, run, same, tell
+
+import nearwire
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import sys
 import types
 
-import nearwire
 import numpy as np
 import pytest
 from producers import CudaArray, DeviceDLPack
 from ranks import LONG, hear, job_name, pattern, run_processes, same, tell
+
+import nearwire
 
 Gpu = getattr(nearwire._native, "_SimulatedGpu", None)
 pytestmark = pytest.mark.skipif(Gpu is None, reason="the module was built without the feature sim")
@@ -96,7 +97,9 @@ def stand_in_for_cupy(gpu):
     def empty(shape, dtype):
         return CudaArray(gpu.alloc(int(np.prod(shape)) * dtype.itemsize), shape, dtype.str)
 
-    sys.modules["cupy"] = types.SimpleNamespace(empty=empty, cuda=types.SimpleNamespace(Device=Device))
+    sys.modules["cupy"] = types.SimpleNamespace(
+        empty=empty, cuda=types.SimpleNamespace(Device=Device)
+    )
 
 
 def test_arrays_go_to_and_from_the_gpu():

@@ -57,7 +57,9 @@ def allocate(description: bytes, lens: list[int], device: object) -> tuple[objec
         makers = [maker(kind, device) for kind in kinds]
     except Unusable as why:
         return str(why)
-    if lens != [math.prod(kind.shape) * size for kind, (size, _) in zip(kinds, makers, strict=True)]:
+    if lens != [
+        math.prod(kind.shape) * size for kind, (size, _) in zip(kinds, makers, strict=True)
+    ]:
         return "its shapes do not fit its bytes"
     arrays = [make() for _, make in makers]
     return _build(tree, iter(arrays)), arrays
@@ -93,9 +95,9 @@ def _count(tree: Any, depth: int) -> int:
             return 1
         case ["list" | "tuple", [*trees]] if depth <= _MAX_DEPTH:
             pass
-        case ["dict", [*trees], [*keys]] if (
-            depth <= _MAX_DEPTH and len(set(keys)) == len(trees) == sum(map(_is_key, keys))
-        ):
+        case ["dict", [*trees], [*keys]] if depth <= _MAX_DEPTH and len(set(keys)) == len(
+            trees
+        ) == sum(map(_is_key, keys)):
             pass
         case _:
             raise ValueError

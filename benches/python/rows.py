@@ -1,0 +1,71 @@
+"""Times the Python module against its peers, interleaved, and prints a table."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from comparison import machine, process
+from comparison.results import US, Cell
+
+MIB = 1 << 20
+SECONDS = 180
+# For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
+SUITES: dict[str, tuple[list[int], dict[str, dict[int, int]]]] = {
+    "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}}),
+    "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
+}
+# nearwire again, between arrays from `alloc`.
+HEAP = "nearwire-alloc"
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--mca", "mpi_yield_when_idle", "0"]
+
+
+def launch(suite: str, name: str, cells: dict[int, Cell]) -> None:
+    program = [sys.executable, str(Path(__file__).with_name("pingpong.py")), suite, name]
+    command = [*(MPIRUN if name == "mpi4py" else []), *program, *map(str, cells)]
+    ended = process.run(command, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, SECONDS)
+    lines = [line.split() for line in ended.output.splitlines() if line.startswith("time ")]
+    times = {int(size): float(time) for _, size, time in lines}
+    for size, cell in cells.items():
+        if ended.status == 0 and size in times:
+            cell.samples.append(times[size])
+        else:
+            cell.failure = "hung" if ended.status is None else "failed"
+    if ended.status != 0:
+        print(f"{name}: {ended.errors}", file=sys.stderr)
+
+
+def row(name: str, size: int, cell: Cell, ours: Cell, target: int | None) -> str:
+    if cell.median is None:
+        return f"| {size} | {name} | {cell.failure} | | |"
+    time = f"{cell.median:.2f} ({min(cell.samples):.2f}–{max(cell.samples):.2f})"
+    if ours.median is None or name in (US, HEAP):
+        return f"| {size} | {name} | {time} | | |"
+    ratio = cell.median / ours.median
+    verdict = f"{target}: {'reached' if ratio > target else 'missed'}" if target else ""
+    return f"| {size} | {name} | {time} | {ratio:.2f} | {verdict} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--launches", type=int, default=5, choices=range(1, 100), metavar="N")
+    options = parser.parse_args()
+    sizes, peers = SUITES[options.suite]
+    names = [US, *([HEAP] if options.suite == "host" else []), *peers]
+    cells = {name: {size: Cell() for size in sizes} for name in names}
+    for turn in range(options.launches):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            launch(options.suite, name, cells[name])
+
+    print(f"{machine.describe(options.suite == 'cuda')}, Python {sys.version.split()[0]}\n")
+    print("| bytes | contestant | µs one way | over nearwire | target |\n|--:|---|--:|--:|---|")
+    for size in sizes:
+        for name in names:
+            target = peers.get(name, {}).get(size)
+            print(row(name, size, cells[name][size], cells[US][size], target))
+    return int(any(cell.failure for column in cells.values() for cell in column.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
