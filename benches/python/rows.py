@@ -17,7 +17,7 @@ SUITES: dict[str, tuple[list[int], dict[str, dict[int, int]]]] = {
 # nearwire again, between arrays from `alloc`.
 HEAP = "nearwire-alloc"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
-MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--mca", "mpi_yield_when_idle", "0"]
+MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "0"]
 
 
 def launch(suite: str, name: str, cells: dict[int, Cell]) -> None:

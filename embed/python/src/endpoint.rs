@@ -108,8 +108,8 @@ impl Endpoint {
         timeout: Option<Timeout>,
     ) -> PyResult<Status> {
         let (py, view) = (buffer.py(), View::of(buffer, Access::Write)?);
-        let wanted = Wanted { source, tag }.within(timeout);
-        Operation::receive(py, &self.hub, view, wanted, true)?.run(py, &self.hub, None)
+        let wanted = Wanted { source, tag };
+        Operation::receive(py, &self.hub, view, wanted, timeout, true)?.run(py, &self.hub, None)
     }
 
     /// Starts a `send`.
@@ -118,7 +118,7 @@ impl Endpoint {
     fn isend(&self, buffer: &Bound<'_, PyAny>, dest: Number, tag: Number) -> PyResult<Request> {
         let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
         let operation = Operation::send(py, &self.hub, view, destination(dest, tag, None))?;
-        Ok(Request::new(&self.hub, operation, false))
+        Ok(Request::new(&self.hub, operation))
     }
 
     /// Starts a `recv`.
@@ -130,9 +130,8 @@ impl Endpoint {
         tag: Option<Number>,
     ) -> PyResult<Request> {
         let (view, wanted) = (View::of(buffer, Access::Write)?, Wanted { source, tag });
-        let operation =
-            Operation::receive(buffer.py(), &self.hub, view, wanted.within(None), false)?;
-        Ok(Request::new(&self.hub, operation, wanted.needs_company(&self.hub)))
+        let operation = Operation::receive(buffer.py(), &self.hub, view, wanted, None, false)?;
+        Ok(Request::new(&self.hub, operation))
     }
 
     /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
@@ -157,7 +156,7 @@ impl Endpoint {
         dest: Number,
         tag: Number,
     ) -> PyResult<Request> {
-        Ok(Request::new(&self.hub, arrays::send(&self.hub, value, dest, tag)?, false))
+        Ok(Request::new(&self.hub, arrays::send(&self.hub, value, dest, tag)?))
     }
 
     /// Receives what `send_array` sent into new arrays, on `device` or else where they were.

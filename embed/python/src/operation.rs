@@ -1,11 +1,11 @@
 //! A send or a receive in progress, with the buffers that it keeps alive.
 #![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
 
-use nearwire::{Match, RawBuffer, Request, SharedEndpoint, To, from, to};
+use nearwire::{RawBuffer, Request, SharedEndpoint, To, from, to};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::arguments::Timeout;
+use crate::arguments::{Timeout, Wanted};
 use crate::arrays::{OWN_SPACE, is_marker};
 use crate::failure::Failure;
 use crate::hub::Hub;
@@ -63,12 +63,14 @@ pub struct Operation {
     /// The only flight, or an array message's marker.
     main: Flight,
     others: Vec<Flight>,
+    /// See [`Wanted::needs_company`].
+    pub needs_company: bool,
 }
 
 impl Operation {
     #[inline]
     pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
-        Self { kind, main, others }
+        Self { kind, main, others, needs_company: false }
     }
 
     #[inline]
@@ -89,19 +91,21 @@ impl Operation {
         py: Python<'_>,
         hub: &Hub,
         view: View,
-        wanted: Match,
+        wanted: Wanted,
+        timeout: Option<Timeout>,
         wait: bool,
     ) -> Result<Self, Failure> {
         hub.reap(py);
         let (raw, kind) = (view.raw(), Kind::Receive(hub.next_serial()));
         let request = hub.call(py, |endpoint| {
-            let mut request = endpoint.irecv(raw, wanted);
+            let mut request = endpoint.irecv(raw, wanted.within(timeout));
             if wait {
                 Pace::Block(SLICE).request(endpoint, &mut request);
             }
             request
         })?;
-        Ok(Self::new(kind, Flight::new(request, view), Vec::new()))
+        let receive = Self::new(kind, Flight::new(request, view), Vec::new());
+        Ok(Self { needs_company: wanted.needs_company(hub), ..receive })
     }
 
     fn flights(&self) -> impl Iterator<Item = &Flight> {
@@ -141,7 +145,9 @@ impl Operation {
             return pace.requests(endpoint, std::iter::once(request).chain(others));
         }
         pace.request(endpoint, request)
-            || endpoint.fail_if_alone(request) && pace.request(endpoint, request)
+            || self.needs_company
+                && endpoint.fail_if_alone(request)
+                && pace.request(endpoint, request)
     }
 
     /// A marker goes first, so that a receiver that has not seen it never will.

@@ -35,14 +35,14 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(hub: &Arc<Hub>, operation: Operation, needs_company: bool) -> Self {
+    pub fn new(hub: &Arc<Hub>, operation: Operation) -> Self {
         Self {
             hub: Arc::clone(hub),
+            needs_company: operation.needs_company,
             operation: Mutex::new(Some(operation)),
             result: Mutex::default(),
             cancelling: AtomicBool::new(false),
             awaiter: Mutex::default(),
-            needs_company,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use nearwire::Builder;
-use nearwire::sim::{Allocator, App, SimDriver};
+use nearwire::sim::{Allocator, GpuRuntime, SimDriver};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -47,8 +47,6 @@ impl SimulatedGpu {
 
     /// Queues a slow fill on a new stream, and returns that.
     fn slow_fill(&self, address: u64, len: u64, byte: u8) -> PyResult<usize> {
-        let stream = App::create_stream(&*self.0).map_err(failed)?;
-        self.0.slow_fill(stream, address, len, byte).map_err(failed)?;
-        Ok(stream.as_raw() as usize)
+        self.0.fill_later(address, len, byte).map(|stream| stream as usize).map_err(failed)
     }
 }

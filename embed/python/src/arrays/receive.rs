@@ -49,9 +49,9 @@ impl Incoming {
     /// Claims what was sent before a marker, and says whether the sender has withdrawn none of it.
     fn claim(&mut self, endpoint: &SharedEndpoint) -> bool {
         let wanted = from(self.marker.peer()).space(PARTS_SPACE).tag(self.marker.data().into());
-        let mut next = || endpoint.try_probe(wanted).ok().flatten();
-        self.header = next();
-        self.parts = std::iter::from_fn(&mut next).collect();
+        let mut waiting = std::iter::from_fn(|| endpoint.try_probe(wanted).ok().flatten());
+        self.header = waiting.next();
+        self.parts = waiting.collect();
         self.header.is_some_and(|header| header.status().data() as usize == self.parts.len())
     }
 

@@ -76,5 +76,5 @@ fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<P
 /// The names of fields stand between colons.
 #[inline]
 fn has_objects(format: &[u8]) -> bool {
-    format.split(|byte| *byte == b':').step_by(2).any(|codes| codes.iter().any(|it| *it == b'O'))
+    format.split(|byte| *byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
 }
