@@ -47,8 +47,8 @@ def with_mpi(mpi: Any) -> Rounds:
     return lambda count, mine, theirs: calls(count, [mine, mpi.BYTE], [theirs, mpi.BYTE])[0]
 
 
-def with_pipe(rank: int, pipe: Any) -> Rounds:
-    """Its calls for bytes, which pickle nothing."""
+def with_pipe_bytes(rank: int, pipe: Any) -> Rounds:
+    """A pipe at its best: its calls for bytes pickle nothing."""
     send, receive = pipe.send_bytes, pipe.recv_bytes_into
 
     def rounds(count: int, mine: Any, theirs: Any) -> Any:
@@ -63,9 +63,11 @@ def with_pipe(rank: int, pipe: Any) -> Rounds:
     return rounds
 
 
-def with_queues(rank: int, queues: Any) -> Rounds:
-    """A queue hands over a view of the sender's tensor. It is spared the copy out of that."""
-    put, get = queues[1 - rank].put, queues[rank].get
+def with_objects(rank: int, put: Any, get: Any) -> Rounds:
+    """A pipe as it is mostly used, or a queue.
+
+    A queue hands over a view of the sender's tensor, and is spared the copy out of that.
+    """
 
     def rounds(count: int, mine: Any, theirs: Any) -> Any:
         for _ in range(count):
@@ -129,10 +131,12 @@ def play(rank: int, suite: str, name: str, link: Any, sizes: list[int]) -> None:
         make = upload
     # A queue has a thread that feeds it, and CUDA has threads too.
     bind(rank, 4 if suite == "cuda" else 1)
+    if name == "pipe-bytes":
+        return measure(rank, with_pipe_bytes(rank, link[rank]), make, sizes)
     if name == "pipe":
-        return measure(rank, with_pipe(rank, link[rank]), make, sizes)
+        return measure(rank, with_objects(rank, link[rank].send, link[rank].recv), make, sizes)
     if name == "queue":
-        measure(rank, with_queues(rank, link[:2]), make, sizes)
+        measure(rank, with_objects(rank, link[1 - rank].put, link[rank].get), make, sizes)
         link[2].wait()
         return None
     with importlib.import_module("nearwire").join(link, rank, 2) as ep:
@@ -156,7 +160,7 @@ def main(suite: str, name: str, sizes: list[int]) -> None:
         importlib.import_module("torch.multiprocessing")
     context = multiprocessing.get_context("fork")
     link: Any = f"pingpong-{os.getpid()}"
-    if name == "pipe":
+    if name.startswith("pipe"):
         link = context.Pipe()
     elif name == "queue":
         link = context.Queue(), context.Queue(), context.Barrier(2)

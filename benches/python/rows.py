@@ -11,7 +11,7 @@ MIB = 1 << 20
 SECONDS = 180
 # For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
 SUITES: dict[str, tuple[list[int], dict[str, dict[int, int]]]] = {
-    "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}}),
+    "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}, "pipe-bytes": {MIB: 10}}),
     "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
 }
 # nearwire again, between arrays from `alloc`.

@@ -55,7 +55,7 @@ impl Turns {
 
 impl Engine {
     /// Whether bytes are on their way, or waiting to go.
-    fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.core.has_transfers() || self.core.has_chores() || !self.blocked.is_empty()
     }
 }

@@ -1,13 +1,44 @@
-//! What the Python module needs so that Ctrl-C, a cancel and a wrong call lose no message. None of
-//! it is part of the API.
+//! What the Python module needs so that Ctrl-C, a cancel and a wrong call lose no message, and so
+//! that a short message need not release the GIL. None of it is part of the API.
 
 use super::calls::Calls;
+use super::engine::Engine;
 use super::op::{Started, State};
 use super::unexpected::{Arrived, Body};
-use crate::{ErrorKind, Match, Message, OwnedBuffer, Request, Result, SharedEndpoint, Status};
+use crate::{
+    ErrorKind, Match, Message, OwnedBuffer, RawBuffer, Request, Result, SharedEndpoint, Status, To,
+};
+
+/// The brief spins of a quick receive, which together outlast a round trip between interpreters.
+const SPINS: usize = 3;
 
 #[doc(hidden)]
 impl SharedEndpoint {
+    /// Sends an eager message, unless that would mean waiting.
+    #[inline]
+    pub fn send_quickly(&self, buffer: RawBuffer, to: To) -> Option<Status> {
+        self.if_free(|engine| engine.send_at_once(&buffer, &to))
+    }
+
+    /// Receives an eager message that comes within microseconds, if nothing else is under way.
+    #[inline]
+    pub fn recv_quickly(&self, buffer: RawBuffer, from: Match) -> Option<Status> {
+        self.if_free(|engine| {
+            (0..SPINS)
+                .find_map(|_| (!engine.is_busy()).then(|| engine.receive_now(&buffer, &from))?)
+        })
+    }
+
+    #[inline(always)]
+    fn if_free<T>(&self, action: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        let shared = self.calls().ok()?;
+        let mut turns = shared.try_lock()?;
+        shared.note_visit(&turns);
+        let answer = action(turns.engine());
+        shared.release(turns);
+        answer
+    }
+
     /// Has a message that was received in space 0 wait for the next receive. It is ahead of all
     /// that have never been received, and `order` ranks it among those that were put back.
     pub fn put_back(&self, status: Status, bytes: Vec<u8>, order: u64) -> Result<()> {

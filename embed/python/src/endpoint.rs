@@ -16,6 +16,7 @@ use crate::failure::Failure;
 use crate::heap::Block;
 use crate::hub::Hub;
 use crate::operation::Operation;
+use crate::quick::{self, Spare};
 use crate::request::Request;
 use crate::status::Status;
 use crate::view::{Access, View};
@@ -25,6 +26,7 @@ use crate::wait::{Pace, Pending, in_company, in_slices, in_time};
 #[pyclass(frozen, weakref, module = "nearwire")]
 pub struct Endpoint {
     hub: Arc<Hub>,
+    spare: Spare,
     /// The text by which another endpoint connects to this one.
     #[pyo3(get)]
     address: String,
@@ -32,7 +34,11 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(endpoint: SharedEndpoint) -> Self {
-        Self { address: endpoint.address().to_string(), hub: Hub::new(endpoint) }
+        Self {
+            address: endpoint.address().to_string(),
+            hub: Hub::new(endpoint),
+            spare: Spare::default(),
+        }
     }
 
     fn call<T: Send>(
@@ -92,10 +98,9 @@ impl Endpoint {
         dest: Number,
         tag: Number,
         timeout: Option<Timeout>,
-    ) -> PyResult<Status> {
+    ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
-        Operation::send(py, &self.hub, view, destination(dest, tag, timeout))?
-            .run(py, &self.hub, None)
+        self.spare.hold(py, quick::send(py, &self.hub, view, destination(dest, tag, timeout))?)
     }
 
     /// Receives a message into the start of a buffer. None takes any source, or any tag.
@@ -106,10 +111,9 @@ impl Endpoint {
         source: Option<Number>,
         tag: Option<Number>,
         timeout: Option<Timeout>,
-    ) -> PyResult<Status> {
+    ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), View::of(buffer, Access::Write)?);
-        let wanted = Wanted { source, tag };
-        Operation::receive(py, &self.hub, view, wanted, timeout, true)?.run(py, &self.hub, None)
+        self.spare.hold(py, quick::receive(py, &self.hub, view, Wanted { source, tag }, timeout)?)
     }
 
     /// Starts a `send`.

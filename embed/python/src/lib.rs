@@ -11,6 +11,7 @@ mod heap;
 mod hub;
 mod open;
 mod operation;
+mod quick;
 mod request;
 #[cfg(feature = "sim")]
 mod sim;

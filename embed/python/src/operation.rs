@@ -184,26 +184,14 @@ impl Operation {
         }
     }
 
-    /// Has the message that a receive has taken wait for the next one, and says whether it does.
-    #[cold]
+    /// Puts back the message that a receive has taken, and says whether it did.
     pub fn take_back(&self, py: Python<'_>, hub: &Hub) -> bool {
         let (Kind::Receive(order), Some(Ok(status)), Some(view)) =
             (self.kind, self.main.request.result(), self.main.view())
         else {
             return false;
         };
-        let Ok(mut bytes) = crate::view::reserve(status.len()) else { return false };
-        let address = view.raw().as_ptr() as usize;
-        let put_back = |endpoint: &SharedEndpoint| {
-            bytes.resize(status.len(), 0);
-            // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
-            let landed = unsafe { RawBuffer::new(address as _, status.len()) };
-            let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(order));
-            endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(order)).ok()?;
-            endpoint.wait(&mut copy).ok()?;
-            endpoint.put_back(status, copy.into_buffer().ok()?, order).ok()
-        };
-        matches!(hub.call(py, put_back), Ok(Some(())))
+        put_back(py, hub, status, view, order)
     }
 
     /// Takes a step of one that nobody waits for, and says whether it can be dropped.
@@ -250,6 +238,29 @@ impl Operation {
             false => failure.into(),
         })
     }
+}
+
+/// Has a copy of the message in `view` wait for the next receive, and says whether it does.
+#[cold]
+pub fn put_back(
+    py: Python<'_>,
+    hub: &Hub,
+    status: nearwire::Status,
+    view: &View,
+    order: u64,
+) -> bool {
+    let Ok(mut bytes) = crate::view::reserve(status.len()) else { return false };
+    let address = view.raw().as_ptr() as usize;
+    let put_back = |endpoint: &SharedEndpoint| {
+        bytes.resize(status.len(), 0);
+        // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
+        let landed = unsafe { RawBuffer::new(address as _, status.len()) };
+        let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(order));
+        endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(order)).ok()?;
+        endpoint.wait(&mut copy).ok()?;
+        endpoint.put_back(status, copy.into_buffer().ok()?, order).ok()
+    };
+    matches!(hub.call(py, put_back), Ok(Some(())))
 }
 
 /// The status of the longest of these flights, or the error that has made the others fail.

@@ -17,7 +17,7 @@ enum Route {
 }
 
 /// A message that was sent, received or found.
-#[pyclass(frozen, module = "nearwire")]
+#[pyclass(module = "nearwire")]
 #[derive(Clone, Debug)]
 pub struct Status {
     /// The peer number of the sender.

@@ -52,6 +52,15 @@ def test_bytes_arrays_scalars_and_maps(ep):
             assert mapped[:] == memoryview(value).tobytes()
 
 
+@pytest.mark.parametrize("code", sorted({*np.typecodes["All"]} - {*"OSUV"}))
+def test_every_numeric_type_has_its_length(ep, code):
+    for shape in [(), (0, 2), (3, 1, 5)] * 2:
+        array = np.ndarray(shape, code, pattern(1000), offset=1)
+        out = np.zeros_like(array)
+        assert ep.send(array, 0).nbytes == ep.recv(out).nbytes == array.nbytes
+        assert out.tobytes() == array.tobytes()
+
+
 def frozen():
     return np.frombuffer(bytes(8), np.uint8)
 

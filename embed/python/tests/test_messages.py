@@ -226,6 +226,13 @@ def test_a_cancelled_send_is_never_seen(ep):
     assert ep.recv(bytearray(LONG)).nbytes == 4
 
 
+def test_a_status_never_changes(ep):
+    statuses = [ep.send(b"", 0, tag) for tag in range(3)] + [ep.recv(bytearray()) for _ in range(3)]
+    assert [status.tag for status in statuses] == [0, 1, 2] * 2
+    del statuses
+    assert ep.send(b"x", 0, 9).tag == 9
+
+
 def test_bad_arguments_are_named(ep):
     for call, error, words in [
         (lambda: ep.send(b"", 5), ValueError, "5"),

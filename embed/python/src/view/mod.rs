@@ -3,6 +3,7 @@
 
 mod cuda_array;
 pub mod dlpack;
+mod numpy;
 mod protocol;
 mod torch;
 
@@ -11,6 +12,8 @@ use std::ffi::c_void;
 use nearwire::RawBuffer;
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -43,8 +46,13 @@ pub struct View {
 
 impl View {
     /// Takes the buffer protocol, a PyTorch tensor, `__cuda_array_interface__` or DLPack.
-    #[inline]
+    #[inline(always)]
     pub fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        numpy::view(object, access).map_or_else(|| Self::of_any(object, access), Ok)
+    }
+
+    fn of_any(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        numpy::learn(object.py());
         match protocol::view(object, access) {
             Ok(view) => view,
             Err(refusal) => Self::of_array(object, access, refusal),
@@ -133,6 +141,13 @@ impl View {
         }
         fits
     }
+}
+
+/// A module, if the application has imported it.
+fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let module = MODULES.import(name.py(), "sys", "modules").ok()?.get_item(name).ok()?;
+    module.filter(|module| !module.is_none())
 }
 
 /// An empty vector with room for `len` bytes.

@@ -22,11 +22,8 @@ struct Torch {
 /// `None` until the application has imported it.
 fn torch(py: Python<'_>) -> Option<&'static Torch> {
     static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
-    static MODULES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     TORCH.get(py).or_else(|| {
-        let module = MODULES.import(py, "sys", "modules").ok()?;
-        let module = module.call_method1(intern!(py, "get"), (intern!(py, "torch"),)).ok()?;
-        let module = Some(module).filter(|module| !module.is_none())?;
+        let module = super::imported(intern!(py, "torch"))?;
         let raw_stream =
             module.getattr("_C").and_then(|it| it.getattr("_cuda_getCurrentRawStream"));
         let torch = Torch {
