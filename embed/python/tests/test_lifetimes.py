@@ -99,6 +99,7 @@ def test_a_message_that_comes_just_after_ctrl_c_is_kept(arrays, nbytes):
         ep.recv(pid)
         time.sleep(0.02)
         os.kill(int(pid), signal.SIGINT)
+        time.sleep(0.002)
         (ep.send_array if arrays else ep.send)(message, 0)
 
     run(receiver, sender)
