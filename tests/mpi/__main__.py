@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import install
-from cases import every_case, quick_cases
+from cases import every_case, prepare_quick_cases, quick_cases
 from jobs import Failure, Jobs, Skip
 
 
@@ -21,6 +21,7 @@ def parse():
         "joined by colons, such as lammps, mpich:n3 or openmpi5:btl:rma",
     )
     parser.add_argument("--list", action="store_true", help="name the cases, and run nothing")
+    parser.add_argument("--prepare", action="store_true", help="only install what `quick` needs")
     parser.add_argument("--nearwire", type=Path, help="test this command, and build nothing")
     parser.add_argument("--seconds", type=int, default=900, help="the limit of each job")
     options = parser.parse_args()
@@ -44,6 +45,9 @@ def main():
     options = parse()
     if options.list:
         print(*options.cases, sep="\n")
+        return 0
+    if options.prepare:
+        prepare_quick_cases()
         return 0
 
     nearwire = (options.nearwire or install.nearwire(options.quick)).resolve()

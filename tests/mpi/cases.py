@@ -2,7 +2,9 @@
 
 from functools import partial
 
+import install
 import launches
+import mpis
 import suites
 
 _OPEN_MPI = [(name, route) for name in ("openmpi4", "openmpi5") for route in ("btl", "ofi")]
@@ -52,6 +54,12 @@ def every_case():
                 case = partial(suites.mpi4py, name, route, ranks, patterns)
                 cases[f"mpi4py:{name}:{route}:n{ranks}:{part}"] = case
     return cases
+
+
+def prepare_quick_cases():
+    mpis.get("openmpi4")
+    mpis.get("mpich")
+    install.mpi4py_tests()
 
 
 def quick_cases():

@@ -33,7 +33,7 @@ def nearwire(dev):
     print("building nearwire", file=sys.stderr)
     if dev:
         # With a test among the targets, these are the very units that scripts/test has built.
-        what = ["--workspace", "--exclude=nearwire-loom-tests", "--all-features"]
+        what = ["--workspace", "--all-features"]
         what += ["--lib", "--bin=nearwire", "--test=mpi"]
     else:
         what = [

@@ -14,3 +14,8 @@ pub enum Version {
     /// The one without.
     Corrected,
 }
+
+/// Runs the manual's examples of the two kits.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/verification.md")]
+struct Manual;
