@@ -2,7 +2,7 @@
 # What scripts/prepare, scripts/test and scripts/test-packages start with.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 tools=$target/python-tools
 # Other packages or features would build everything again.

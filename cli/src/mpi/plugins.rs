@@ -64,14 +64,19 @@ impl Plugin {
         };
         let command = env::current_exe().context("cannot find this command's own file")?;
         let beside = command.parent().unwrap_or(&command);
-        let installed = beside.with_file_name("lib").join("nearwire");
-        let file = [beside.join(name), installed.join(name)].into_iter().find(|it| it.is_file());
+        // Where `scripts/install` puts them, and where the wheel does.
+        let [lib, libexec] =
+            ["lib", "libexec"].map(|it| beside.with_file_name(it).join("nearwire"));
+        let file =
+            [beside, &lib, &libexec].map(|it| it.join(name)).into_iter().find(|it| it.is_file());
         let file = file.with_context(|| {
             format!(
-                "the plug-in {name} is in neither {} nor {}; `cargo build --release` builds it, \
-                 and `scripts/install` installs it with the command",
+                "the plug-in {name} is in neither {}, {} nor {}; `cargo install` leaves it out, \
+                 so in nearwire's source run `pip install .`, `scripts/install` or \
+                 `cargo build --release`",
                 beside.display(),
-                installed.display()
+                lib.display(),
+                libexec.display()
             )
         })?;
         let trusted_users = [0, geteuid().as_raw(), fs::metadata(&command)?.uid()];
