@@ -362,6 +362,7 @@ impl Core {
     /// Gives everything but the mailbox a step, and returns whether anything moved.
     pub(super) fn tend(&mut self) -> bool {
         (self.streak, self.restless) = (STREAK, false);
+        self.note_turn();
         let mut moved = self.take_pulses();
         if self.has_chores() {
             moved |= self.flush_backlogs();

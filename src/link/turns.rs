@@ -38,7 +38,15 @@ impl Core {
             u64::from(last.is_some_and(|last| now.saturating_sub(last) > ABSENCE));
     }
 
-    /// The caller is in the library.
+    /// The caller takes a turn. An embedder that waits in a loop of its own is not absent.
+    #[inline]
+    pub(super) fn note_turn(&mut self) {
+        if self.device.last_seen.is_some() {
+            self.note_return();
+        }
+    }
+
+    /// The caller has been in the library since it was last seen.
     #[inline]
     pub fn note_presence(&mut self) {
         if self.device.last_seen.is_some() {
