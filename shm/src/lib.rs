@@ -10,6 +10,7 @@
 
 mod address;
 pub mod claim;
+mod copy;
 mod error;
 mod join;
 mod launch;
@@ -25,6 +26,7 @@ pub mod sim;
 mod system;
 
 pub use address::Address;
+pub use copy::copy;
 pub use error::Error;
 pub use join::{Job, Joining};
 pub use launch::Launch;

@@ -1,8 +1,10 @@
 //! The storage that every lock-free algorithm here is generic over.
 #![allow(unsafe_code, reason = "reads and writes memory that other processes share")]
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::{self, AtomicU64, Ordering};
+
+use crate::copy::{copy, stream};
 
 /// A view of bytes that another process, or another thread of a model, may be using.
 ///
@@ -189,58 +191,4 @@ impl Memory for Mapped {
         // The heavy side interrupts this processor, so only the compiler needs holding back.
         atomic::compiler_fence(Ordering::SeqCst);
     }
-}
-
-/// `memcpy`, without the call for the lengths that fit a record's first cache line.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    macro_rules! both_ends {
-        ($n:literal) => {{
-            ptr::copy_nonoverlapping(from, to, $n);
-            ptr::copy_nonoverlapping(from.add(len - $n), to.add(len - $n), $n);
-        }};
-    }
-    // SAFETY: each arm copies the first and the last `n <= len` bytes, and `2n >= len`.
-    unsafe {
-        match len {
-            8..=16 => both_ends!(8),
-            17..=32 => both_ends!(16),
-            33..=64 => both_ends!(32),
-            4..=7 => both_ends!(4),
-            2..=3 => both_ends!(2),
-            1 => to.write(from.read()),
-            0 => {}
-            _ => ptr::copy_nonoverlapping(from, to, len),
-        }
-    }
-}
-
-/// `memcpy` with stores that pass the caches by, where the processor has them.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
-unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
-    let mut at = 0;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: everything lies within the `len` bytes, each streaming store is aligned, and SSE2 is
-    // part of x86-64. Nothing touches those lines again before the fence.
-    unsafe {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        at += to.align_offset(64).min(len);
-        copy(from, to, at);
-        while len - at >= 64 {
-            for at in [at, at + 16, at + 32, at + 48] {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-            }
-            at += 64;
-        }
-        // Without it a later release store could pass them.
-        _mm_sfence();
-    }
-    // SAFETY: the caller's promise, for the rest.
-    unsafe { copy(from.add(at), to.add(at), len - at) }
 }

@@ -153,6 +153,17 @@ impl Link {
     /// ones: poll, and try again. [`wait`](Self::wait) returns when it has.
     #[inline(always)]
     pub fn reserve(&mut self, peer: usize, len: usize) -> Result<Option<Reservation<'_>>> {
+        self.reserve_after(peer, 0, len)
+    }
+
+    /// The same, with a gap before the record if that is staged.
+    #[inline(always)]
+    fn reserve_after(
+        &mut self,
+        peer: usize,
+        gap: usize,
+        len: usize,
+    ) -> Result<Option<Reservation<'_>>> {
         let core = self.core.get_mut()?;
         let Some(lane) = core.clear_lane(peer) else {
             self.refused = true;
@@ -160,10 +171,13 @@ impl Link {
         };
         let space = match core.is_inline(len) {
             true => core.mailbox.reserve(lane, size_of::<u64>(), len),
-            false => core.mailbox.reserve_staged(lane, size_of::<u64>(), len),
+            false => core.mailbox.reserve_staged(lane, size_of::<u64>(), gap + len),
         };
         let room = match space {
-            Ok(space) => Room::Shared(space),
+            Ok(mut space) => {
+                space.skip(gap);
+                Room::Shared(space)
+            }
             Err(Full::Lane) => {
                 self.refused = true;
                 return Ok(None);
@@ -199,7 +213,12 @@ impl Link {
 
     #[inline(never)]
     fn send_long(&mut self, peer: usize, label: u64, [head, body]: [&[u8]; 2]) -> Result<bool> {
-        let Some(mut record) = self.reserve(peer, head.len() + body.len())? else {
+        // The reader's `memcpy` may crawl from a payload that starts just inside a page: see
+        // `nearwire_shm::copy`. The gap keeps the header aligned to eight.
+        let len = head.len() + body.len();
+        let gap =
+            if (1..32).contains(&head.len()) && len <= Self::MAX_RECORD - 64 { 64 } else { 0 };
+        let Some(mut record) = self.reserve_after(peer, gap, len)? else {
             return Ok(false);
         };
         // The peer spins on the first line, so that is written last.

@@ -236,14 +236,15 @@ impl Core {
                 );
             },
             None => {
+                let (from, to, len) =
+                    (from.address() as *const u8, to.address() as *mut u8, len as usize);
                 // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
                 unsafe {
-                    std::ptr::copy(
-                        from.address() as *const u8,
-                        to.address() as *mut u8,
-                        len as usize,
-                    )
-                };
+                    match from.addr().abs_diff(to.addr()) < len {
+                        true => std::ptr::copy(from, to, len),
+                        false => nearwire_shm::copy(from, to, len),
+                    }
+                }
                 self.chunk_copied(transfer, Ok(()));
             }
         }

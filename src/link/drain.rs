@@ -46,7 +46,7 @@ impl Transfer {
     fn land_on_host(&mut self, offset: u64, bytes: &Mapped) {
         let to = (self.buffer.address() + offset) as *mut u8;
         // SAFETY: the caller has given us its buffer to write, and the drain keeps within it.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { nearwire_shm::copy(bytes.as_ptr(), to, bytes.len()) };
         self.landed();
     }
 }
@@ -91,11 +91,7 @@ impl Core {
         // SAFETY: the carrier is host memory of ours that is long enough, and the job holds it.
         // The drain keeps within the caller's buffer, and holds that until the job has ended.
         unsafe {
-            std::ptr::copy_nonoverlapping(
-                bytes.as_ptr(),
-                sides[1].address() as *mut u8,
-                bytes.len(),
-            );
+            nearwire_shm::copy(bytes.as_ptr(), sides[1].address() as *mut u8, bytes.len());
             self.copy(transfer.lane, sides, len, place, job);
         }
     }

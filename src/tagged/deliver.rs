@@ -4,7 +4,6 @@
 use super::engine::Engine;
 use super::envelope::Status;
 use super::op::{Held, State};
-use super::receive::target;
 use super::unexpected::{Arrived, Body};
 use crate::error::Bytes;
 use crate::link::{Region, TransferId, lane_of, withdrawn};
@@ -34,7 +33,7 @@ impl Engine {
         let transfer = match &message.body {
             Body::Eager(bytes) if region.is_plain() || len == 0 => {
                 // SAFETY: it is plain host memory, and at least that long.
-                unsafe { target(region.buffer.address(), len) }.copy_from_slice(&bytes[..len]);
+                unsafe { nearwire_shm::copy(bytes.as_ptr(), region.buffer.address() as _, len) };
                 let result = self.fitting(status, room);
                 return self.complete(index, result);
             }

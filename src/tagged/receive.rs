@@ -151,11 +151,7 @@ impl Engine {
             Ok(()) => {
                 // SAFETY: there is room for the body, which is mapped, and it is all copied.
                 unsafe {
-                    std::ptr::copy_nonoverlapping(
-                        record.body.as_ptr(),
-                        bytes.as_mut_ptr(),
-                        status.len,
-                    );
+                    nearwire_shm::copy(record.body.as_ptr(), bytes.as_mut_ptr(), status.len);
                     bytes.set_len(status.len);
                 }
                 Body::Eager(bytes)

@@ -57,6 +57,17 @@ impl<M> Space<M> {
     }
 }
 
+impl<M: Memory> Space<M> {
+    /// Gives up the first bytes of a staged body.
+    #[inline(always)]
+    pub fn skip(&mut self, bytes: usize) {
+        if let Place::Staged(room) = &mut self.place {
+            room.offset += bytes;
+            self.body = self.body.slice(bytes, self.body.len() - bytes);
+        }
+    }
+}
+
 impl<M: Memory> Mailbox<M> {
     /// The longest body that travels in the lane itself, whatever the head.
     #[inline(always)]
