@@ -52,18 +52,31 @@ def test_device_memory_goes_by_gpu_ipc(producer):
     run(sender, receiver)
 
 
-def test_both_sides_wait_for_their_producers_stream():
+def test_a_send_waits_for_its_producers_stream():
     def sender(ep, gpu):
         address = holding(gpu, pattern(4096))
         ep.send(CudaArray(address, (4096,), stream=gpu.slow_fill(address, 4096, 7)), 1)
 
     def receiver(ep, gpu):
-        address = gpu.alloc(4096)
-        ep.probe()
-        ep.recv(CudaArray(address, (4096,), stream=gpu.slow_fill(address, 4096, 9)))
-        assert gpu.read(address, 4096) == bytes([7]) * 4096
+        ep.recv(out := bytearray(4096))
+        assert out == bytes([7]) * 4096
 
     run(sender, receiver)
+
+
+def test_a_receive_waits_for_earlier_work_on_its_target():
+    def receiver(ep, gpu):
+        address = gpu.alloc(4096)
+        ep.probe()
+        stream = gpu.slow_fill(address, 4096, 9)
+        ep.recv(CudaArray(address, (4096,), stream=stream))
+        # This waits for the fill, which would by now have overwritten a message that had not.
+        request = ep.isend(CudaArray(address, (4096,), stream=stream), 1)
+        ep.recv(out := np.zeros(4096, np.uint8), 1)
+        request.wait()
+        same(out, pattern(4096))
+
+    run(lambda ep, gpu: ep.send(pattern(4096), 1), receiver)
 
 
 def test_a_message_that_has_landed_on_the_gpu_is_put_back():
