@@ -102,7 +102,10 @@ pub(super) trait Calls {
 
     #[inline(always)]
     fn send(&mut self, raw: &RawBuffer, to: &To) -> Result<Status> {
-        let started = self.with(|engine| engine.start_send(raw, to, false));
+        let started = self.with(
+            #[inline(always)]
+            |engine| engine.start_send(raw, to, false),
+        );
         self.finish(started)
     }
 
@@ -154,6 +157,7 @@ pub(super) trait Calls {
         found.transpose().map_err(|error| explain("probe of", &wanted.filter, error))
     }
 
+    #[inline(always)]
     fn finish_request<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Result<Status> {
         let started = self.with(|engine| request.with(engine))?;
         let result = self.finish(started);

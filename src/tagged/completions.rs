@@ -52,7 +52,11 @@ impl Endpoint {
         to: To,
         context: u64,
     ) -> Option<Result<Status>> {
-        self.submit(context, move |engine| engine.start_send(&buffer, &to, false))
+        let Some(engine) = self.own_engine() else {
+            return self.submit_with_lock(context, move |it| it.start_send(&buffer, &to, false));
+        };
+        let started = engine.start_send(&buffer, &to, false);
+        engine.submit(started, context)
     }
 
     /// Starts a receive, likewise.
@@ -64,51 +68,57 @@ impl Endpoint {
         from: Match,
         context: u64,
     ) -> Option<Result<Status>> {
-        self.submit(context, move |engine| engine.start_receive(&buffer, &from, false))
+        let Some(engine) = self.own_engine() else {
+            return self
+                .submit_with_lock(context, move |it| it.start_receive(&buffer, &from, false));
+        };
+        let started = engine.start_receive(&buffer, &from, false);
+        engine.submit(started, context)
     }
 
-    #[inline(always)]
-    fn submit(
-        &mut self,
+    #[cold]
+    #[inline(never)]
+    fn submit_with_lock(
+        &self,
         context: u64,
         start: impl FnOnce(&mut Engine) -> Started,
     ) -> Option<Result<Status>> {
-        self.with(
-            #[inline(always)]
-            move |engine| match engine {
-                Ok(engine) => {
-                    let started = start(engine);
-                    engine.submit(started, context)
-                }
-                Err(error) => Some(Err(error)),
-            },
-        )
+        let submit = |engine: &mut Engine| {
+            let started = start(engine);
+            engine.submit(started, context)
+        };
+        self.with_lock(|engine| engine.map_or_else(|error| Some(Err(error)), submit))
     }
 
     /// Sends a short host message if that can be done at once. After `None` nothing has happened,
     /// and one of the other sends will do it, or say what is wrong.
     #[inline]
     pub fn try_send(&mut self, buffer: RawBuffer, to: To) -> Option<Status> {
-        self.with(
-            #[inline(always)]
-            move |engine| engine.ok()?.send_at_once(&buffer, &to),
-        )
+        match self.own_engine() {
+            Some(engine) => engine.send_at_once(&buffer, &to),
+            None => self.try_send_with_lock(buffer, to),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn try_send_with_lock(&self, buffer: RawBuffer, to: To) -> Option<Status> {
+        self.with_lock(|engine| engine.ok()?.send_at_once(&buffer, &to))
     }
 
     /// Gives the oldest completion, after one turn of progress if none is waiting. It never blocks.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        self.with(
-            #[inline(always)]
-            |engine| {
-                let engine = engine?;
-                if engine.completions.ready.is_empty() {
-                    engine.progress();
-                    engine.expire_submitted();
-                }
-                Ok(engine.completions.ready.pop_front())
-            },
-        )
+        match self.own_engine() {
+            Some(engine) => Ok(engine.poll()),
+            None => self.poll_with_lock(),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_with_lock(&self) -> Result<Option<Completion>> {
+        self.with_lock(|engine| engine.map(Engine::poll))
     }
 
     /// Gives the oldest completion that is waiting, and makes no progress.
@@ -149,6 +159,15 @@ impl Endpoint {
 }
 
 impl Engine {
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Completion> {
+        if self.completions.ready.is_empty() {
+            self.progress();
+            self.expire_submitted();
+        }
+        self.completions.ready.pop_front()
+    }
+
     #[inline(always)]
     fn submit(&mut self, started: Started, context: u64) -> Option<Result<Status>> {
         match started {

@@ -65,7 +65,7 @@ impl Endpoint {
 
     #[cold]
     #[inline(never)]
-    fn with_lock<T>(&self, call: impl FnOnce(Result<&mut Engine>) -> T) -> T {
+    pub(super) fn with_lock<T>(&self, call: impl FnOnce(Result<&mut Engine>) -> T) -> T {
         match self.owner.get() {
             Ok(owner) => owner.shared.lend(|engine| call(Ok(engine))),
             Err(error) => call(Err(error)),
@@ -78,6 +78,19 @@ impl Endpoint {
             Ok(engine) => Ok(call(&engine.core)),
             Err(_) => self.with_lock(|engine| Ok(call(&engine?.core))),
         }
+    }
+
+    // The short calls have their locked forms apart, so that the plain ones are still inlined whole.
+    #[cold]
+    #[inline(never)]
+    fn send_with_lock(&self, raw: RawBuffer, to: To) -> Result<Status> {
+        self.with_lock(|engine| engine?.send(&raw, &to))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn receive_with_lock(&self, raw: RawBuffer, from: Match) -> Result<Status> {
+        self.with_lock(|engine| engine?.receive_soon(&raw, &from))
     }
 
     #[cfg(feature = "fuzz")]
@@ -148,23 +161,22 @@ impl Endpoint {
     /// once for a short host message, and otherwise when a receive has taken it.
     #[inline]
     pub fn send<B: Buffer + ?Sized>(&mut self, buffer: &B, to: To) -> Result<Status> {
-        self.with(
-            #[inline(always)]
-            move |engine| engine?.send(&source(buffer), &to),
-        )
+        let raw = source(buffer);
+        match self.engine.usable() {
+            Some(engine) => engine.send(&raw, &to),
+            None => self.send_with_lock(raw, to),
+        }
     }
 
     /// Receives a message into the start of `buffer`. A longer message fills the buffer and is
     /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
     #[inline]
     pub fn recv<B: BufferMut + ?Sized>(&mut self, buffer: &mut B, from: Match) -> Result<Status> {
-        self.with(
-            #[inline(always)]
-            move |engine| {
-                let (engine, raw) = (engine?, target(buffer));
-                engine.receive_now(&raw, &from).map_or_else(|| engine.receive(&raw, &from), Ok)
-            },
-        )
+        let raw = target(buffer);
+        match self.engine.usable() {
+            Some(engine) => engine.receive_soon(&raw, &from),
+            None => self.receive_with_lock(raw, from),
+        }
     }
 
     /// Receives a message of any length into a new vector.
@@ -175,7 +187,10 @@ impl Endpoint {
     /// Starts a send that owns its buffer. Any error is the request's result.
     #[inline]
     pub fn isend<B: OwnedBuffer>(&mut self, buffer: B, to: To) -> Request<B> {
-        self.with(move |engine| Request::send(engine, buffer, &to))
+        match self.engine.usable() {
+            Some(engine) => Request::send(Ok(engine), buffer, &to),
+            None => self.with_lock(move |engine| Request::send(engine, buffer, &to)),
+        }
     }
 
     /// Starts a receive that owns its buffer. Any error is the request's result.
@@ -191,12 +206,18 @@ impl Endpoint {
     /// ```
     #[inline]
     pub fn irecv<B: OwnedBuffer + BufferMut>(&mut self, buffer: B, from: Match) -> Request<B> {
-        self.with(move |engine| Request::receive(engine, buffer, &from))
+        match self.engine.usable() {
+            Some(engine) => Request::receive(Ok(engine), buffer, &from),
+            None => self.with_lock(move |engine| Request::receive(engine, buffer, &from)),
+        }
     }
 
     /// Waits for a request to end.
     pub fn wait<B: OwnedBuffer>(&mut self, request: &mut Request<B>) -> Result<Status> {
-        self.with(|engine| engine?.finish_request(request))
+        match self.engine.usable() {
+            Some(engine) => engine.finish_request(request),
+            None => self.with_lock(|engine| engine?.finish_request(request)),
+        }
     }
 
     /// Waits for a request for this long at most. After `None` it goes on.

@@ -11,15 +11,16 @@ use std::ops::ControlFlow;
 
 use nearwire_shm::{Mapped, Memory, Record};
 
+use super::calls::Calls;
 use super::completions::Completion;
 use super::engine::Engine;
 use super::envelope::{Envelope, Filter, Match, Status};
 use super::op::{Fate, Held, State};
 use super::receive::target;
 use super::send::eager_verdict;
-use crate::RawBuffer;
 use crate::link::wire::{self, Checked, kind};
 use crate::link::{Turn, lane_of};
+use crate::{RawBuffer, Result};
 
 /// Copies what fits of a body into a buffer, but for the bytes that previews have put there.
 /// Returns the bytes that the buffer then has.
@@ -36,6 +37,15 @@ pub(super) unsafe fn land(body: &Mapped, (address, room): (u64, usize), previewe
 }
 
 impl Engine {
+    /// A blocking receive that tries the quick way first.
+    #[inline(always)]
+    pub fn receive_soon(&mut self, raw: &RawBuffer, wanted: &Match) -> Result<Status> {
+        match self.receive_now(raw, wanted) {
+            Some(status) => Ok(status),
+            None => self.receive(raw, wanted),
+        }
+    }
+
     /// Receives an eager message that is already there, or comes within a moment, with no
     /// operation to keep.
     #[inline(always)]

@@ -124,27 +124,32 @@ pub struct Request<B: OwnedBuffer> {
 }
 
 impl<B: OwnedBuffer> Request<B> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(engine: Result<&mut Engine>, buffer: B, to: &To) -> Self {
         Self::start(
             engine,
             buffer,
             |it| source(it),
+            #[inline(always)]
             |engine, raw, owned| engine.start_send(raw, to, owned),
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(engine: Result<&mut Engine>, buffer: B, from: &Match) -> Self
     where
         B: BufferMut,
     {
-        Self::start(engine, buffer, target, |engine, raw, owned| {
-            engine.start_receive(raw, from, owned)
-        })
+        Self::start(
+            engine,
+            buffer,
+            target,
+            #[inline(always)]
+            |engine, raw, owned| engine.start_receive(raw, from, owned),
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         engine: Result<&mut Engine>,
         buffer: B,

@@ -138,6 +138,7 @@ impl Shared {
     }
 
     /// Lets go of the lock after using the engine.
+    #[inline(always)]
     pub fn release(&self, mut turns: Locked<'_>) {
         self.rouse_leader(&mut turns);
         self.rouse_followers(&turns);
@@ -145,13 +146,18 @@ impl Shared {
     }
 
     /// Lets go of the lock, and does what was waiting for that.
+    #[inline(always)]
     pub fn unlock(mut turns: Locked<'_>) {
-        let due = &mut turns.engine().awaited.due;
-        if !due.is_empty() {
-            let due = std::mem::take(due);
-            drop(turns);
-            due.run();
+        if !turns.engine().awaited.due.is_empty() {
+            Self::run_due(turns);
         }
+    }
+
+    #[inline(never)]
+    fn run_due(mut turns: Locked<'_>) {
+        let due = std::mem::take(&mut turns.engine().awaited.due);
+        drop(turns);
+        due.run();
     }
 
     fn rouse_followers(&self, turns: &Turns) {
