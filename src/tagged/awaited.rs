@@ -211,17 +211,17 @@ impl Engine {
             return moved;
         }
         let now = self.core.port.now();
-        if self.awaited.next_timer().is_some_and(|at| at <= now) {
-            // A message that is there already is in time.
-            self.settle();
+        if self.awaited.next_timer().is_none_or(|at| at > now) {
+            return moved;
         }
+        // A message that is there already is in time.
+        self.settle();
         while self.awaited.next_timer().is_some_and(|at| at <= now)
             && let Some((_, index)) = self.awaited.timers.pop_first()
         {
             self.ring_timer(index, now);
-            moved = true;
         }
-        moved
+        true
     }
 
     fn ring_timer(&mut self, index: usize, now: Duration) {

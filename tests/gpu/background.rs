@@ -1,9 +1,13 @@
 //! GPU buffers that the library's own thread moves.
 
-use nearwire::{Rung, from, to};
+use std::thread;
+use std::time::Duration;
+
+use nearwire::sim::{Call, SimDriver};
+use nearwire::{ErrorKind, Rung, from, to};
 
 use crate::buf::Mem;
-use crate::rig::{Gpu, MIB, eventually};
+use crate::rig::{Gpu, MIB, eventually, simulate};
 use crate::support::block_on;
 
 const WAYS: [(Mem, Mem, usize, Rung); 5] = [
@@ -55,6 +59,32 @@ fn a_dropped_future_passes_its_message_on_from_any_memory(gpu: Gpu) {
             next.all().check(seed);
         }
         drop(endpoint);
+    });
+}
+
+#[test]
+fn a_future_keeps_its_buffer_past_closing_while_a_peer_copies_from_it() {
+    let driver = |rank| SimDriver::builder().lateness([0, 30][rank]);
+    simulate(2, driver, |rig| {
+        let (mut endpoint, buf) =
+            (rig.open(&[]), rig.alloc([Mem::Device, Mem::Managed][rig.rank], MIB));
+        if rig.rank == 1 {
+            let copies = || rig.sim().calls(Call::Copy) + rig.sim().calls(Call::Launch);
+            let mut receive = endpoint.irecv(buf.all().raw(), from(0));
+            eventually("it began to copy", || endpoint.poll().is_ok() && copies() != 0);
+            rig.meet();
+            rig.meet();
+            return drop(endpoint.wait(&mut receive));
+        }
+        let endpoint = endpoint.into_shared();
+        let send = endpoint.send_async(buf.all().raw(), to(1));
+        rig.meet();
+        let (send, closing) = (thread::spawn(|| block_on(send)), thread::spawn(|| drop(endpoint)));
+        thread::sleep(Duration::from_millis(200));
+        assert!(!send.is_finished());
+        rig.meet();
+        assert_eq!(send.join().unwrap().0.unwrap_err().kind(), ErrorKind::Withdrawn);
+        closing.join().unwrap();
     });
 }
 

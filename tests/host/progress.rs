@@ -1,6 +1,6 @@
 //! The progress thread.
 
-use nearwire::{Builder, ErrorKind, Rung, from, to};
+use nearwire::{Builder, ErrorKind, RawBuffer, Rung, from, to};
 
 use crate::common::*;
 use crate::process::{fork, reap};
@@ -91,6 +91,32 @@ fn an_event_loop_hears_of_what_the_thread_has_done() {
             wait_in_loop(&mut endpoint, &mut request).unwrap();
             assert_pattern(&request.into_buffer().unwrap(), tag);
         }
+    });
+}
+
+#[test]
+#[allow(unsafe_code, reason = "submitted operations take raw buffers")]
+fn submitted_operations_end_in_the_queue_with_no_poll() {
+    staged_only(2).run(|me| {
+        let (mut endpoint, peer) = (threaded(me).open().unwrap(), me.other());
+        let (ours, mut theirs) = (pattern(1, MIB), vec![0_u8; MIB]);
+        // SAFETY: both are left alone until their completions have come.
+        let [source, target] = [ours.as_ptr(), theirs.as_mut_ptr()]
+            .map(|it| unsafe { RawBuffer::new(it.cast(), MIB) });
+        assert!(endpoint.submit_recv(target, from(peer).tag(1), 1).is_none());
+        assert!(endpoint.submit_send(source, to(peer).tag(1), 2).is_none());
+        let mut contexts = Vec::new();
+        until(|| {
+            contexts.extend(
+                endpoint.take_completion().map(|it| (it.context, it.result.unwrap().rung())),
+            );
+            contexts.len() == 2
+        });
+        assert!([1, 2].iter().all(|context| contexts.contains(&(*context, Rung::Staged))));
+        assert_eq!(ours, theirs);
+        assert!(endpoint.poll().unwrap().is_none());
+        endpoint.try_send(source.slice(0..8).unwrap(), to(peer).tag(1)).unwrap();
+        expect(&mut endpoint, from(peer), 1, 8);
     });
 }
 

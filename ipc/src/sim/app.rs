@@ -106,6 +106,7 @@ impl SimDriver {
     }
 }
 
+#[doc(hidden)]
 impl App for SimDriver {
     fn gpus(&self) -> Arc<Gpus> {
         let mut shared = lock(&self.gpus);

@@ -18,6 +18,7 @@ use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
 
 // SAFETY: device addresses are all in the arena, which `query` knows, and a task counts as finished
 // only after its bytes have moved or it has been dropped.
+#[doc(hidden)]
 unsafe impl Driver for SimDriver {
     fn describe(&self) -> String {
         let config = &lock(&self.state).config;
