@@ -87,15 +87,13 @@ impl Builder {
 
     /// Opens an endpoint. In a job this returns once every rank is connected.
     pub fn open(self) -> Result<Endpoint> {
-        let settings = Settings::read(&self.chosen)?;
-        Endpoint::new(self.open_core(settings, None)?)
+        self.open_endpoint(None)
     }
 
     /// The same for the Python module. A join asks `go_on` often, and fails if that says no.
     #[doc(hidden)]
     pub fn open_while(self, go_on: &mut dyn FnMut() -> bool) -> Result<Endpoint> {
-        let settings = Settings::read(&self.chosen)?;
-        Endpoint::new(self.open_core(settings, Some(go_on))?)
+        self.open_endpoint(Some(go_on))
     }
 
     /// Opens a link, likewise. Its peers must be links too. It has no progress thread, and fails
@@ -109,6 +107,11 @@ impl Builder {
             ));
         }
         self.open_core(settings, None).map(Link::new)
+    }
+
+    fn open_endpoint(self, go_on: GoOn<'_>) -> Result<Endpoint> {
+        let settings = Settings::read(&self.chosen)?;
+        Endpoint::new(self.open_core(settings, go_on)?)
     }
 
     fn open_core(self, settings: Settings, go_on: GoOn<'_>) -> Result<Core> {

@@ -234,7 +234,12 @@ impl Core {
                     Turn::Idle
                 }
             }
-            other => self.handle(other),
+            Polled::Record(record) => self.handle(record),
+            Polled::News => self.on_news(),
+            Polled::Corrupt(lane) => {
+                self.cut_off(lane, Corrupt("its lane is malformed"));
+                Turn::Moved
+            }
         }
     }
 
@@ -285,31 +290,24 @@ impl Core {
     }
 
     #[inline(never)]
-    fn handle(&mut self, polled: Polled<Mapped>) -> Turn {
-        match polled {
-            Polled::Empty => {}
-            Polled::News => {
-                self.take_news();
-                return if self.tend() || self.mailbox.is_ready() {
-                    Turn::Moved
-                } else {
-                    Turn::Idle
-                };
+    fn on_news(&mut self) -> Turn {
+        self.take_news();
+        if self.tend() || self.mailbox.is_ready() { Turn::Moved } else { Turn::Idle }
+    }
+
+    /// Takes a record of the link's own.
+    #[inline(never)]
+    fn handle(&mut self, record: Record<Mapped>) -> Turn {
+        self.streak -= 1;
+        let handled = self.dispatch(&record);
+        self.mailbox.release(&record);
+        match handled {
+            Ok(Some(whole)) => {
+                self.assembled.1 = true;
+                return Turn::Record(whole);
             }
-            Polled::Corrupt(lane) => self.cut_off(lane, Corrupt("its lane is malformed")),
-            Polled::Record(record) => {
-                self.streak -= 1;
-                let handled = self.dispatch(&record);
-                self.mailbox.release(&record);
-                match handled {
-                    Ok(Some(whole)) => {
-                        self.assembled.1 = true;
-                        return Turn::Record(whole);
-                    }
-                    Ok(None) => {}
-                    Err(corrupt) => self.cut_off(record.lane, corrupt),
-                }
-            }
+            Ok(None) => {}
+            Err(corrupt) => self.cut_off(record.lane, corrupt),
         }
         Turn::Moved
     }

@@ -58,7 +58,10 @@ pub(super) struct Awaited {
     /// By the index of each operation that has not ended.
     waits: FxHashMap<usize, Wait>,
     timers: BTreeSet<(Duration, usize)>,
+    /// Until its end has been seen, or its future dropped.
     barrier: Option<usize>,
+    /// By index: the arrival number of the last message that failed there for good, and the cause.
+    pub spoilt: FxHashMap<usize, (u64, Error)>,
     pub made: FxHashMap<usize, Made>,
     pub due: Due,
     /// Whether the engine is behind a lock.
@@ -68,6 +71,11 @@ pub(super) struct Awaited {
 impl Awaited {
     pub fn any_pending(&self) -> bool {
         !self.waits.is_empty()
+    }
+
+    pub fn check_no_barrier(&self) -> Result<()> {
+        self.barrier
+            .map_or(Ok(()), |_| Err(Error::invalid("this endpoint is in a barrier already")))
     }
 
     pub fn pending(&self) -> Vec<usize> {
@@ -140,7 +148,6 @@ impl Engine {
         if let Some(at) = wait.timer {
             self.awaited.timers.remove(&(at, index));
         }
-        self.awaited.barrier.take_if(|barrier| *barrier == index);
         self.awaited.due.wakers.extend(wait.waker);
     }
 
@@ -167,6 +174,7 @@ impl Engine {
     pub fn collect_ending(&mut self, index: usize) -> Option<Ending> {
         let arrival = self.ops[index].order;
         let result = self.collect(index)?;
+        self.awaited.barrier.take_if(|barrier| *barrier == index);
         Some(Ending { result, arrival, made: self.awaited.made.remove(&index) })
     }
 
@@ -179,8 +187,8 @@ impl Engine {
 
     pub fn begin_barrier(&mut self) -> usize {
         let index = self.begin_errand();
-        if self.awaited.barrier.is_some() {
-            self.conclude(index, Err(Error::invalid("this endpoint is in a barrier already")));
+        if let Err(why) = self.awaited.check_no_barrier() {
+            self.conclude(index, Err(why));
         } else {
             self.awaited.barrier = Some(index);
             self.attend();
@@ -202,6 +210,7 @@ impl Engine {
     pub fn attend(&mut self) -> bool {
         let mut moved = false;
         if let Some(index) = self.awaited.barrier
+            && matches!(self.ops[index].state, State::Errand)
             && let Some(result) = self.step_barrier()
         {
             self.conclude(index, result.map(|()| status_of(self.core.rank)));

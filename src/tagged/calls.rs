@@ -242,7 +242,8 @@ pub(super) trait Calls {
     }
 
     fn meet(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let deadline = self.with(|engine| engine.core.deadline(timeout));
+        let deadline =
+            self.with(|it| it.awaited.check_no_barrier().map(|()| it.core.deadline(timeout)))?;
         let met = self.until(deadline, |_| None, Engine::step_barrier);
         met.map_err(|gave_up| gave_up.into_error().within("the barrier is not over")).flatten()
     }

@@ -18,9 +18,7 @@ impl Engine {
         let region = held.region();
         self.let_go(held);
         let region = match (region, &message.body) {
-            (_, Body::Spoilt(why)) => {
-                return self.complete(index, Err(why.clone().with_status(status)));
-            }
+            (_, Body::Spoilt(why)) => return self.spoil(index, status, why.clone()),
             (Err(why), _) => return self.fail(index, message, why),
             (Ok(region), _) => region,
         };
@@ -41,7 +39,7 @@ impl Engine {
             Body::Eager(bytes) => self.core.upload(bytes.as_ptr(), part, index as u64),
             Body::Offer(key) => match self.core.reach(message.holder) {
                 Ok(_) => self.core.transfer(lane, (key, 0), part, false, index as u64),
-                Err(lost) => return self.complete(index, Err(lost.with_status(status))),
+                Err(lost) => return self.spoil(index, status, lost),
             },
             Body::Spoilt(_) => return,
         };
@@ -86,21 +84,32 @@ impl Engine {
                 }
                 self.fitting(status, room)
             }
-            (Ok(_), Body::Offer(_)) => Err(withdrawn().with_status(status)),
+            (Ok(_), Body::Offer(_)) => return self.spoil(index, status, withdrawn()),
             (Ok(_), _) => self.fitting(status, room),
         };
         self.complete(index, result);
     }
 
+    /// Fails a receive whose message no other can have.
+    #[cold]
+    fn spoil(&mut self, index: usize, status: Status, why: Error) {
+        self.awaited.spoilt.insert(index, (self.ops[index].order, why.clone()));
+        self.complete(index, Err(why.with_status(status)));
+    }
+
     fn fail(&mut self, index: usize, message: Arrived, why: Error) {
-        self.complete(index, Err(why.clone().with_status(message.status)));
+        if matches!(message.body, Body::Offer(_)) && !is_by_choice(&why) {
+            self.spoil(index, message.status, why.clone());
+        } else {
+            self.complete(index, Err(why.clone().with_status(message.status)));
+        }
         self.pass_on(message, &why);
     }
 
     /// The message of a failed receive waits for another, unless its sender can be told the cause.
     fn pass_on(&mut self, mut message: Arrived, why: &Error) {
         let (lane, lost) = (lane_of(message.holder), self.core.reach(message.holder).err());
-        let by_choice = matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
+        let by_choice = is_by_choice(why);
         match (&message.body, lost) {
             (Body::Offer(key), None) if !by_choice => return self.core.reject(lane, key, why),
             (Body::Offer(_), Some(_)) if !by_choice => return,
@@ -137,6 +146,10 @@ impl Engine {
         let advice = if room.0 == 0 { " (a Vec's length counts, not its capacity)" } else { "" };
         Error::new(ErrorKind::Truncated, text + advice).with_peer(status.peer).with_status(status)
     }
+}
+
+fn is_by_choice(why: &Error) -> bool {
+    matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled)
 }
 
 /// A receive whose message is on its way.

@@ -57,6 +57,7 @@ impl<B: OwnedBuffer> Operation<B> {
         let request = Request::start(Ok(turns.engine()), buffer, raw, begin);
         if let Ok(Started::Pending(index)) = request.at(&shared.orphans) {
             turns.engine().take_events();
+            turns.engine().watch(index);
             shared.see_through(&mut turns, index);
         }
         shared.release(turns);
@@ -110,9 +111,8 @@ impl<B: OwnedBuffer> Drop for Operation<B> {
 }
 
 impl Shared {
-    /// Has the background thread end an operation, unless it has ended.
+    /// Has the background thread end a watched operation, unless it has ended.
     fn see_through(self: &Arc<Self>, turns: &mut Turns, index: usize) {
-        turns.engine().watch(index);
         if turns.engine().ops[index].awaited
             && let Err(error) = self.summon(turns)
         {
@@ -198,7 +198,8 @@ impl SharedEndpoint {
     /// Starts a [`recv`](Self::recv). The future gives its result and the buffer.
     ///
     /// If the future is dropped its message goes to the next receive, even if all of it had
-    /// arrived. Only one that was truncated cannot, and fails that receive.
+    /// arrived. One that was truncated or has failed cannot, and fails that receive. A copy that
+    /// is under way starts again, so keep the future outside a `select!` loop.
     pub fn recv_async<B: OwnedBuffer + BufferMut>(
         &self,
         buffer: B,
@@ -241,7 +242,7 @@ impl SharedEndpoint {
     }
 
     /// Enters the [`barrier`](Self::barrier). If the future is dropped, the next call goes on with
-    /// this barrier.
+    /// this barrier. Until it has given its output or is dropped, another barrier call fails.
     pub fn barrier_async(&self) -> impl Future<Output = Result<()>> + Send + Unpin + use<> {
         Operation::without_buffer(self, Undo::Barrier, Engine::begin_barrier)
             .into_future(|ending, _| ending.result.map(drop))

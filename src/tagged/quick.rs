@@ -164,7 +164,10 @@ impl Engine {
 
     /// Whether no earlier message can be given back, and get to a previewed receive first.
     fn may_preview(&self) -> bool {
-        !self.core.has_transfers() && !self.core.has_events() && !self.unexpected.has_claims()
+        !self.core.has_transfers()
+            && !self.core.has_events()
+            && !self.unexpected.has_claims()
+            && !self.may_take_back()
     }
 
     /// A receive from any source gets no previews, since another's message might match it first.

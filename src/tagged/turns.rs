@@ -21,6 +21,9 @@ use super::request::Orphans;
 use super::withdraw::closed;
 use crate::link::{Pause, Waiter};
 
+/// The turns that a busy leader takes before it lets in its followers, most of whom only look.
+const STREAK: u32 = 16;
+
 pub(super) struct Turns {
     /// `None` once the endpoint is dropped. Only futures and the background thread outlive that.
     pub engine: Option<Box<Engine>>,
@@ -29,6 +32,8 @@ pub(super) struct Turns {
     /// Whether a caller leads. The background thread then does not.
     pub has_leader: bool,
     followers: usize,
+    /// The turns that have moved something since the leader last made way for a follower.
+    streak: u32,
     pub background: Background,
 }
 
@@ -40,6 +45,8 @@ pub(super) struct Shared {
     moved: Condvar,
     /// Threads that want the lock.
     contenders: AtomicUsize,
+    /// Counts the times that one of those, or a follower, has got it.
+    entries: AtomicUsize,
     /// Threads that sleep on the doorbell, or are about to.
     sleepers: AtomicUsize,
     /// Counts the times that a caller has begun to make progress itself.
@@ -68,10 +75,12 @@ impl Owner {
                 last_endings: FxHashMap::default(),
                 has_leader: false,
                 followers: 0,
+                streak: 0,
                 background: Background::default(),
             }),
             moved: Condvar::new(),
             contenders: AtomicUsize::new(0),
+            entries: AtomicUsize::new(0),
             sleepers: AtomicUsize::new(0),
             visits: AtomicUsize::new(0),
         };
@@ -117,7 +126,13 @@ impl Shared {
         self.contenders.fetch_add(1, Relaxed);
         let turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
         self.contenders.fetch_sub(1, Relaxed);
+        self.note_entry(&turns);
         turns
+    }
+
+    /// Only under the lock, which makes the two steps one.
+    fn note_entry(&self, _: &Turns) {
+        self.entries.store(self.entries.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     pub fn try_lock(&self) -> Option<Locked<'_>> {
@@ -181,6 +196,7 @@ impl Shared {
         let (mut turns, _) =
             self.moved.wait_timeout(turns, left).unwrap_or_else(PoisonError::into_inner);
         turns.followers -= 1;
+        self.note_entry(&turns);
         turns
     }
 
@@ -212,17 +228,27 @@ impl Shared {
     }
 
     /// Passes the time after a turn. The lock comes back if there was no reason to let go of it.
-    pub fn rest<'a>(&self, turns: Locked<'a>, pause: Pause) -> Option<Locked<'a>> {
+    pub fn rest<'a>(&self, mut turns: Locked<'a>, pause: Pause) -> Option<Locked<'a>> {
+        // A turn that has moved something has roused the followers, so one of them will come.
+        turns.streak += u32::from(pause == Pause::Moved && turns.followers != 0);
+        let for_follower = turns.streak == STREAK;
+        turns.streak %= STREAK;
+        let is_wanted = || for_follower || self.contenders.load(Relaxed) != 0;
         let sleep = match pause {
             Pause::Sleep(limit) => Some(limit),
             Pause::Yield => None,
-            _ if self.contenders.load(Relaxed) != 0 => None,
+            _ if is_wanted() => None,
             _ => return Some(turns),
         };
         self.sleepers.fetch_add(usize::from(sleep.is_some()), Relaxed);
+        let entries = self.entries.load(Relaxed);
         drop(turns);
         if let Some(port) = &*self.port.read().unwrap_or_else(PoisonError::into_inner) {
             sleep.map_or_else(|| port.yield_now(), |limit| port.sleep(limit));
+            // The lock is not fair, and we would have it again before a sleeping thread has woken.
+            while sleep.is_none() && self.entries.load(Relaxed) == entries && is_wanted() {
+                port.yield_now();
+            }
         }
         self.sleepers.fetch_sub(usize::from(sleep.is_some()), Relaxed);
         None
@@ -285,5 +311,54 @@ impl Calls for &Shared {
         self.step_down(&mut turns, &mut leading);
         self.release(turns);
         answer
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::thread;
+
+    use super::*;
+    use crate::Endpoint;
+
+    /// Takes the lock back as fast as a leader can, after a turn that has moved something.
+    fn move_on<'a>(shared: &'a Shared, turns: Locked<'a>) -> Locked<'a> {
+        shared.rouse_followers(&turns);
+        shared.rest(turns, Pause::Moved).unwrap_or_else(|| shared.lock())
+    }
+
+    #[test]
+    fn a_busy_leader_lets_a_caller_in_after_one_turn() {
+        let endpoint = Endpoint::open().unwrap().into_shared();
+        let shared = endpoint.calls().unwrap();
+        for _ in 0..100 {
+            let came = AtomicBool::new(false);
+            thread::scope(|threads| {
+                let turns = shared.lock();
+                threads.spawn(|| { shared }.with(|_| came.store(true, Relaxed)));
+                while shared.contenders.load(Relaxed) == 0 {
+                    thread::yield_now();
+                }
+                // Long enough for it to fall asleep.
+                thread::sleep(Duration::from_micros(200));
+                let _turns = move_on(shared, turns);
+                assert!(came.load(Relaxed));
+            });
+        }
+    }
+
+    #[test]
+    fn a_busy_leader_lets_a_follower_in() {
+        let endpoint = Endpoint::open().unwrap().into_shared();
+        let shared = endpoint.calls().unwrap();
+        thread::scope(|threads| {
+            threads.spawn(|| drop(shared.follow(shared.lock(), None)));
+            while shared.lock().followers == 0 {
+                thread::sleep(Duration::from_micros(200));
+            }
+            let turns = (0..STREAK).fold(shared.lock(), |turns, _| move_on(shared, turns));
+            assert_eq!(turns.followers, 0);
+        });
     }
 }

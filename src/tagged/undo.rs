@@ -1,6 +1,8 @@
 //! What the engine does for futures that wait for a message: it finds them a buffer, and takes the
 //! message back from one that is dropped.
 
+use std::sync::Arc;
+
 use super::awaited::Made;
 use super::engine::Engine;
 use super::envelope::{Match, Message, Status};
@@ -56,6 +58,12 @@ impl Engine {
         }
     }
 
+    /// Whether there is a future, or a request of the Python module's, whose message may come back.
+    pub fn may_take_back(&self) -> bool {
+        // Each has a share of the orphans until its end is seen, beside the engine's and the lock's.
+        self.awaited.is_shared && Arc::strong_count(&self.orphans) > 2
+    }
+
     /// Takes over the operation of a future that is dropped, with its buffer.
     pub fn forsake(&mut self, index: usize, buffer: Box<dyn Parked>, undo: Undo) {
         if let Some(waker) = self.awaited.take_waker(index) {
@@ -81,19 +89,38 @@ impl Engine {
             (Undo::Receive(wanted, raw), Ok(status)) => {
                 if let Some(raw) = raw.or(made) {
                     let body = self.keep(RawBuffer { len: status.len, ..raw }, &mut buffer);
+                    self.core.counters.uncount_received(status.rung());
                     self.take_back(&wanted, status, arrival, body);
                 }
             }
-            (Undo::Receive(wanted, _), Err(why)) if why.kind() == ErrorKind::Truncated => {
-                let text = "a future that was then dropped had taken it into too short a buffer";
-                let body = Body::Spoilt(Error::new(ErrorKind::Withdrawn, text));
-                if let Some(status) = why.status() {
-                    self.take_back(&wanted, status, arrival, body);
+            (Undo::Receive(wanted, _), Err(why)) => {
+                if let Some(status) = why.status()
+                    && let Some(cause) = self.cause_of_loss(index, arrival, &why, status)
+                {
+                    self.take_back(&wanted, status, arrival, Body::Spoilt(cause));
                 }
             }
             _ => {}
         }
         self.awaited.due.spent.extend(buffer);
+    }
+
+    /// What the next receive is to be told, unless the message of this failed one is still in line.
+    fn cause_of_loss(
+        &mut self,
+        index: usize,
+        arrival: u64,
+        why: &Error,
+        status: Status,
+    ) -> Option<Error> {
+        if let Some((_, cause)) = self.awaited.spoilt.remove(&index).filter(|it| it.0 == arrival) {
+            return Some(cause);
+        }
+        (why.kind() == ErrorKind::Truncated).then(|| {
+            self.core.counters.uncount_received(status.rung());
+            let text = "a future that was then dropped had taken it into too short a buffer";
+            Error::new(ErrorKind::Withdrawn, text)
+        })
     }
 
     /// Offers the bytes of a receive to this endpoint itself, whatever memory they are in, and
@@ -115,11 +142,12 @@ impl Engine {
     }
 
     fn take_back(&mut self, wanted: &Match, status: Status, arrival: u64, body: Body) {
-        self.core.counters.uncount_received(status.rung());
         let (space, holder, claimed) = (wanted.filter.space, self.core.rank, false);
         let message = Arrived { status, space, arrival, body, holder, claimed };
         // `give_back` takes one that is accepted.
         message.accept(&self.core);
         self.give_back(Arrived { claimed: wanted.claim.is_some(), ..message });
+        // If it came from a kept buffer, the receipt that frees that one waits in our own lane.
+        self.settle();
     }
 }

@@ -1,11 +1,17 @@
 //! A future that is dropped loses no message, at whatever point.
+#![allow(unsafe_code, reason = "makes a buffer of its own, and stalls a sender")]
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::channel;
 use std::thread;
 use std::time::Duration;
 
-use nearwire::{Endpoint, ErrorKind, Rung, SharedEndpoint, from, from_any, to};
+use nearwire::{
+    Buffer, BufferMut, Endpoint, ErrorKind, OwnedBuffer, RawBuffer, Rung, SharedEndpoint, from,
+    from_any, to,
+};
 
 use crate::common::*;
 use crate::futures::park;
@@ -128,5 +134,155 @@ fn the_next_call_goes_on_with_a_dropped_barrier() {
         }
         me.meet("between");
         block_on(endpoint.barrier_async()).unwrap();
+    });
+}
+
+#[test]
+fn no_barrier_begins_before_the_last_has_been_seen_or_dropped() {
+    ranks(2, |me| {
+        let endpoint = me.join().into_shared();
+        if me.rank == 0 {
+            let (mut unseen, (bell, woken)) = (endpoint.barrier_async(), channel());
+            park(&mut unseen, move || bell.send(()).unwrap());
+            me.tell("entered");
+            woken.recv().unwrap();
+            let second = endpoint.barrier_async();
+            fails(endpoint.barrier_for(BRIEF), ErrorKind::InvalidInput, &["already"]);
+            drop(unseen);
+            fails(block_on(second), ErrorKind::InvalidInput, &["already"]);
+        }
+        me.take("entered");
+        endpoint.barrier().unwrap();
+        if me.rank == 1 {
+            fails(endpoint.barrier_for(BRIEF), ErrorKind::TimedOut, &[]);
+        }
+        me.meet("between");
+        endpoint.barrier().unwrap();
+    });
+}
+
+/// A buffer that holds a share of something, which counts those that are alive.
+struct Counted {
+    bytes: Vec<u8>,
+    _share: Arc<()>,
+}
+
+// SAFETY: its bytes are the vector's.
+unsafe impl Buffer for Counted {
+    unsafe fn raw(&self) -> RawBuffer {
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.raw() }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl BufferMut for Counted {
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.raw_mut() }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl OwnedBuffer for Counted {}
+
+#[test]
+fn a_message_that_is_handed_from_one_dropped_future_to_the_next_holds_one_buffer() {
+    ranks(1, |_| {
+        let (endpoint, alive) = (Endpoint::open().unwrap().into_shared(), Arc::new(()));
+        endpoint.send(&pattern(1, 8), to(0).tag(1).data(7)).unwrap();
+        endpoint.peek(from(0)).unwrap();
+        for round in 0..1000 {
+            let buffer = Counted { bytes: vec![0; KIB], _share: Arc::clone(&alive) };
+            drop(endpoint.recv_async(buffer, from(0)));
+            let held = Arc::strong_count(&alive) - 1;
+            assert!(held <= 1, "{held} buffers in round {round}");
+        }
+        take(&endpoint, 1, 8);
+    });
+}
+
+#[test]
+fn a_failed_message_fails_one_receive_however_many_futures_met_it() {
+    Cast::new(2).mortal(1).run(|me| {
+        let endpoint = me.join().into_shared();
+        if me.rank == 1 {
+            endpoint.send("abc", to(0).tag(1)).unwrap();
+            let _offer = endpoint.isend(pattern(2, MIB), to(0).tag(2));
+            me.await_death();
+        }
+        endpoint.peek(from(1).tag(2)).unwrap();
+        me.kill(1);
+        fails(endpoint.probe(from(1).space(1)), ErrorKind::PeerLost, &[]);
+        // This one leaves its message in line.
+        drop(endpoint.recv_vec_async::<u16>(from(1)));
+        for (tag, kind) in [(1, ErrorKind::Withdrawn), (2, ErrorKind::PeerLost)] {
+            for _ in 0..3 {
+                drop(endpoint.recv_async(vec![0_u8; 2], from(1)));
+                drop(endpoint.recv_vec_async::<u8>(from(1)));
+            }
+            let error = fails(endpoint.recv(&mut [0_u8; 3], from(1)), kind, &[]);
+            assert_eq!(error.status().map(|status| status.tag()), Some(tag));
+            assert_eq!(error.to_string().matches("receive from").count(), 1, "{error}");
+        }
+        assert!(endpoint.try_peek(from_any()).unwrap().is_none());
+        assert_eq!(endpoint.counters().unwrap().received(), 0);
+    });
+}
+
+/// Sends an eager message, and stands still before its last page until `meanwhile` has run.
+fn send_with_a_stall(endpoint: &SharedEndpoint, bytes: &[u8], meanwhile: impl FnOnce() + Send) {
+    static STALLED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn stall(_: i32) {
+        STALLED.store(true, Relaxed);
+        thread::sleep(Duration::from_millis(1));
+    }
+    // SAFETY: it only reads a constant.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let mut room = vec![0_u8; bytes.len() + 2 * page];
+    let last = (room.as_ptr() as usize + bytes.len()).next_multiple_of(page);
+    let end = last - room.as_ptr() as usize + 1;
+    let message = &mut room[end - bytes.len()..end];
+    message.copy_from_slice(bytes);
+    // SAFETY: the page lies within `room`, and is as it was before that is freed.
+    let protect = |how| assert_eq!(unsafe { libc::mprotect(last as _, page, how) }, 0);
+    // SAFETY: the handler only sleeps, and the read that faulted is then tried again.
+    unsafe { libc::signal(libc::SIGSEGV, stall as *const () as usize) };
+    protect(libc::PROT_NONE);
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            until(|| STALLED.load(Relaxed));
+            meanwhile();
+            protect(libc::PROT_READ | libc::PROT_WRITE);
+        });
+        endpoint.send(&*message, to(0).tag(2).data(7)).unwrap();
+    });
+}
+
+#[test]
+fn a_message_that_comes_back_meets_no_bytes_of_a_later_one() {
+    ranks(2, |me| {
+        let (endpoint, long) = (me.join().into_shared(), 60 * KIB);
+        if me.rank == 1 {
+            endpoint.send(&pattern(1, 8), to(0).tag(1)).unwrap();
+            me.take("posted");
+            return send_with_a_stall(&endpoint, &pattern(2, long), || {
+                me.tell("stalled");
+                me.take("dropped");
+            });
+        }
+        endpoint.peek(from(1)).unwrap();
+        let first = endpoint.recv_async(vec![0_u8; 8], from(1));
+        let mut second = endpoint.irecv(vec![0xee_u8; long], from(1));
+        me.tell("posted");
+        me.take("stalled");
+        endpoint.progress().unwrap();
+        drop(first);
+        me.tell("dropped");
+        assert_eq!(endpoint.wait(&mut second).unwrap().len(), 8);
+        let bytes = second.into_buffer().unwrap();
+        assert_pattern(&bytes[..8], 1);
+        assert!(bytes[8..].iter().all(|byte| *byte == 0xee));
+        take(&endpoint, 2, long);
     });
 }
