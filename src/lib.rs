@@ -54,6 +54,8 @@ pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;
 pub use settings::Setting;
+#[doc(hidden)]
+pub use tagged::Receipt;
 pub use tagged::{
     Completion, Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from,
     from_any, to,

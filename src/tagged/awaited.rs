@@ -111,11 +111,13 @@ pub(super) struct Ending {
     /// The arrival number of its message.
     pub arrival: u64,
     pub made: Option<Made>,
+    /// Why that message has failed for good, if it has.
+    pub spoilt: Option<Error>,
 }
 
 impl Ending {
     pub fn of(result: Result<Status>) -> Self {
-        Self { result, arrival: 0, made: None }
+        Self { result, arrival: 0, made: None, spoilt: None }
     }
 }
 
@@ -139,10 +141,6 @@ impl Engine {
     /// An operation that is watched is about to be given its result.
     #[inline(never)]
     pub fn end_watch(&mut self, index: usize) {
-        if matches!(self.ops[index].state, State::Posted(_)) {
-            // Its message went straight from the lane to its buffer.
-            self.ops[index].order = self.tick();
-        }
         self.ops[index].awaited = false;
         let Some(wait) = self.awaited.waits.remove(&index) else { return };
         if let Some(at) = wait.timer {
@@ -175,7 +173,8 @@ impl Engine {
         let arrival = self.ops[index].order;
         let result = self.collect(index)?;
         self.awaited.barrier.take_if(|barrier| *barrier == index);
-        Some(Ending { result, arrival, made: self.awaited.made.remove(&index) })
+        let spoilt = self.awaited.spoilt.remove(&index).filter(|it| it.0 == arrival).map(|it| it.1);
+        Some(Ending { result, arrival, made: self.awaited.made.remove(&index), spoilt })
     }
 
     fn begin_errand(&mut self) -> usize {

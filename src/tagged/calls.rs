@@ -48,14 +48,21 @@ pub(super) trait Calls {
     /// Waits for an operation, until `limit` at most. Past its own timeout it is withdrawn.
     #[inline]
     fn finish_by(&mut self, index: usize, limit: Option<Duration>) -> Option<Result<Status>> {
+        self.collect_by(index, limit, |engine| engine.collect(index))
+    }
+
+    /// The same with another way to collect it.
+    #[inline(always)]
+    fn collect_by<T>(
+        &mut self,
+        index: usize,
+        limit: Option<Duration>,
+        collect: impl Fn(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
         loop {
             let own = self.with(|engine| engine.ops[index].deadline);
             let deadline = own.into_iter().chain(limit).min();
-            match self.until(
-                deadline,
-                |engine| Some(engine.ops[index].filter),
-                |engine| engine.collect(index),
-            ) {
+            match self.until(deadline, |engine| Some(engine.ops[index].filter), &collect) {
                 Ok(result) => return Some(result),
                 Err(GaveUp::TimedOut) if deadline != own => return None,
                 Err(gave_up) => self.with(|engine| engine.abort(index, gave_up.into_error())),
@@ -139,7 +146,7 @@ pub(super) trait Calls {
         &mut self,
         what: &str,
         wanted: &Match,
-        find: fn(&mut Engine, &Match) -> Option<T>,
+        find: impl Fn(&mut Engine, &Match) -> Option<T> + Copy,
     ) -> Result<T> {
         let deadline = self.with(|engine| engine.core.deadline(wanted.timeout));
         let found =
@@ -294,7 +301,7 @@ impl Engine {
     fn look<T>(
         &mut self,
         wanted: &Match,
-        find: fn(&mut Self, &Match) -> Option<T>,
+        find: impl Fn(&mut Self, &Match) -> Option<T>,
     ) -> Option<Result<T>> {
         self.adopt_orphans();
         self.take_events();
@@ -314,7 +321,7 @@ impl Engine {
     pub fn claim(&mut self, wanted: &Match) -> Option<Message> {
         match wanted.claim {
             Some(arrival) => self.unexpected.claimed(arrival),
-            None => self.unexpected.claim(&self.core, &wanted.filter),
+            None => self.unexpected.claim(&self.core, &wanted.filter, |_| true),
         }
     }
 

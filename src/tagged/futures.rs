@@ -120,7 +120,7 @@ impl Shared {
         }
     }
 
-    fn poll<B: OwnedBuffer>(
+    pub(super) fn poll<B: OwnedBuffer>(
         self: &Arc<Self>,
         request: &mut Request<B>,
         context: &Context<'_>,
@@ -235,7 +235,15 @@ impl SharedEndpoint {
         &self,
         from: Match,
     ) -> impl Future<Output = Result<Message>> + Send + Unpin + use<> {
-        let begin = |engine: &mut Engine| engine.place_receive(Held::Deferred(None), &from, true);
+        self.probe_holding(Held::Deferred(None), from)
+    }
+
+    pub(super) fn probe_holding(
+        &self,
+        held: Held,
+        from: Match,
+    ) -> impl Future<Output = Result<Message>> + Send + Unpin + use<> {
+        let begin = |engine: &mut Engine| engine.place_receive(held, &from, true);
         Operation::without_buffer(self, Undo::Probe(from), begin).into_future(move |it, _| {
             Ok(Message { status: it.result?, space: from.filter.space, arrival: it.arrival })
         })

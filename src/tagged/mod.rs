@@ -28,6 +28,7 @@ mod undo;
 mod unexpected;
 mod withdraw;
 
+pub use binding::Receipt;
 pub use completions::Completion;
 pub use endpoint::Endpoint;
 pub use envelope::{Match, Message, Status, To, from, from_any, to};

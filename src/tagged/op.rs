@@ -12,6 +12,10 @@ use super::undo::Maker;
 use crate::link::Region;
 use crate::{RawBuffer, Result};
 
+/// Whether a receive takes a message that it matches. If not, the receive ends with the message's
+/// status, and the message goes on as if there had been no such receive.
+pub(super) type Takes = fn(&Status) -> bool;
+
 /// A caller's buffer, without the room that a GPU buffer's description takes.
 #[derive(Debug)]
 pub(super) enum Held {
@@ -22,6 +26,8 @@ pub(super) enum Held {
     Other(Box<Result<Region>>),
     /// There is none until the message is known. Without a maker it is only to be claimed.
     Deferred(Option<Maker>),
+    /// As `Other`, or with no buffer as `Deferred(None)`, for a receive that leaves some messages.
+    Picky(Takes, Option<Box<Result<Region>>>),
 }
 
 /// Boxes that are kept to be used again. A window of messages frees more of them at a time than
@@ -77,8 +83,8 @@ impl Held {
     pub fn region(&self) -> Result<Region> {
         match self {
             Self::Host { address, len } => Ok(Region::host(*address, *len as u64)),
-            Self::Other(region) => (**region).clone(),
-            Self::Deferred(_) => Ok(Region::host(0, 0)),
+            Self::Other(region) | Self::Picky(_, Some(region)) => (**region).clone(),
+            Self::Deferred(_) | Self::Picky(_, None) => Ok(Region::host(0, 0)),
         }
     }
 
@@ -87,11 +93,25 @@ impl Held {
     pub fn plain(&self) -> Option<(u64, usize)> {
         match self {
             Self::Host { address, len } => Some((*address, *len)),
-            Self::Other(region) => {
+            Self::Other(region) | Self::Picky(_, Some(region)) => {
                 let region = (**region).as_ref().ok().filter(|region| region.is_plain())?;
                 Some((region.buffer.address(), region.buffer.len() as usize))
             }
-            Self::Deferred(_) => None,
+            Self::Deferred(_) | Self::Picky(_, None) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn takes(&self, status: &Status) -> bool {
+        !matches!(self, Self::Picky(takes, _) if !takes(status))
+    }
+
+    /// What it is once it has taken a message.
+    #[inline(always)]
+    pub fn having_picked(self) -> Self {
+        match self {
+            Self::Picky(_, region) => region.map_or(Self::Deferred(None), Self::Other),
+            other => other,
         }
     }
 }

@@ -9,7 +9,7 @@ use super::envelope::{Envelope, Match, Status};
 use super::op::{Held, Op, Started, State};
 use super::quick::land;
 use super::send::eager_verdict;
-use super::unexpected::{Arrived, Body};
+use super::unexpected::{Arrived, Body, Found};
 use crate::link::wire::{self, Checked, kind};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
@@ -79,16 +79,19 @@ impl Engine {
         let (filter, deadline) = (wanted.filter, self.core.deadline(wanted.timeout));
         let op = |state| Op::new(state, filter, false, owned, deadline);
         let may_wait = !self.unexpected.is_empty() || wanted.claim.is_some();
-        let error = match if may_wait { self.take_waiting(wanted) } else { Ok(None) } {
-            Ok(Some(message)) => {
+        let error = match if may_wait { self.take_waiting(wanted, &held) } else { Ok(None) } {
+            Ok(Some(Found::Left(status))) => {
+                return self.ops.insert(|| op(State::Done(Ok(status))));
+            }
+            Ok(Some(Found::Taken(message))) => {
                 let index = self.ops.insert(|| op(State::Moving));
-                match held {
+                match held.having_picked() {
                     Held::Deferred(maker) => {
                         if let Some(message) = self.deliver_deferred(index, maker, message) {
                             self.unexpected.restore(&self.core, message);
                         }
                     }
-                    _ => self.deliver(index, held, message),
+                    held => self.deliver(index, held, message),
                 }
                 return index;
             }
@@ -103,15 +106,15 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn take_waiting(&mut self, wanted: &Match) -> Result<Option<Arrived>> {
+    fn take_waiting(&mut self, wanted: &Match, held: &Held) -> Result<Option<Found>> {
         // An offer is used only once any loss of its sender has been taken in.
         self.take_events();
         match wanted.claim {
-            None => Ok(self.unexpected.take(&self.core, &wanted.filter)),
+            None => Ok(self.unexpected.take(&self.core, &wanted.filter, |it| held.takes(it))),
             Some(arrival) => self
                 .unexpected
                 .take_claimed(&self.core, arrival)
-                .map(Some)
+                .map(|message| Some(Found::Taken(message)))
                 .ok_or_else(no_such_claim),
         }
     }
@@ -132,10 +135,12 @@ impl Engine {
         if let Some(index) = self.find_posted(status.peer, envelope.space, envelope.tag)
             && let State::Posted(held) = &self.ops[index].state
             && let Some((address, room)) = held.plain()
+            && held.takes(&status)
         {
             // SAFETY: it is plain host memory.
             unsafe { land(&record.body, (address, room), self.ops[index].previewed as usize) };
             self.posted.remove(index);
+            self.ops[index].order = self.tick();
             let result = self.fitting(status, room);
             self.complete(index, result);
             return Ok(());
@@ -192,6 +197,14 @@ impl Engine {
     pub fn offer_to_posted(&mut self, mut message: Arrived) -> Option<Arrived> {
         let status = message.status;
         while let Some(index) = self.find_posted(status.peer, message.space, status.tag) {
+            if matches!(&self.ops[index].state, State::Posted(held) if !held.takes(&status)) {
+                if message.is_withdrawn(&self.core) {
+                    return None;
+                }
+                self.posted.remove(index);
+                self.conclude(index, Ok(status));
+                continue;
+            }
             if !message.accept(&self.core) {
                 return None;
             }
@@ -200,6 +213,7 @@ impl Engine {
             else {
                 continue;
             };
+            let held = held.having_picked();
             if let Held::Deferred(maker) = held {
                 message = self.deliver_deferred(index, maker, message)?;
                 continue;

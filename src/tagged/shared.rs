@@ -60,10 +60,9 @@ impl SharedEndpoint {
 
     /// See [`Endpoint::connect`].
     pub fn connect(&self, address: &Address) -> Result<usize> {
-        let mut calls = self.calls()?;
-        let started = self.owner()?.port.now();
+        let started = &mut None;
         loop {
-            if let Some(peer) = calls.with(|engine| engine.core.try_connect(address, started))? {
+            if let Some(peer) = self.try_connect(address, started)? {
                 return Ok(peer);
             }
             std::thread::sleep(Duration::from_micros(200));

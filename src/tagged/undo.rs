@@ -94,33 +94,32 @@ impl Engine {
                 }
             }
             (Undo::Receive(wanted, _), Err(why)) => {
-                if let Some(status) = why.status()
-                    && let Some(cause) = self.cause_of_loss(index, arrival, &why, status)
-                {
-                    self.take_back(&wanted, status, arrival, Body::Spoilt(cause));
-                }
+                self.hand_on_loss(&wanted, &why, arrival, ending.spoilt);
             }
             _ => {}
         }
         self.awaited.due.spent.extend(buffer);
     }
 
-    /// What the next receive is to be told, unless the message of this failed one is still in line.
-    fn cause_of_loss(
+    /// Has the next receive fail for one whose failure nobody has seen, if that has cost its
+    /// message. Returns whether it has.
+    pub fn hand_on_loss(
         &mut self,
-        index: usize,
-        arrival: u64,
+        wanted: &Match,
         why: &Error,
-        status: Status,
-    ) -> Option<Error> {
-        if let Some((_, cause)) = self.awaited.spoilt.remove(&index).filter(|it| it.0 == arrival) {
-            return Some(cause);
-        }
-        (why.kind() == ErrorKind::Truncated).then(|| {
-            self.core.counters.uncount_received(status.rung());
-            let text = "a future that was then dropped had taken it into too short a buffer";
-            Error::new(ErrorKind::Withdrawn, text)
-        })
+        arrival: u64,
+        spoilt: Option<Error>,
+    ) -> bool {
+        let Some(status) = why.status() else { return false };
+        let cause = spoilt.or_else(|| {
+            (why.kind() == ErrorKind::Truncated).then(|| {
+                self.core.counters.uncount_received(status.rung());
+                let text =
+                    "a receive, since dropped or cancelled, had taken it into too short a buffer";
+                Error::new(ErrorKind::Withdrawn, text)
+            })
+        });
+        cause.map(|cause| self.take_back(wanted, status, arrival, Body::Spoilt(cause))).is_some()
     }
 
     /// Offers the bytes of a receive to this endpoint itself, whatever memory they are in, and
@@ -141,7 +140,7 @@ impl Engine {
         }
     }
 
-    fn take_back(&mut self, wanted: &Match, status: Status, arrival: u64, body: Body) {
+    pub fn take_back(&mut self, wanted: &Match, status: Status, arrival: u64, body: Body) {
         let (space, holder, claimed) = (wanted.filter.space, self.core.rank, false);
         let message = Arrived { status, space, arrival, body, holder, claimed };
         // `give_back` takes one that is accepted.

@@ -54,6 +54,13 @@ impl Arrived {
     }
 }
 
+/// The oldest message that a receive matches.
+pub(super) enum Found {
+    /// It is out of its queue, and accepted.
+    Taken(Arrived),
+    Left(Status),
+}
+
 impl Entry for Arrived {
     fn bucket(&self) -> Bucket {
         (self.space, None, Some(self.status.tag))
@@ -164,16 +171,27 @@ impl Unexpected {
         }
     }
 
-    /// Takes out the oldest match, accepted.
+    /// Finds the oldest match, and takes it out if the caller `takes` it.
     #[inline]
-    pub fn take(&mut self, core: &Core, filter: &Filter) -> Option<Arrived> {
-        let found = self.find(core, filter, |message| message.accept(core))?;
-        Some(self.remove(core, found))
+    pub fn take(
+        &mut self,
+        core: &Core,
+        filter: &Filter,
+        takes: impl Fn(&Status) -> bool,
+    ) -> Option<Found> {
+        let stands =
+            |it: &Arrived| if takes(&it.status) { it.accept(core) } else { !it.is_withdrawn(core) };
+        let (peer, place) = self.find(core, filter, stands)?;
+        let status = self.queues[&peer].get(place).status;
+        Some(if takes(&status) {
+            Found::Taken(self.remove(core, (peer, place)))
+        } else {
+            Found::Left(status)
+        })
     }
 
     pub fn peek(&mut self, core: &Core, filter: &Filter) -> Option<Status> {
-        let (peer, place) = self.find(core, filter, |message| !message.is_withdrawn(core))?;
-        Some(self.queues[&peer].get(place).status)
+        self.claim(core, filter, |_| false).map(|message| message.status)
     }
 
     /// Some message that waits from a source that `filter` takes, to show why nothing matched.
@@ -186,8 +204,19 @@ impl Unexpected {
         Some(from(status.peer).space(*space).tag(status.tag).filter)
     }
 
-    pub fn claim(&mut self, core: &Core, filter: &Filter) -> Option<Message> {
-        let message = self.take(core, filter)?;
+    /// A message that is left gets an arrival number that no claim has.
+    pub fn claim(
+        &mut self,
+        core: &Core,
+        filter: &Filter,
+        takes: impl Fn(&Status) -> bool,
+    ) -> Option<Message> {
+        let message = match self.take(core, filter, takes)? {
+            Found::Taken(message) => message,
+            Found::Left(status) => {
+                return Some(Message { status, space: filter.space, arrival: 0 });
+            }
+        };
         let arrival = message.arrival;
         self.restore(core, Arrived { claimed: true, ..message });
         self.claimed(arrival)

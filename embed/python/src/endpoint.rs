@@ -1,7 +1,6 @@
 //! The class `Endpoint`.
 
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use nearwire::{Address, SharedEndpoint};
@@ -20,7 +19,7 @@ use crate::quick::{self, Spare};
 use crate::request::Request;
 use crate::status::Status;
 use crate::view::{Access, View};
-use crate::wait::{Pace, Pending, in_company, in_slices, in_time};
+use crate::wait::{Pending, in_company, in_slices, in_time};
 
 /// Sends and receives messages. `join` and `open` make one, and any thread may use it.
 #[pyclass(frozen, weakref, module = "nearwire")]
@@ -57,15 +56,7 @@ impl Endpoint {
         timeout: Option<Timeout>,
         mut slice: impl Send + FnMut(&SharedEndpoint, Duration) -> nearwire::Result<Option<T>>,
     ) -> PyResult<Option<T>> {
-        in_slices(py, timeout, |pace| match pace {
-            Pace::Block(limit) => self.call(py, |endpoint| slice(endpoint, limit)),
-            Pace::Wake(_) => Ok(None),
-        })
-    }
-
-    fn dial(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
-        let address: Address = address.parse().map_err(Failure::Core)?;
-        self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))
+        in_slices(py, timeout, |limit| self.call(py, |endpoint| slice(endpoint, limit)))
     }
 }
 
@@ -238,17 +229,22 @@ impl Endpoint {
     /// Connects to another endpoint's `address`, and returns its peer number. The other side need
     /// not connect in turn.
     fn connect(&self, py: Python<'_>, address: &str) -> PyResult<usize> {
-        let mut pending = self.dial(py, address)?;
-        let peer = self.wait(py, None, |_, _| {
-            std::thread::sleep(Duration::from_micros(200));
-            pending.poll(Waker::noop())
+        let (address, mut started): (Address, _) = (address.parse().map_err(Failure::Core)?, None);
+        let peer = self.wait(py, None, |endpoint, _| {
+            if started.is_some() {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            endpoint.try_connect(&address, &mut started)
         })?;
         Ok(peer.ok_or(Failure::Closed)?)
     }
 
     /// `connect` as a coroutine.
     fn connect_async<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
-        finish(Bound::new(py, Errand::connect(&self.hub, self.dial(py, address)?))?.as_any())
+        let address: Address = address.parse().map_err(Failure::Core)?;
+        let pending =
+            self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))?;
+        finish(Bound::new(py, Errand::connect(&self.hub, pending))?.as_any())
     }
 
     /// Ends a connection. Pending operations with that peer fail on both sides.

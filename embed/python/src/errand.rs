@@ -35,13 +35,9 @@ impl Work {
         waker: &Waker,
     ) -> nearwire::Result<Option<Answer>> {
         Ok(match self {
-            Self::Probe(probe) => match probe.step(endpoint, Pace::Wake(waker))? {
-                Some(message) => {
-                    endpoint.unclaim(&message)?;
-                    Some(Answer::Found(Status::received(message.status())))
-                }
-                None => None,
-            },
+            Self::Probe(probe) => probe
+                .step(endpoint, Pace::Wake(waker))?
+                .map(|message| Answer::Found(Status::received(message.status()))),
             Self::Connect(pending) => pending.poll(waker)?.map(Answer::Peer),
             Self::Barrier(pending) => pending.poll(waker)?.map(|()| Answer::Met(true)),
         })
@@ -63,7 +59,8 @@ impl Errand {
     }
 
     pub fn probe(hub: &Arc<Hub>, wanted: Wanted) -> Self {
-        Self::new(hub, Work::Probe(Probe::new(wanted.within(None))), wanted.needs_company(hub))
+        let probe = Probe::new(wanted.within(None), |_| false);
+        Self::new(hub, Work::Probe(probe), wanted.needs_company(hub))
     }
 
     pub fn connect(hub: &Arc<Hub>, pending: Pending<usize>) -> Self {

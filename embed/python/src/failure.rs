@@ -4,6 +4,7 @@ use nearwire::ErrorKind;
 use pyo3::exceptions::{PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::arrays::{OWN_SPACE, PARTS_SPACE};
 use crate::status::Status;
 
 /// Kept in place of an exception, whose traceback would keep the caller's frames alive.
@@ -15,6 +16,8 @@ pub enum Failure {
     Cancelled,
     /// The receive met a message that is for the other call, and has left it waiting.
     OtherKind(Status),
+    /// PyTorch has freed the bytes under an operation.
+    Moved,
     /// An array message has been dropped, for this reason.
     Unusable(String),
 }
@@ -56,6 +59,12 @@ impl From<Failure> for PyErr {
                      still waiting; take it with {wanted}"
                 ))
             }
+            Failure::Moved => ours(
+                "Error",
+                "the tensor's storage was moved while its request was pending, as by resize_ or \
+                 share_memory_, so the message's bytes cannot be trusted",
+                None,
+            ),
             Failure::Unusable(why) => {
                 ours("Error", &format!("an array message was dropped: {why}"), None)
             }
@@ -63,10 +72,18 @@ impl From<Failure> for PyErr {
     }
 }
 
+/// Takes the tag and the space of an array's part out of an error's text.
+fn without_part(text: &str) -> Option<String> {
+    let around = |space| text.split_once(&format!(" in space {space})"));
+    let (before, after) = [PARTS_SPACE, OWN_SPACE].into_iter().find_map(around)?;
+    Some(format!("{}(an array){after}", before.rsplit_once('(')?.0))
+}
+
 fn of_core(error: &nearwire::Error) -> PyErr {
     // Two pieces of advice are for Rust.
     let text = (error.to_string().replace(" (a Vec's length counts, not its capacity)", ""))
         .replace("call join_job", "give job, rank and size");
+    let (text, status) = without_part(&text).map_or((text, error.status()), |text| (text, None));
     let class = match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
         ErrorKind::TimedOut => return PyTimeoutError::new_err(text),
@@ -76,15 +93,19 @@ fn of_core(error: &nearwire::Error) -> PyErr {
         ErrorKind::Withdrawn => "Withdrawn",
         _ => "Error",
     };
-    ours(class, &text, Some(error))
+    ours(class, &text, Some((error.peer(), status)))
 }
 
-fn ours(class: &str, text: &str, cause: Option<&nearwire::Error>) -> PyErr {
+fn ours(
+    class: &str,
+    text: &str,
+    about: Option<(Option<usize>, Option<nearwire::Status>)>,
+) -> PyErr {
     let make = |py: Python<'_>| {
         let error = py.import("nearwire._errors")?.call_method1(class, (text,))?;
-        if let Some(cause) = cause {
-            error.setattr("peer", cause.peer())?;
-            error.setattr("status", cause.status().map(Status::received))?;
+        if let Some((peer, status)) = about {
+            error.setattr("peer", peer)?;
+            error.setattr("status", status.map(Status::received))?;
         }
         Ok(PyErr::from_value(error))
     };

@@ -31,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(open::join, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(view::dlpack::describe, module)?)?;
+    module.add_function(wrap_pyfunction!(view::refuse_objects, module)?)?;
     #[cfg(feature = "sim")]
     module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;
     let close_all = wrap_pyfunction!(hub::close_all, module)?;

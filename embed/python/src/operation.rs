@@ -1,12 +1,12 @@
 //! A send or a receive in progress, with the buffers that it keeps alive.
 #![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
 
-use nearwire::{RawBuffer, Request, SharedEndpoint, To, from, to};
+use nearwire::{RawBuffer, Receipt, Request, SharedEndpoint, To, from, to};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::arguments::{Timeout, Wanted};
-use crate::arrays::{OWN_SPACE, is_marker};
+use crate::arrays::{OWN_SPACE, is_plain};
 use crate::failure::Failure;
 use crate::hub::Hub;
 use crate::status::Status;
@@ -50,8 +50,7 @@ impl Drop for Flight {
 #[derive(Clone, Copy)]
 pub enum Kind {
     Send,
-    /// With its place among the endpoint's receives.
-    Receive(u64),
+    Receive,
     /// With the bytes of its arrays.
     SendArray(usize),
     /// Receives whose results nobody wants.
@@ -63,6 +62,8 @@ pub struct Operation {
     /// The only flight, or an array message's marker.
     main: Flight,
     others: Vec<Flight>,
+    /// That of a receive that has ended.
+    receipt: Option<Receipt>,
     /// See [`Wanted::needs_company`].
     pub needs_company: bool,
 }
@@ -70,7 +71,7 @@ pub struct Operation {
 impl Operation {
     #[inline]
     pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
-        Self { kind, main, others, needs_company: false }
+        Self { kind, main, others, receipt: None, needs_company: false }
     }
 
     #[inline]
@@ -96,16 +97,21 @@ impl Operation {
         wait: bool,
     ) -> Result<Self, Failure> {
         hub.reap(py);
-        let (raw, kind) = (view.raw(), Kind::Receive(hub.next_serial()));
-        let request = hub.call(py, |endpoint| {
-            let mut request = endpoint.irecv(raw, wanted.within(timeout));
-            if wait {
-                Pace::Block(SLICE).request(endpoint, &mut request);
+        let raw = view.raw();
+        let (request, receipt) = hub.call(py, |endpoint| {
+            let (mut request, mut receipt) =
+                endpoint.irecv_if(raw, wanted.within(timeout), is_plain);
+            if wait && receipt.is_none() {
+                receipt = Pace::Block(SLICE).receipt(endpoint, &mut request);
             }
-            request
+            (request, receipt)
         })?;
-        let receive = Self::new(kind, Flight::new(request, view), Vec::new());
-        Ok(Self { needs_company: wanted.needs_company(hub), ..receive })
+        let receive = Self::new(Kind::Receive, Flight::new(request, view), Vec::new());
+        Ok(Self { receipt, needs_company: wanted.needs_company(hub), ..receive })
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.flights().filter_map(Flight::view)
     }
 
     fn flights(&self) -> impl Iterator<Item = &Flight> {
@@ -113,7 +119,7 @@ impl Operation {
     }
 
     pub fn is_receive(&self) -> bool {
-        matches!(self.kind, Kind::Receive(_))
+        matches!(self.kind, Kind::Receive)
     }
 
     #[inline]
@@ -140,14 +146,15 @@ impl Operation {
             self.cancel_in(endpoint);
         }
         let request = &mut self.main.request;
-        if !self.others.is_empty() {
+        if !matches!(self.kind, Kind::Receive) {
             let others = self.others.iter_mut().map(|flight| &mut flight.request);
             return pace.requests(endpoint, std::iter::once(request).chain(others));
         }
-        pace.request(endpoint, request)
-            || self.needs_company
-                && endpoint.fail_if_alone(request)
-                && pace.request(endpoint, request)
+        self.receipt = pace.receipt(endpoint, request).or_else(|| {
+            let has_failed = self.needs_company && endpoint.fail_if_alone(request);
+            has_failed.then(|| pace.receipt(endpoint, request))?
+        });
+        self.receipt.is_some()
     }
 
     /// A marker goes first, so that a receiver that has not seen it never will.
@@ -167,15 +174,14 @@ impl Operation {
     #[inline]
     pub fn conclude(&self, py: Python<'_>, hub: &Hub) -> Result<Status, Failure> {
         let result = self.main.request.result().ok_or(Failure::Closed)?;
+        if result.is_ok() && self.views().any(|view| view.has_moved(py)) {
+            return Err(Failure::Moved);
+        }
         match self.kind {
-            Kind::Receive(_) => {
-                let status = result?;
-                if is_marker(&status) {
-                    self.take_back(py, hub);
-                    return Err(Failure::OtherKind(Status::received(status)));
-                }
-                Ok(Status::received(status))
-            }
+            Kind::Receive => match result? {
+                status if is_plain(&status) => Ok(Status::received(status)),
+                marker => Err(Failure::OtherKind(Status::received(marker))),
+            },
             Kind::Send | Kind::Drain => Ok(Status::from(hub.rank, result?)),
             Kind::SendArray(nbytes) => {
                 let carrier = carrier(self.flights())?;
@@ -184,14 +190,17 @@ impl Operation {
         }
     }
 
-    /// Puts back the message that a receive has taken, and says whether it did.
+    /// Leaves a receive's message, or the news of its loss, for the next one. Says whether it did.
     pub fn take_back(&self, py: Python<'_>, hub: &Hub) -> bool {
-        let (Kind::Receive(order), Some(Ok(status)), Some(view)) =
-            (self.kind, self.main.request.result(), self.main.view())
+        let (Some(receipt), Some(result), Some(view)) =
+            (&self.receipt, self.main.request.result(), self.main.view())
         else {
             return false;
         };
-        put_back(py, hub, status, view, order)
+        match result {
+            Ok(status) => !is_plain(&status) || put_back(py, hub, receipt, status, view),
+            Err(why) => matches!(hub.call(py, |it| it.hand_on_loss(receipt, &why)), Ok(true)),
+        }
     }
 
     /// Takes a step of one that nobody waits for, and says whether it can be dropped.
@@ -203,12 +212,21 @@ impl Operation {
         ended.unwrap_or(true)
     }
 
+    fn wait(
+        &mut self,
+        py: Python<'_>,
+        hub: &Hub,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Option<()>> {
+        in_slices(py, timeout, |limit| Ok(self.step(py, hub, Pace::Block(limit))?.then_some(())))
+    }
+
     /// Waits for it. A signal's exception cancels it, and so does `timeout`.
     #[inline]
     pub fn run(mut self, py: Python<'_>, hub: &Hub, timeout: Option<Timeout>) -> PyResult<Status> {
         let mut ended = Ok(Some(()));
         if !self.has_ended() {
-            ended = in_slices(py, timeout, |pace| Ok(self.step(py, hub, pace)?.then_some(())));
+            ended = self.wait(py, hub, timeout);
         }
         // A handler that raised as the call returns would take the message with it.
         if self.is_receive() && ended.is_ok() {
@@ -224,7 +242,7 @@ impl Operation {
     fn give_up(mut self, py: Python<'_>, hub: &Hub, raised: Option<PyErr>) -> PyResult<Status> {
         self.cancel(py, hub);
         // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
-        let ended = in_slices(py, None, |pace| Ok(self.step(py, hub, pace)?.then_some(())));
+        let ended = self.wait(py, hub, None);
         if let Err(error) = ended {
             hub.adopt(py, self);
             return Err(raised.unwrap_or(error));
@@ -240,25 +258,32 @@ impl Operation {
     }
 }
 
-/// Has a copy of the message in `view` wait for the next receive, and says whether it does.
+/// Has the message in `view` wait for the next receive, and says whether it does. It is copied,
+/// since the caller may use the buffer again at once.
 #[cold]
 pub fn put_back(
     py: Python<'_>,
     hub: &Hub,
+    receipt: &Receipt,
     status: nearwire::Status,
     view: &View,
-    order: u64,
 ) -> bool {
-    let Ok(mut bytes) = crate::view::reserve(status.len()) else { return false };
-    let address = view.raw().as_ptr() as usize;
+    let (len, false) = (status.len(), view.has_moved(py)) else { return false };
+    let Ok(mut bytes) = crate::view::reserve(len) else { return false };
+    let tag = hub.next_serial();
     let put_back = |endpoint: &SharedEndpoint| {
-        bytes.resize(status.len(), 0);
-        // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
-        let landed = unsafe { RawBuffer::new(address as _, status.len()) };
-        let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(order));
-        endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(order)).ok()?;
-        endpoint.wait(&mut copy).ok()?;
-        endpoint.put_back(status, copy.into_buffer().ok()?, order).ok()
+        if let Some(landed) = view.bytes() {
+            bytes.extend_from_slice(&landed[..len]);
+        } else {
+            bytes.resize(len, 0);
+            // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
+            let landed = unsafe { RawBuffer::new(view.raw().as_ptr(), len) };
+            let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(tag));
+            endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(tag)).ok()?;
+            endpoint.wait(&mut copy).ok()?;
+            bytes = copy.into_buffer().ok()?;
+        }
+        endpoint.put_back(receipt, status, bytes).ok()
     };
     matches!(hub.call(py, put_back), Ok(Some(())))
 }

@@ -7,7 +7,7 @@ use nearwire::To;
 use pyo3::prelude::*;
 
 use crate::arguments::{Timeout, Wanted};
-use crate::arrays::is_marker;
+use crate::arrays::is_plain;
 use crate::failure::Failure;
 use crate::hub::Hub;
 use crate::operation::{Operation, put_back};
@@ -56,14 +56,15 @@ pub fn receive(
     hub.reap(py);
     let (raw, from) = (view.raw(), wanted.within(None));
     if view.is_on_host()
-        && let Some(status) = hub.call_briefly(py, |endpoint| endpoint.recv_quickly(raw, from))?
+        && let Some((status, receipt)) =
+            hub.call_briefly(py, |endpoint| endpoint.recv_quickly(raw, from, is_plain))?
     {
+        if !is_plain(&status) {
+            return Err(Failure::OtherKind(Status::received(status)).into());
+        }
         // A handler that raised as the call returns would take the message with it.
-        let kept = py.check_signals().and_then(|()| match is_marker(&status) {
-            true => Err(Failure::OtherKind(Status::received(status)).into()),
-            false => Ok(Status::received(status)),
-        });
-        return kept.inspect_err(|_| _ = put_back(py, hub, status, &view, hub.next_serial()));
+        py.check_signals().inspect_err(|_| _ = put_back(py, hub, &receipt, status, &view))?;
+        return Ok(Status::received(status));
     }
     Operation::receive(py, hub, view, wanted, timeout, true)?.run(py, hub, None)
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::Timeout;
 use crate::bell::Bell;
@@ -94,7 +95,7 @@ impl Request {
     /// Waits for it to end. After a `TimeoutError` or Ctrl-C it is still pending.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Status> {
-        in_slices(py, timeout, |pace| Ok(self.step(py, pace).transpose()?))?
+        in_slices(py, timeout, |limit| Ok(self.step(py, Pace::Block(limit)).transpose()?))?
             .ok_or_else(|| PyTimeoutError::new_err("the timeout ran out, and the request goes on"))
     }
 
@@ -106,8 +107,15 @@ impl Request {
     /// Ends it, and says whether that was in time. A receive leaves its message for the next one.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         self.cancelling.store(true, Relaxed);
-        let result = in_slices(py, None, |pace| Ok(self.step(py, pace)))?;
+        let result = in_slices(py, None, |limit| Ok(self.step(py, Pace::Block(limit))))?;
         Ok(result.is_some_and(|result| result.is_err_and(|failure| failure.is_cancelled())))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        // A thread that has the lock also has a reference, so this is no garbage.
+        let Ok(operation) = self.operation.try_lock() else { return Ok(()) };
+        let mut views = operation.iter().flat_map(Operation::views);
+        views.try_for_each(|view| visit.call(view.collectable()))
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

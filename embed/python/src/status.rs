@@ -23,6 +23,9 @@ pub struct Status {
     /// The peer number of the sender.
     #[pyo3(get)]
     pub source: usize,
+    /// The other end: the source of a received message, and the destination of a sent one.
+    #[pyo3(get)]
+    pub peer: usize,
     /// The tag that it was sent with.
     #[pyo3(get)]
     pub tag: u64,
@@ -44,7 +47,7 @@ impl Status {
     #[inline]
     pub fn from(source: usize, status: nearwire::Status) -> Self {
         let (tag, nbytes, is_array) = (status.tag(), status.len(), is_marker(&status));
-        Self { source, tag, nbytes, is_array, route: Route::Of(status) }
+        Self { source, peer: status.peer(), tag, nbytes, is_array, route: Route::Of(status) }
     }
 
     /// Makes a marker's status that of its whole array message.
@@ -87,12 +90,19 @@ impl Status {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let words = (self.rung(), self.reasons());
-        let state = (self.source, self.tag, self.nbytes, self.is_array, words);
+        let state = (self.source, self.peer, self.tag, self.nbytes, self.is_array, words);
         Ok((py.get_type::<Self>().getattr("_unpickle")?, state).into_pyobject(py)?.into_any())
     }
 
     #[staticmethod]
-    fn _unpickle(source: usize, tag: u64, nbytes: usize, is_array: bool, words: Words) -> Self {
-        Self { source, tag, nbytes, is_array, route: Route::Unpickled(Arc::new(words)) }
+    fn _unpickle(
+        source: usize,
+        peer: usize,
+        tag: u64,
+        nbytes: usize,
+        is_array: bool,
+        words: Words,
+    ) -> Self {
+        Self { source, peer, tag, nbytes, is_array, route: Route::Unpickled(Arc::new(words)) }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use nearwire::{ErrorKind, Match, Message, RawBuffer, Request, SharedEndpoint};
+use nearwire::{ErrorKind, Match, Message, RawBuffer, Receipt, Request, SharedEndpoint, Status};
 use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
@@ -34,6 +34,18 @@ impl Pace<'_> {
                     endpoint.poll_wait(request, &mut Context::from_waker(waker)).is_ready()
                 }
             }
+    }
+
+    /// The same for a pending receive that may have to be undone.
+    pub fn receipt(
+        self,
+        endpoint: &SharedEndpoint,
+        request: &mut Request<RawBuffer>,
+    ) -> Option<Receipt> {
+        match self {
+            Self::Block(limit) => endpoint.wait_for_receipt(request, limit),
+            Self::Wake(waker) => endpoint.poll_receipt(request, waker),
+        }
     }
 
     /// Whether all have ended, which may take as long as one may.
@@ -70,15 +82,16 @@ impl<T> Pending<T> {
     }
 }
 
-/// A wait for a message to claim. Dropping it claims none.
+/// A wait for a message, which it claims only if it `takes` it. Dropping it claims none.
 pub struct Probe {
     wanted: Match,
+    takes: fn(&Status) -> bool,
     pending: Option<Pending<Message>>,
 }
 
 impl Probe {
-    pub fn new(wanted: Match) -> Self {
-        Self { wanted, pending: None }
+    pub fn new(wanted: Match, takes: fn(&Status) -> bool) -> Self {
+        Self { wanted, takes, pending: None }
     }
 
     pub fn step(
@@ -86,11 +99,11 @@ impl Probe {
         endpoint: &SharedEndpoint,
         pace: Pace<'_>,
     ) -> nearwire::Result<Option<Message>> {
-        let wanted = self.wanted;
+        let (wanted, takes) = (self.wanted, self.takes);
         let found = in_company(endpoint, wanted, || match pace {
-            Pace::Block(limit) => in_time(endpoint.probe(wanted.timeout(limit))),
+            Pace::Block(limit) => in_time(endpoint.probe_if(wanted.timeout(limit), takes)),
             Pace::Wake(waker) => {
-                let start = || Pending::new(endpoint.probe_async(wanted));
+                let start = || Pending::new(endpoint.probe_if_async(wanted, takes));
                 self.pending.get_or_insert_with(start).poll(waker)
             }
         });
@@ -126,12 +139,12 @@ pub fn in_time<T>(result: nearwire::Result<T>) -> nearwire::Result<Option<T>> {
 pub fn in_slices<T>(
     py: Python<'_>,
     timeout: Option<Timeout>,
-    mut step: impl FnMut(Pace<'_>) -> PyResult<Option<T>>,
+    mut step: impl FnMut(Duration) -> PyResult<Option<T>>,
 ) -> PyResult<Option<T>> {
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.0));
     let left = || deadline.map_or(SLICE, |at| at.saturating_duration_since(Instant::now()));
     loop {
-        if let Some(answer) = step(Pace::Block(left().min(SLICE)))? {
+        if let Some(answer) = step(left().min(SLICE))? {
             return Ok(Some(answer));
         }
         py.check_signals()?;

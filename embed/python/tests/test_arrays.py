@@ -258,3 +258,23 @@ def test_a_bad_header_drops_that_message_alone(description, words):
         same(ep.recv_array(), np.arange(3))
 
     run(sender, receiver)
+
+
+def test_strings_of_no_characters_arrive(ep):
+    for value in (np.str_(""), np.bytes_(b""), np.ndarray((2, 3), "U0")):
+        ep.send_array(value, 0)
+        got = ep.recv_array(timeout=0)
+        assert (got.dtype, got.shape, got.tolist()) == (value.dtype, value.shape, value.tolist())
+
+
+def test_errors_do_not_show_how_arrays_travel(ep):
+    with nearwire.open() as other:
+        sending = ep.isend_array(pattern(LONG), peer := ep.connect(other.address), 5)
+        other.probe(timeout=60)
+        with pytest.raises(TimeoutError) as waited:
+            other.recv(bytearray(), tag=6, timeout=0)
+    with pytest.raises(nearwire.PeerLost) as lost:
+        sending.wait(60)
+    for error in (waited.value, lost.value):
+        assert "space" not in str(error) and "(an array)" in str(error)
+    assert (lost.value.peer, lost.value.status) == (peer, None)

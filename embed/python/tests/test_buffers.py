@@ -6,6 +6,7 @@ import mmap
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -142,3 +143,30 @@ with nearwire.open() as ep:
     assert not {"torch", "cupy"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=DEADLINE)
+
+
+def test_a_cupy_array_is_asked_for_its_stream_on_its_own_gpu(ep, monkeypatch):
+    current, asked_on = [0], []
+
+    class Device:
+        id = 1
+
+        def __enter__(self):
+            current.append(self.id)
+
+        def __exit__(self, *exception):
+            current.pop()
+
+    class Array:
+        device = Device()
+
+        @property
+        def __cuda_array_interface__(self):
+            asked_on.append(current[-1])
+            return CudaArray(0, (0,)).__cuda_array_interface__
+
+    cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: current[-1]))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array, cuda=cuda))
+    ep.send(Array(), 0)
+    ep.recv(Array())
+    assert (asked_on, current) == ([1, 1], [0])

@@ -1,5 +1,6 @@
 """Threads, signals, closing, forks and exits."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -228,3 +229,18 @@ def test_an_exit_with_work_pending_is_quiet_and_loses_no_completed_send(ep, prog
         out = bytearray(2)
         ep.recv(out, tag=0, timeout=0)
         assert int.from_bytes(out) == at
+
+
+def test_a_request_that_only_its_own_array_holds_is_collected(ep):
+    class Array(np.ndarray):
+        pass
+
+    array = np.zeros(8, np.uint8).view(Array)
+    array.request, alive = ep.irecv(array), weakref.ref(array)
+    gc.collect()
+    assert array.request.test() is None
+    del array
+    gc.collect()
+    assert alive() is None
+    ep.send(b"next", 0)
+    assert ep.recv(bytearray(4), timeout=DEADLINE).nbytes == 4

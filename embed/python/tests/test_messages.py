@@ -251,3 +251,13 @@ def test_bad_arguments_are_named(ep):
         with pytest.raises(error, match=words):
             call()
     assert ep.send(b"", np.int64(0), np.uint8(3)).tag == 3
+
+
+def test_a_status_names_the_other_end(ep):
+    with nearwire.open() as other:
+        peer = ep.connect(other.address)
+        for sent in (ep.send(b"", peer), ep.send_array(np.ones(1), peer)):
+            for status in (sent, pickle.loads(pickle.dumps(sent))):
+                assert (status.source, status.peer) == (ep.rank, peer)
+        got = other.recv(bytearray(), timeout=60)
+        assert [got.source] == [got.peer] == other.peers()

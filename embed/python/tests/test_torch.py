@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from ranks import LONG, pattern, run, same
 
+import nearwire
+
 
 @pytest.fixture
 def torch():
@@ -97,3 +99,25 @@ def test_a_pending_request_keeps_the_storage(torch, ep):
     ep.recv(out := np.zeros(64 * LONG, np.uint8))
     request.wait()
     same(out, pattern(64 * LONG))
+
+
+def test_a_tensor_whose_storage_has_shrunk_is_refused(torch):
+    def rank(ep):
+        for nbytes in (0, 3996):
+            tensor = torch.zeros(1000)[10:]
+            tensor.untyped_storage().resize_(nbytes)
+            for call in (ep.send, ep.recv, ep.send_array):
+                with pytest.raises(ValueError, match="outside its storage"):
+                    call(tensor, 0)
+
+    run(rank)
+
+
+def test_a_request_tells_of_a_storage_that_has_moved(torch, ep):
+    tensor = torch.zeros(1000)
+    request = ep.irecv(tensor)
+    tensor.resize_(LONG)
+    # It is empty, so the freed bytes are not touched.
+    ep.send(b"", 0)
+    with pytest.raises(nearwire.Error, match="storage was moved"):
+        request.wait(60)

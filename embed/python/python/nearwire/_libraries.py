@@ -117,7 +117,8 @@ def maker(kind: Kind, device: Any) -> tuple[int, Callable[[], Any]]:
     if library == "torch":
         raise TypeError(f'PyTorch has no dtype {dtype}; device="cpu" gives a NumPy array')
     if library == "numpy":
-        return dtype.itemsize, lambda: _numpy().numpy.empty(kind.shape, dtype)
+        # `numpy.empty` would give a string of no characters room for one.
+        return dtype.itemsize, lambda: _numpy().numpy.ndarray(kind.shape, dtype)
     cupy = importlib.import_module("cupy")
 
     def make() -> Any:

@@ -1,6 +1,6 @@
 from collections.abc import Coroutine, Generator, Sequence
 from os import PathLike
-from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final, overload
+from typing import Any, Literal, NoReturn, Self, SupportsIndex, TypeAlias, final, overload
 
 __all__ = [
     "Endpoint",
@@ -9,6 +9,7 @@ __all__ = [
     "_Bell",
     "__version__",
     "_describe_dlpack",
+    "_refuse_objects",
     "join",
     "open",
 ]
@@ -132,6 +133,8 @@ class Status:
     @property
     def source(self) -> int: ...
     @property
+    def peer(self) -> int: ...
+    @property
     def tag(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
@@ -148,3 +151,4 @@ class _Bell:
     def take(self) -> list[int]: ...
 
 def _describe_dlpack(array: object) -> tuple[list[int], tuple[int, int, int], bool]: ...
+def _refuse_objects() -> NoReturn: ...

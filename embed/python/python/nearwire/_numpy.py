@@ -7,6 +7,8 @@ import math
 import operator
 from typing import Any
 
+from ._native import _refuse_objects
+
 try:
     numpy: Any = importlib.import_module("numpy")
 except ModuleNotFoundError as error:
@@ -19,10 +21,7 @@ except ModuleNotFoundError as error:
 def name_of(dtype: Any) -> str:
     """The name that libraries share, such as "float32", or else what a .npy file would say."""
     if dtype.hasobject:
-        raise TypeError(
-            "this is an object array: it holds pointers to Python objects, which mean nothing to "
-            "another process"
-        )
+        _refuse_objects()
     if _names(dtype.name, dtype):
         return str(dtype.name)
     if _names(text := repr(numpy.lib.format.dtype_to_descr(dtype)), dtype):

@@ -10,7 +10,7 @@
 //!
 //! Only the marker is matched against the caller's receives, so array messages keep their order
 //! among plain ones, and whoever gets a marker finds the rest waiting. A plain receive that meets
-//! one has touched nothing, and puts it back. `nearwire._arrays` knows shapes, types and libraries.
+//! one leaves it where it is. `nearwire._arrays` knows shapes, types and libraries.
 
 mod header;
 mod receive;
@@ -22,7 +22,7 @@ use pyo3::sync::PyOnceLock;
 pub use receive::{ArrayReceive, Incoming};
 pub use send::send;
 
-const PARTS_SPACE: u32 = 0x6e77_0001;
+pub const PARTS_SPACE: u32 = 0x6e77_0001;
 /// For copies that an endpoint makes by sending to itself.
 pub const OWN_SPACE: u32 = 0x6e77_0002;
 const MARKER: u32 = 1 << 31;
@@ -30,6 +30,11 @@ const MARKER: u32 = 1 << 31;
 #[inline]
 pub fn is_marker(status: &nearwire::Status) -> bool {
     status.is_empty() && status.data() & MARKER != 0
+}
+
+#[inline]
+pub fn is_plain(status: &nearwire::Status) -> bool {
+    !is_marker(status)
 }
 
 fn arrays_module(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {

@@ -30,7 +30,7 @@ struct Target {
 
 /// An array message whose marker has come.
 pub struct Incoming {
-    marker: nearwire::Status,
+    marker: Message,
     /// The header and the parts that are claimed, and not yet being received.
     header: Option<Message>,
     parts: Vec<Message>,
@@ -45,10 +45,16 @@ fn start(endpoint: &SharedEndpoint, message: &Message, view: &View) -> Request<R
     endpoint.irecv(view.raw(), message.claimed())
 }
 
+/// The source and the number of an array message.
+fn key_of(marker: &Message) -> (usize, u32) {
+    (marker.status().peer(), marker.status().data())
+}
+
 impl Incoming {
     /// Claims what was sent before a marker, and says whether the sender has withdrawn none of it.
     fn claim(&mut self, endpoint: &SharedEndpoint) -> bool {
-        let wanted = from(self.marker.peer()).space(PARTS_SPACE).tag(self.marker.data().into());
+        let (peer, number) = key_of(&self.marker);
+        let wanted = from(peer).space(PARTS_SPACE).tag(number.into());
         let mut waiting = std::iter::from_fn(|| endpoint.try_probe(wanted).ok().flatten());
         self.header = waiting.next();
         self.parts = waiting.collect();
@@ -95,9 +101,6 @@ impl Incoming {
         let (value, arrays): (Py<PyAny>, Vec<Bound<'_, PyAny>>) = made.extract()?;
         let views = arrays.iter().map(|array| View::of(array, Access::Write));
         let views = views.collect::<PyResult<Vec<_>>>()?;
-        if !views.iter().map(View::len).eq(lens.iter().copied()) {
-            return Ok(Err(Failure::Unusable("its shapes do not fit its bytes".into())));
-        }
 
         let (mut fetched, mut uploaded) = (Vec::new(), Vec::new());
         for (mut view, (_, packed)) in views.into_iter().zip(&header.arrays) {
@@ -156,9 +159,9 @@ impl Incoming {
                 (Ok(carrier), None) => carrier,
             };
             if let Some(target) = &self.target {
-                return Ok(Some(
-                    Ok(Status::received(self.marker).of_array(target.nbytes, carrier)),
-                ));
+                return Ok(Some(Ok(
+                    Status::received(self.marker.status()).of_array(target.nbytes, carrier)
+                )));
             }
             if let Err(failure) = self.fetch_parts(hub, device)? {
                 return Ok(Some(Err(failure)));
@@ -189,15 +192,13 @@ pub struct ArrayReceive {
     probe: Probe,
     device: Py<PyAny>,
     with_status: bool,
-    order: u64,
     incoming: Option<Incoming>,
 }
 
 impl ArrayReceive {
     pub fn new(hub: &Arc<Hub>, wanted: Wanted, device: Py<PyAny>, with_status: bool) -> Self {
-        let (hub, order) = (Arc::clone(hub), hub.next_serial());
-        let probe = Probe::new(wanted.within(None));
-        Self { hub, wanted, probe, device, with_status, order, incoming: None }
+        let probe = Probe::new(wanted.within(None), is_marker);
+        Self { hub: Arc::clone(hub), wanted, probe, device, with_status, incoming: None }
     }
 
     /// Looks for the next marker whose message is whole.
@@ -210,14 +211,13 @@ impl ArrayReceive {
                     return Ok(None);
                 };
                 if !is_marker(&message.status()) {
-                    endpoint.unclaim(&message)?;
                     return Err(Failure::OtherKind(Status::received(message.status())));
                 }
-                Ok(Some((message.status(), start(endpoint, &message, &view))))
+                Ok(Some((message, start(endpoint, &message, &view))))
             })??;
             let Some((marker, request)) = met else { return Ok(None) };
             let flight = Flight::new(request, view);
-            let begun = lock(&hub.begun).remove(&(marker.peer(), marker.data()));
+            let begun = lock(&hub.begun).remove(&key_of(&marker));
             if begun.is_some() {
                 // A marker that was put back is received at once.
                 return Ok(begun);
@@ -256,7 +256,7 @@ impl ArrayReceive {
     }
 
     pub fn run(mut self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
-        let status = in_slices(py, timeout, |pace| self.step(py, pace))?;
+        let status = in_slices(py, timeout, |limit| self.step(py, Pace::Block(limit)))?;
         let status = status.ok_or_else(|| self.wanted.timed_out("receive from"))?;
         // A handler that raised as the call returns would take the message with it.
         py.check_signals()?;
@@ -279,12 +279,11 @@ impl ArrayReceive {
 
     /// Leaves the message, if one has been met, for the next receive.
     fn cancel(&mut self, py: Python<'_>) {
-        self.probe = Probe::new(self.wanted.within(None));
+        self.probe = Probe::new(self.wanted.within(None), is_marker);
         let Some(incoming) = self.incoming.take() else { return };
-        let (hub, marker, order) = (&*self.hub, incoming.marker, self.order);
-        let key = (marker.peer(), marker.data());
+        let (hub, marker, key) = (&*self.hub, incoming.marker, key_of(&incoming.marker));
         let replaced = lock(&hub.begun).insert(key, incoming);
-        let put_back = hub.call(py, |endpoint| endpoint.put_back(marker, Vec::new(), order));
+        let put_back = hub.call(py, |endpoint| endpoint.put_back_empty(&marker));
         let stranded = put_back.err().and_then(|_| lock(&hub.begun).remove(&key));
         replaced.into_iter().chain(stranded).for_each(|incoming| incoming.abandon(py, hub));
     }

@@ -7,9 +7,34 @@ use pyo3::types::{PyDict, PyString};
 
 use super::{Access, Owner, Place, View, dense_len, holds_objects, read_only};
 
+/// The device of a CuPy array, unless that is the current one.
+fn other_device<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = object.py();
+    let Some(cupy) = super::imported(intern!(py, "cupy")) else { return Ok(None) };
+    if !cupy.getattr(intern!(py, "ndarray")).and_then(|it| object.is_instance(&it)).unwrap_or(false)
+    {
+        return Ok(None);
+    }
+    let device = object.getattr(intern!(py, "device"))?;
+    let runtime = cupy.getattr(intern!(py, "cuda"))?.getattr(intern!(py, "runtime"))?;
+    let current = runtime.call_method0(intern!(py, "getDevice"))?;
+    Ok(device.getattr(intern!(py, "id"))?.ne(current)?.then_some(device))
+}
+
+/// CuPy names the current stream of the current device, wherever the array is.
+fn interface_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = object.py();
+    let read = || object.getattr_opt(intern!(py, "__cuda_array_interface__"));
+    let Some(device) = other_device(object)? else { return read() };
+    device.call_method0("__enter__")?;
+    let interface = read();
+    device.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    interface
+}
+
 pub(super) fn view<'py>(object: &Bound<'py, PyAny>, access: Access) -> PyResult<Option<View>> {
     let py = object.py();
-    let Some(interface) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? else {
+    let Some(interface) = interface_of(object)? else {
         return Ok(None);
     };
     let interface = interface.cast_into::<PyDict>()?;

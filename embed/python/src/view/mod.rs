@@ -21,11 +21,15 @@ pub enum Access {
     Write,
 }
 
-#[expect(dead_code, reason = "owners are only there to be dropped")]
+#[expect(dead_code, reason = "most owners are only there to be dropped")]
 enum Owner {
     Exported(protocol::Exported),
     /// The caller's object, and the holder of its memory if that is another.
     Objects(Py<PyAny>, Option<Py<PyAny>>),
+    /// A NumPy array of a subclass, which may have attributes.
+    Subclass(Py<PyAny>),
+    /// A tensor, its storage, and where the bytes of that began.
+    Tensor(Py<PyAny>, Py<PyAny>, usize),
     Bytes(Vec<u8>),
 }
 
@@ -41,7 +45,7 @@ enum Place {
 pub struct View {
     raw: RawBuffer,
     on_host: bool,
-    _owner: Owner,
+    owner: Owner,
 }
 
 impl View {
@@ -54,6 +58,12 @@ impl View {
     fn of_any(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
         numpy::learn(object.py());
         match protocol::view(object, access) {
+            Ok(Ok(view))
+                if numpy::is_subclass(object)
+                    && matches!(&view.owner, Owner::Exported(it) if it.is_of(object)) =>
+            {
+                Ok(Self { owner: Owner::Subclass(object.clone().unbind()), ..view })
+            }
             Ok(view) => view,
             Err(refusal) => Self::of_array(object, access, refusal),
         }
@@ -94,7 +104,7 @@ impl View {
                 Place::Gpu(Some(stream)) => raw.gpu().after_stream(stream as *mut c_void),
             }
         };
-        Self { raw, on_host: matches!(place, Place::Host), _owner: owner }
+        Self { raw, on_host: matches!(place, Place::Host), owner }
     }
 
     pub fn owning(mut bytes: Vec<u8>) -> Self {
@@ -120,6 +130,22 @@ impl View {
     #[inline]
     pub fn is_on_host(&self) -> bool {
         self.on_host
+    }
+
+    /// Whether PyTorch has given the storage other bytes, which nothing can keep it from doing.
+    #[inline]
+    pub fn has_moved(&self, py: Python<'_>) -> bool {
+        matches!(&self.owner, Owner::Tensor(_, storage, start)
+            if torch::address_of(storage.bind(py)).ok() != Some(*start))
+    }
+
+    /// Its object, if the garbage collector can clear that without freeing the bytes. A dropped
+    /// send still reads them afterwards.
+    pub fn collectable(&self) -> Option<&Py<PyAny>> {
+        match &self.owner {
+            Owner::Subclass(object) | Owner::Tensor(object, ..) => Some(object),
+            _ => None,
+        }
     }
 
     /// Its bytes, if they are host memory. No receive into them may be pending.
@@ -177,6 +203,12 @@ fn holds_objects() -> PyErr {
         "this is an object array: it holds pointers to Python objects, which mean nothing to \
          another process",
     )
+}
+
+#[pyfunction]
+#[pyo3(name = "_refuse_objects")]
+pub fn refuse_objects() -> PyResult<()> {
+    Err(holds_objects())
 }
 
 /// The bytes of an array in C order. `strides` count units of `unit` bytes, and `None` is C order.

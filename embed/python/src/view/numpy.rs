@@ -57,6 +57,13 @@ pub(super) fn learn(py: Python<'_>) {
     }
 }
 
+/// A reference keeps the memory of such an array just as an export does.
+pub(super) fn is_subclass(object: &Bound<'_, PyAny>) -> bool {
+    let Some(Some(ndarray)) = NDARRAY.get() else { return false };
+    let (class, ndarray) = (object.get_type(), ndarray.bind(object.py()));
+    !class.is(ndarray) && class.is_subclass(ndarray).unwrap_or(false)
+}
+
 #[inline(always)]
 pub(super) fn view(object: &Bound<'_, PyAny>, access: Access) -> Option<View> {
     if object.get_type_ptr().cast() != NDARRAY.get()?.as_ref()?.as_ptr() {

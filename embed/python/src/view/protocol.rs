@@ -19,6 +19,13 @@ unsafe impl Send for Exported {}
 // SAFETY: a shared reference gives no access.
 unsafe impl Sync for Exported {}
 
+impl Exported {
+    /// False if the object has passed on the bytes of another.
+    pub fn is_of(&self, object: &Bound<'_, PyAny>) -> bool {
+        self.0.obj == object.as_ptr()
+    }
+}
+
 impl Drop for Exported {
     #[inline]
     fn drop(&mut self) {

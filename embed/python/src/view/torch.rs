@@ -50,6 +50,10 @@ impl Torch {
     }
 }
 
+pub(super) fn address_of(tensor_or_storage: &Bound<'_, PyAny>) -> PyResult<usize> {
+    tensor_or_storage.call_method0(intern!(tensor_or_storage.py(), "data_ptr"))?.extract()
+}
+
 pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option<View>> {
     let py = tensor.py();
     let Some(torch) = torch(py) else { return Ok(None) };
@@ -84,13 +88,22 @@ pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option
         return refuse(&format!("is on {}, not the CPU or a GPU", tensor.getattr("device")?));
     };
     // Assigning to `tensor.data` would otherwise free it under a pending request.
-    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?.unbind();
-    let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let address = address_of(tensor)?;
     let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-    if address == 0 && len != 0 {
+    if len == 0 {
+        return Ok(Some(View::empty()));
+    }
+    if address == 0 {
         return refuse("has no memory of its own");
     }
-    let owner = Owner::Objects(tensor.clone().unbind(), Some(storage));
-    // SAFETY: the storage holds a contiguous tensor's bytes, and PyTorch keeps its streams.
+    let start = address_of(&storage)?;
+    let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    if address.checked_sub(start).is_none_or(|offset| offset.saturating_add(len) > room) {
+        return refuse("lies outside its storage, which has been freed or shrunk");
+    }
+    let owner = Owner::Tensor(tensor.clone().unbind(), storage.unbind(), start);
+    // SAFETY: the bytes lie within the storage, and PyTorch keeps its streams. It has no way to pin
+    // them, so the manual forbids the calls that move a storage under a request.
     Ok(Some(unsafe { View::new(address, len, place, owner) }))
 }
