@@ -141,7 +141,12 @@ impl Settings {
             let setting = ALL.iter().find(|setting| setting.name[PREFIX.len()..] == *wanted);
             let setting = setting.ok_or_else(|| {
                 let names: Vec<_> = ALL.iter().map(|setting| setting.name).collect();
-                Error::invalid(format!("{name:?} is not a setting; there are {}", names.join(", ")))
+                let advice =
+                    match names.iter().filter(|it| it.contains(wanted)).collect::<Vec<_>>()[..] {
+                        [near] => format!("{:?} is one", near[PREFIX.len()..].to_lowercase()),
+                        _ => format!("there are {}", names.join(", ")),
+                    };
+                Error::invalid(format!("{name:?} is not a setting; {advice}"))
             })?;
             setting.set(&mut settings, value)?;
         }

@@ -29,7 +29,7 @@ impl Display for Report {
         let verdict = match self.worst() {
             Some(Level::Error) => "Something does not work: see the errors above.",
             Some(Level::Warning) => "Every message arrived intact, but see the warnings above.",
-            _ => "Every message arrived intact, and nothing needs fixing.",
+            _ => "Every message arrived intact.",
         };
         writeln!(f, "{}{verdict}", if self.findings.is_empty() { "" } else { "\n" })
     }

@@ -102,6 +102,8 @@ fn ours(
     about: Option<(Option<usize>, Option<nearwire::Status>)>,
 ) -> PyErr {
     let make = |py: Python<'_>| {
+        // After Ctrl-C on a terminal, a peer's exit may come before our own signal is handled.
+        py.check_signals()?;
         let error = py.import("nearwire._errors")?.call_method1(class, (text,))?;
         if let Some((peer, status)) = about {
             error.setattr("peer", peer)?;

@@ -215,7 +215,7 @@ def test_what_is_no_array_is_refused_with_its_place(ep):
     endless = []
     endless.append(endless)
     for value, error, words in [
-        ({"a": [np.ones(1), 3]}, TypeError, r"(?s)a int is not an array.*value\['a'\]\[1\]"),
+        ({"a": [np.ones(1), 3]}, TypeError, r"(?s)int is not an array.*value\['a'\]\[1\]"),
         ({"a": np.ones(4)[::2]}, ValueError, r"(?s)non-contiguous.*value\['a'\]"),
         ({1.5: np.ones(1)}, TypeError, "keys"),
         (np.ma.array([1]), TypeError, "mask"),

@@ -57,7 +57,8 @@ def describe(array: Any) -> Kind:
         view = memoryview(array)
     except TypeError:
         raise TypeError(
-            f"a {type(array).__name__} is not an array, or a dict, list or tuple of arrays"
+            f"{type(array).__name__} is not an array, or a dict, list or tuple of arrays; "
+            "give a number as np.array(number)"
         ) from None
     with view:
         return describe(_numpy().numpy.asarray(view))

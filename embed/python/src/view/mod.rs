@@ -83,7 +83,7 @@ impl View {
         let name = object.get_type().name()?;
         Err(refusal.unwrap_or_else(|| {
             PyTypeError::new_err(format!(
-                "a {name} is not a buffer: it has none of the buffer protocol, DLPack and \
+                "{name} is not a buffer: it has none of the buffer protocol, DLPack and \
                  __cuda_array_interface__"
             ))
         }))
