@@ -100,8 +100,8 @@ GRID = np.zeros((4, 6))
         (CudaArray(64, (2**62, 4)), ValueError, "no array has the shape"),
         (CudaArray(64, (-1,)), ValueError, "no array has the shape"),
         (DeviceDLPack(GRID, 64, device_type=8), ValueError, "device type 8"),
-        ("text", TypeError, "a str is not"),
-        (None, TypeError, "a NoneType is not"),
+        ("text", TypeError, "^str is not"),
+        (None, TypeError, "^NoneType is not"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
