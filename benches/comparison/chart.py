@@ -37,11 +37,11 @@ def charts(results: Sequence[Result], names: Sequence[str], machine: str) -> dic
     if latency:
         title = "Latency between two processes, one way, in µs (lower is better)"
         floor = "floor, with no library"
-        files["latency.svg"] = _draw(title, machine, floor, latency, _ratios(results, "lat"))
+        files["latency.svg"] = _draw(title, machine, floor, latency, _of_mode(results, "lat"))
     if bandwidth:
         title = "Bandwidth between two processes, in MB/s (higher is better)"
         floor = "floor, one message at a time"
-        files["bandwidth.svg"] = _draw(title, machine, floor, bandwidth, _ratios(results, "bw"))
+        files["bandwidth.svg"] = _draw(title, machine, floor, bandwidth, _of_mode(results, "bw"))
     return files
 
 
@@ -55,8 +55,11 @@ def _series(results: Sequence[Result], names: Sequence[str], mode: str) -> dict[
     return {name: points for name, points in series.items() if points}
 
 
-def _ratios(results: Sequence[Result], mode: str) -> Points:
-    return [(result.row.size, result.ratio) for result in _of_mode(results, mode) if result.ratio]
+def _spread(rows: Sequence[Result], name: str) -> Points:
+    """The outline of a contestant's samples: along the least, and back along the greatest."""
+    cells = [(result.row.size, result.cells[name]) for result in rows if result.median(name)]
+    least = [(size, min(cell.samples)) for size, cell in cells]
+    return least + [(size, max(cell.samples)) for size, cell in reversed(cells)]
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,13 @@ class _Axis:
         return [base**power for power in range(math.ceil(first), math.floor(last) + 1)]
 
 
-def _draw(title: str, machine: str, floor: str, series: dict[str, Points], ratios: Points) -> str:
-    sizes, values = zip(*(point for points in series.values() for point in points), strict=True)
+def _draw(
+    title: str, machine: str, floor: str, series: dict[str, Points], rows: list[Result]
+) -> str:
+    ratios = [(result.row.size, result.ratio) for result in rows if result.ratio]
+    spreads = {name: _spread(rows, name) for name in series if name != FLOOR}
+    lines = [*series.values(), *spreads.values()]
+    sizes, values = zip(*(point for points in lines for point in points), strict=True)
     x = _Axis(min(sizes) / 1.5, max(sizes) * 1.5, _LEFT, _RIGHT)
     low, high = min(values) / 1.5, max(values) * 1.5
     y = _Axis(min(low, high / 10), high, _VALUES[1], _VALUES[0])
@@ -89,7 +97,12 @@ def _draw(title: str, machine: str, floor: str, series: dict[str, Points], ratio
         _STYLE,
         f'<rect class="page" width="{_WIDTH}" height="{_HEIGHT}" rx="8"/>',
         _text(20, 30, title, 'font-size="18" font-weight="600"'),
-        _text(20, 52, f"{machine}. Host buffers; medians of interleaved runs.", 'class="quiet"'),
+        _text(
+            20,
+            52,
+            f"{machine}. Host buffers; medians, shaded from least to greatest.",
+            'class="quiet"',
+        ),
     ]
     for size in x.powers(4):
         parts += [f'<path class="grid" d="M{x.at(size)} {a}V{b}"/>' for a, b in (_VALUES, _RATIOS)]
@@ -99,6 +112,10 @@ def _draw(title: str, machine: str, floor: str, series: dict[str, Points], ratio
         )
     for value in y.powers(10):
         parts += _level(y.at(value), f"{value:,}", "grid")
+    for name, outline in spreads.items():
+        corners = " ".join(f"{x.at(size)},{y.at(value)}" for size, value in outline)
+        shade = f'fill="currentColor" opacity="{0.25 if name == US else 0.08}"'
+        parts.append(f'<polygon class="{name}" points="{corners}" {shade}/>')
     # Ours is drawn last, on top.
     for name, points in reversed(series.items()):
         parts.append(_line(name, [(x.at(size), y.at(value)) for size, value in points]))
