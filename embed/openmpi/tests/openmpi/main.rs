@@ -152,7 +152,9 @@ mod only_5 {
             (["device", "host"], "staged", 4),
         ] {
             let job = run(&rig, &kinds);
-            assert_eq!(job.counters(2)[1].received(rung), count);
+            // ob1's longer headers are staged records. Their sender counts those, and no gets.
+            let counters = job.counters(2);
+            assert_eq!(counters[1].received(rung), count + counters[0].sent(rung));
             assert_eq!(job.text.matches("Open MPI copied 0 bytes").count(), 2);
         }
         // The two short messages are eager, so Open MPI unpacks them.
