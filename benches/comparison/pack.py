@@ -5,6 +5,7 @@ import re
 import sys
 import tarfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from . import install
 from .process import SetupError, check
@@ -45,10 +46,10 @@ def pack(folder: Path) -> Path:
     print(f"compressing {len(files) + 1} files", file=sys.stderr)
     folder.mkdir(parents=True, exist_ok=True)
     archive = folder / _ARCHIVE
-    with tarfile.open(archive, "w:xz", preset=2, dereference=True) as tar:
+    with tarfile.open(archive, "w:xz", dereference=True) as tar, TemporaryDirectory() as scratch:
         tar.add(floor, "bin/floor")
         for path in sorted(files):
-            tar.add(path, path.relative_to(prefix))
+            tar.add(_without_debug_info(path, Path(scratch)), path.relative_to(prefix))
     if (size := archive.stat().st_size) > _MOST_BYTES:
         raise SetupError(f"{archive} has {size} bytes, more than the limit of {_MOST_BYTES}")
     return archive
@@ -64,6 +65,13 @@ def unpack(folder: Path, prefix: Path) -> Path:
     except (OSError, EOFError, tarfile.TarError, lzma.LZMAError) as error:
         raise SetupError(f"cannot unpack {archive} ({error}); run `benches/compare pack`") from None
     return prefix
+
+
+def _without_debug_info(path: Path, scratch: Path) -> Path:
+    if b".debug_info\0" not in path.read_bytes():
+        return path
+    check("strip", "--strip-debug", "-o", scratch / path.name, path)
+    return scratch / path.name
 
 
 def _with_libraries(prefix: Path) -> set[Path]:
