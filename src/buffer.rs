@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use nearwire_ipc::Stream;
+use nearwire_ipc::{After, Stream};
 
 /// What the caller has said about a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct RawBuffer {
     pub(crate) address: u64,
     pub(crate) len: usize,
     pub(crate) stated: Stated,
-    pub(crate) stream: Option<Stream>,
+    pub(crate) after: After,
     /// Whether the bytes are known to live as long as the value that they came from.
     pub(crate) contained: bool,
 }
@@ -38,7 +38,8 @@ impl RawBuffer {
     /// The same holds for an exposed buffer during a peer's get or put.
     #[inline]
     pub unsafe fn new(ptr: *const c_void, len: usize) -> Self {
-        Self { address: ptr as u64, len, stated: Stated::Nothing, stream: None, contained: false }
+        let (stated, after) = (Stated::Nothing, After::BlockingCopies);
+        Self { address: ptr as u64, len, stated, after, contained: false }
     }
 
     /// States that it is host memory, which saves asking the driver.
@@ -68,7 +69,15 @@ impl RawBuffer {
     #[must_use]
     pub unsafe fn after_stream(self, stream: *mut c_void) -> Self {
         // SAFETY: the same promise.
-        Self { stream: Some(unsafe { Stream::from_raw(stream) }), ..self }
+        Self { after: After::Stream(unsafe { Stream::from_raw(stream) }), ..self }
+    }
+
+    /// States that no GPU work on it is pending, so that an operation waits for none. This is for
+    /// a kernel that spins until its message lands; `docs/gpu.md` says what else it changes.
+    #[inline]
+    #[must_use]
+    pub fn ready(self) -> Self {
+        Self { after: After::Nothing, ..self }
     }
 
     /// The first byte.
@@ -101,7 +110,12 @@ impl RawBuffer {
     /// Whether it is known to be plain host memory that is ready.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        self.stated == Stated::Host && self.stream.is_none() && self.address != 0
+        self.stated == Stated::Host && !self.names_stream() && self.address != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn names_stream(&self) -> bool {
+        matches!(self.after, After::Stream(_))
     }
 
     #[inline(always)]
@@ -111,7 +125,7 @@ impl RawBuffer {
             address: slice.cast::<T>() as u64,
             len,
             stated: Stated::Host,
-            stream: None,
+            after: After::BlockingCopies,
             contained: true,
         }
     }

@@ -170,3 +170,14 @@ impl Stream {
         self.0 as *mut c_void
     }
 }
+
+/// The application's work that a transfer comes after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum After {
+    /// Every blocking copy that has returned.
+    BlockingCopies,
+    /// All that has been queued on this stream.
+    Stream(Stream),
+    /// None.
+    Nothing,
+}

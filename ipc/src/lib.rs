@@ -32,7 +32,7 @@ mod imports;
 mod memory;
 mod symbols;
 
-pub use buffer::{Buffer, GpuId, Kind, Place, Stream};
+pub use buffer::{After, Buffer, GpuId, Kind, Place, Stream};
 pub use copier::{Copier, CopyOp, Routes, Side};
 #[cfg(feature = "cudarc")]
 pub use cudarc;

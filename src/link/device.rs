@@ -158,8 +158,13 @@ impl Core {
             return Ok(Region { buffer, fence: None });
         }
         self.note_return();
+        let stream = match raw.after {
+            nearwire_ipc::After::Nothing => return Ok(Region { buffer, fence: None }),
+            nearwire_ipc::After::BlockingCopies => None,
+            nearwire_ipc::After::Stream(stream) => Some(stream),
+        };
         let fence = FENCE | self.next_serial();
-        if self.device.copier.prepare(&buffer, raw.stream, fence).map_err(Error::of_driver)? {
+        if self.device.copier.prepare(&buffer, stream, fence).map_err(Error::of_driver)? {
             return Ok(Region { buffer, fence: None });
         }
         self.device.fences.insert(fence, Ok(()));

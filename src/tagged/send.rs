@@ -75,7 +75,7 @@ impl Engine {
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
         if !first
             || !self.is_eager(lane, (raw.address, raw.len), to.synchronous)
-            || raw.stream.is_some()
+            || raw.names_stream()
         {
             return None;
         }

@@ -127,7 +127,7 @@ impl Engine {
     fn keep(&mut self, raw: RawBuffer, buffer: &mut Option<Box<dyn Parked>>) -> Body {
         let (index, lane) = (self.ops.next_index(), lane_of(self.core.rank));
         // The receive has waited for the stream, which may be gone by now.
-        let region = self.core.admit(&RawBuffer { stream: None, ..raw });
+        let region = self.core.admit(&raw.ready());
         match region.and_then(|region| self.core.expose(region, false, Some(lane), index as u64)) {
             Ok((_, key)) => {
                 let filter = super::from(self.core.rank).filter;
