@@ -34,13 +34,17 @@ class Ended:
         timed_out = ", at its time limit" if self.status in (124, 137, -9) else ""
         return self.expect(self.status == 0, f"it ended with status {self.status}{timed_out}")
 
-    def carried(self, ranks, at_least):
-        """Starting and ending a job takes a few messages, so the least is well above that."""
-        self.succeeded()
+    def counts(self) -> tuple[Counter[int], Counter[int]]:
+        """By rank, the messages that nearwire sent and those that it received."""
         sent, received = Counter(), Counter()
         for rank, out, back in _STATS.findall(self.stderr):
             sent[int(rank)] += int(out)
             received[int(rank)] += int(back)
+        return sent, received
+
+    def carried(self, ranks, at_least):
+        """Starting and ending a job takes a few messages, so the least is well above that."""
+        sent, received = self.succeeded().counts()
         for rank in range(ranks):
             counts = f"rank {rank} sent {sent[rank]} and received {received[rank]} by nearwire"
             self.expect(min(sent[rank], received[rank]) >= at_least, f"{counts}, of {at_least}")

@@ -62,3 +62,19 @@ def get(name):
             environment = {"LD_LIBRARY_PATH": f"{prefix}/lib", "I_MPI_THREAD_YIELD": "1"}
             return _hydra(prefix, environment, {"I_MPI_FABRICS": "shm"})
     raise KeyError(name)
+
+
+@cache
+def build(name: str, source: Path) -> Path:
+    """Compiles a C program for this MPI."""
+    program, libraries = install.FOLDER / f"{source.stem}-{name}", get(name).libraries
+    if name == "openmpi4":
+        compiler = [install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")]
+        install.check(*compiler, "-O1", source, "-o", program)
+        return program
+    # Intel's wheel has no headers, and MPICH's interface.
+    headers = get("mpich" if name == "intel" else name).libraries.with_name("include")
+    library = next(libraries.glob("libmpi.so.[0-9][0-9]"))
+    link = [library, f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
+    install.check("cc", "-O1", f"-I{headers}", source, *link, "-o", program)
+    return program

@@ -66,6 +66,11 @@ impl Domain {
         self.shared.pace.is_due()
     }
 
+    /// How many injected messages have yet to leave.
+    pub fn kept(&self) -> usize {
+        self.endpoints.iter().map(|(_, endpoint)| endpoint.kept).sum()
+    }
+
     pub fn insert_name(&mut self, vector: usize, name: Name) -> std::result::Result<u64, Failure> {
         name.check(self.shared.site)?;
         let names = &mut self.shared.vectors[vector];
@@ -98,7 +103,11 @@ impl Domain {
             FI_CLASS_CQ => drop(self.shared.queues.remove(index)),
             FI_CLASS_CNTR => drop(self.shared.counters.remove(index)),
             FI_CLASS_AV => drop(self.shared.vectors.remove(index)),
-            _ => self.endpoints.remove(index).close(&mut self.shared),
+            _ => {
+                let closing = self.endpoints.remove(index);
+                let others = self.endpoints.iter().map(|(_, it)| it.name(&self.shared));
+                closing.close(&self.shared, &others.collect::<Vec<_>>());
+            }
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ const OTHER_NETWORK: Failure = Failure::new(
      both see, or use the Open MPI BTL: nearwire mpi --via btl -- mpirun ...",
 );
 
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Name {
     address: [u8; ADDRESS_BYTES],
@@ -31,7 +31,7 @@ pub struct Name {
 }
 
 /// Where a process is. Zero stands for what could not be read.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Site {
     /// The last half of the kernel's boot id.

@@ -59,6 +59,17 @@ impl Queue {
         Some((Entry { flags: entry.flags & !FAILED, ..entry }, failure, excess))
     }
 
+    /// Moves the oldest entry that has this context and these flags to the front.
+    pub fn put_first(&mut self, context: usize, flags: u64) {
+        let is_it = |it: &Entry| it.op_context == context && it.flags & flags == flags;
+        let Some(at) = self.entries.iter().position(is_it) else { return };
+        if self.entries[at].flags & FAILED != 0 {
+            let ahead = self.entries.range(..at).filter(|it| it.flags & FAILED != 0).count();
+            self.failures.make_contiguous()[..=ahead].rotate_right(1);
+        }
+        self.entries.make_contiguous()[..=at].rotate_right(1);
+    }
+
     /// A failure's text and a zero, which last until the next one's.
     pub fn describe(&mut self, failure: &Failure) -> &mut [u8] {
         self.text.clear();

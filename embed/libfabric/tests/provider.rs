@@ -19,7 +19,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     // Both are made aside and then renamed, since another run may be using the folder.
     let aside = tempfile::tempdir_in(&folder).unwrap();
     std::os::unix::fs::symlink(library(), aside.path().join("libnearwire-fi.so")).unwrap();
-    let sources = ["rig.c", "messages.c", "matching.c", "rma.c", "failures.c", "gpu.c"];
+    let sources = ["rig.c", "messages.c", "matching.c", "leaving.c", "rma.c", "failures.c", "gpu.c"];
     let mut cc = Command::new("cc");
     cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c")).args(sources);
     cc.args(["-O1", "-Wall", "-pthread", "-lfabric", "-o"]).arg(aside.path().join("cases"));
@@ -92,9 +92,8 @@ macro_rules! cases {
 cases! {
     remote_data: 4, [];
     iovecs: 4, [], [STAGED];
-    injects: 3000, [];
-    injects_that_wait: 260, [NEVER_EAGER], [FLOODED];
-    last_inject: 1, [], [NEVER_EAGER];
+    injects: 3000, [], [NEVER_EAGER], [FLOODED];
+    sends_outlast_close: 202, [], [STAGED], [NEVER_EAGER];
     selective_completion_and_counters: 3, [];
     match_complete: 1, [];
     threads: 800, [];
@@ -103,6 +102,7 @@ cases! {
     truncation: 4, [], [STAGED];
     peek_claim_and_discard: 6, [], [STAGED];
     cancel: 1, [];
+    cancel_too_late: 6, [], [STAGED];
     after_many_tagged: 903, [];
     untagged_are_not_overtaken: 612, [];
     multi_receive: 500, [], [FLOODED];
@@ -118,6 +118,19 @@ fn every_size() {
     assert_eq!(run("every_size", &[]).received(&HOST), 40);
     let said = run("every_size", &[STAGED]);
     assert!(said.received(&["inline"]) == 16 && said.received(&["staged"]) == 24, "{}", said.0);
+}
+
+#[test]
+fn injects_are_kept_up_to_a_limit() {
+    assert!(run("injects_without_end", &[]).received(&["inline"]) > 250_000);
+}
+
+#[test]
+fn a_close_waits_for_no_peer_that_cannot_receive() {
+    for settings in [&[][..], &[NEVER_EAGER]] {
+        assert_eq!(run("both_close_with_sends", settings).complaints(), [""; 0]);
+    }
+    assert_eq!(run_to("0 9", "peer_dies_during_close", &[]).complaints(), [""; 0]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::{Home, Place, absent, av, closed_by, cntr, cq, ep, guard, mr, release, status};
 use crate::abi::*;
@@ -39,9 +39,12 @@ pub unsafe extern "C" fn open(
         // SAFETY: the contract.
         let attr = unsafe { info.as_ref().and_then(|info| info.domain_attr.as_ref()) };
         let attr = attr.filter(|_| !out.is_null()).ok_or(FI_EINVAL)?;
+        // Every other model lets threads into different objects of one domain at once.
+        let is_thread_safe = attr.threading != FI_THREAD_DOMAIN;
         let home = Box::into_raw(Box::new(Home {
-            // Every other model lets threads into different objects of one domain at once.
-            lock: (attr.threading != FI_THREAD_DOMAIN).then(Mutex::default),
+            is_thread_safe,
+            is_shared: AtomicBool::new(is_thread_safe),
+            lock: Mutex::default(),
             domain: UnsafeCell::new(Domain::new(attr.mr_mode)),
             children: AtomicUsize::new(0),
         }));
@@ -62,13 +65,15 @@ unsafe extern "C" fn bind(_: Object, other: Object, flags: u64) -> c_int {
 }
 
 unsafe extern "C" fn close(object: Object) -> c_int {
-    // SAFETY: the contract. Once the domain's own handle is the last, nothing else has its home.
+    // SAFETY: the contract. Once the domain's own handle is the last, only a courier has its home.
     status(guard(|| unsafe {
         let home = Place::of(object).home;
         // Relaxed: as in `Place::hand_out`.
         if (*home).children.load(Ordering::Relaxed) > 1 {
             return Err(FI_EBUSY);
         }
+        let courier = std::mem::take(&mut *(*home).lock());
+        courier.join();
         release::<fid_domain>(object);
         drop(Box::from_raw(home.cast_mut()));
         Ok(())

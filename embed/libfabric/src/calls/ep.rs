@@ -4,10 +4,12 @@ use std::ffi::c_int;
 
 use bytemuck::bytes_of;
 
-use super::{Place, absent, close, closed_by, give, msg, operate, rma, tagged};
+use super::{
+    Place, absent, block, close, closed_by, enter, give, msg, operate, rma, status, tagged,
+};
 use crate::abi::*;
 use crate::domain::{Domain, Shared};
-use crate::endpoint::Ep;
+use crate::endpoint::{Cancel, Ep};
 
 static EP: fi_ops = fi_ops { bind, control, ..closed_by(close::<fid_ep>) };
 static OPS: fi_ops_ep = fi_ops_ep {
@@ -88,7 +90,14 @@ unsafe extern "C" fn control(ep: Object, command: c_int, _: Bytes) -> c_int {
 
 unsafe extern "C" fn cancel(ep: Object, context: Context) -> isize {
     // SAFETY: the contract.
-    unsafe { operate(ep, |ep, shared| ep.cancel(shared, context)) }
+    let cancelled = unsafe { enter(ep, |it, at| it.endpoints[at].cancel(&mut it.shared, context)) };
+    let Ok(Cancel::TooLate(op)) = cancelled else { return status(cancelled.map(drop)) as isize };
+    let finish = |domain: &mut Domain, at: usize| {
+        domain.progress();
+        domain.endpoints[at].report_next(&mut domain.shared, context, op)
+    };
+    // SAFETY: the contract.
+    status(unsafe { block(ep, -1, finish) }.and(Err(FI_ENOENT))) as isize
 }
 
 unsafe extern "C" fn getname(ep: Object, to: Bytes, len: *mut usize) -> c_int {

@@ -8,6 +8,7 @@
 
 mod av;
 mod cntr;
+mod courier;
 mod cq;
 mod domain;
 mod ep;
@@ -23,9 +24,10 @@ mod tagged;
 use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use self::courier::Courier;
 pub use self::fabric::provider;
 use crate::abi::*;
 use crate::domain::{Domain, Shared};
@@ -33,12 +35,25 @@ use crate::endpoint::Ep;
 use crate::failure::Result;
 use crate::pace::{Pace, Wait};
 
-/// A domain, with a lock if its caller leaves locking to the provider.
+/// A domain and its lock.
 struct Home {
-    lock: Option<Mutex<()>>,
+    /// Whether the caller leaves locking to the provider.
+    is_thread_safe: bool,
+    /// Whether calls take the lock: if that is so, or while the courier runs. Written under it.
+    is_shared: AtomicBool,
+    lock: Mutex<Courier>,
     domain: UnsafeCell<Domain>,
     /// The objects that are open on it.
     children: AtomicUsize,
+}
+
+// SAFETY: two threads reach the domain only while `is_shared` is set, and then under the lock.
+unsafe impl Sync for Home where Domain: Send {}
+
+impl Home {
+    fn lock(&self) -> MutexGuard<'_, Courier> {
+        self.lock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// An object of a domain, or the domain itself. The caller sees only `fid`, at a fixed distance
@@ -110,8 +125,9 @@ unsafe fn enter<T>(
 ) -> Result<T> {
     // SAFETY: by the contract the object is open, so its home is too.
     let (home, index) = unsafe { (&*Place::of(object).home, Place::of(object).index) };
-    let _held = home.lock.as_ref().map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
-    // SAFETY: we hold the lock, or the caller lets in one thread at a time.
+    // Acquire: pairs with the Release of a courier that has ended.
+    let _held = home.is_shared.load(Ordering::Acquire).then(|| home.lock());
+    // SAFETY: we hold the lock, or no courier runs and the caller lets in one thread at a time.
     guard(|| work(unsafe { &mut *home.domain.get() }, index))
 }
 

@@ -13,11 +13,16 @@ use crate::queue::Entry;
 
 pub type Ended = nearwire::Result<Status>;
 
+/// Marks a tagged receive from any source. libfabric has no flag in this bit.
+pub const FROM_ANY: u64 = 1;
+/// The flags of a report that its completion does not have.
+const UNTOLD: u64 = FI_COMPLETION | FROM_ANY;
+
 /// What the caller hears when an operation ends.
 #[derive(Clone, Copy, Debug)]
 pub struct Report {
     pub context: usize,
-    /// Those of the completion, and `FI_COMPLETION` if a success is to have one.
+    /// Those of the completion, `FI_COMPLETION` if a success is to have one, and `FROM_ANY`.
     pub flags: u64,
 }
 
@@ -36,7 +41,9 @@ pub enum Op {
     Receive(Report, Span),
     /// A send from a copy of the caller's buffer.
     SendCopy(Report, #[expect(dead_code, reason = "nearwire reads it")] Scratch),
-    /// A send that the caller knows nothing of, or takes to have ended.
+    /// An inject, which the caller takes to have ended.
+    Kept(#[expect(dead_code, reason = "nearwire reads it")] Scratch),
+    /// A send that the caller knows nothing of.
     Owed(#[expect(dead_code, reason = "nearwire reads it")] Scratch),
     /// A receive or a read into several pieces.
     Scatter(Report, Box<Scattered>),
@@ -53,8 +60,16 @@ pub enum Op {
 }
 
 impl Op {
-    pub fn is_owed(&self) -> bool {
-        matches!(self, Self::Owed(_))
+    pub fn is_send(&self) -> bool {
+        match self {
+            Self::Send(_)
+            | Self::SendCopy(..)
+            | Self::Kept(_)
+            | Self::Owed(_)
+            | Self::Write(..) => true,
+            Self::Serve(request) => !request.is_write(),
+            _ => false,
+        }
     }
 
     fn is_tagged_receive(&self) -> bool {
@@ -74,11 +89,34 @@ impl Op {
 
 impl Ep {
     #[inline(always)]
-    pub(super) fn start_send(&mut self, shared: &mut Shared, buffer: RawBuffer, to: To, op: Op) {
-        match self.endpoint.submit_send(buffer, to, self.ops.vacant_key() as u64) {
-            None => drop(self.ops.insert(op)),
-            Some(ended) => self.finish(shared, op, ended),
+    pub(super) fn start_send(
+        &mut self,
+        shared: &mut Shared,
+        buffer: RawBuffer,
+        to: (usize, To),
+        op: Op,
+    ) {
+        if let Some((op, ended)) = self.submit_send(buffer, to, op) {
+            self.finish(shared, op, ended);
         }
+    }
+
+    /// Gives the operation back if it has ended already.
+    #[inline(always)]
+    pub(super) fn submit_send(
+        &mut self,
+        buffer: RawBuffer,
+        (peer, to): (usize, To),
+        op: Op,
+    ) -> Option<(Op, Ended)> {
+        let index = self.ops.vacant_key();
+        if let Some(ended) = self.endpoint.submit_send(buffer, to, index as u64) {
+            return Some((op, ended));
+        }
+        self.ops.insert(op);
+        self.targets.resize(self.ops.capacity(), 0);
+        self.targets[index] = peer;
+        None
     }
 
     #[inline(always)]
@@ -103,7 +141,7 @@ impl Ep {
     #[inline(always)]
     pub(super) fn complete(&mut self, shared: &mut Shared, completion: Completion) {
         let op = self.ops.remove(completion.context as usize);
-        if !op.is_owed() {
+        if !matches!(op, Op::Kept(_) | Op::Owed(_)) {
             shared.pace.stir();
         }
         if let (&Op::Receive(report, span), &Ok(status)) = (&op, &completion.result)
@@ -125,6 +163,7 @@ impl Ep {
                 Ok(_) => self.succeed(shared, report.entry()),
                 Err(error) => self.fail(shared, report.entry(), error.into(), 0),
             },
+            Op::Kept(_) => self.kept_ended(shared, ended),
             Op::Owed(_) => {}
             Op::Receive(report, span) => self.received(shared, report, span, ended),
             Op::Scatter(report, into) => self.scatter(shared, report, *into, ended),
@@ -171,7 +210,7 @@ impl Ep {
     #[inline(always)]
     pub(super) fn tell(&self, shared: &mut Shared, entry: Entry) {
         if let Some(queue) = self.queue(entry.flags).filter(|_| entry.flags & FI_COMPLETION != 0) {
-            let entry = Entry { flags: entry.flags & !FI_COMPLETION, ..entry };
+            let entry = Entry { flags: entry.flags & !UNTOLD, ..entry };
             shared.queues[queue].push(entry);
         }
     }
@@ -183,7 +222,7 @@ impl Ep {
             *failures = failures.wrapping_add(1);
         }
         if let Some(queue) = self.queue(entry.flags) {
-            let entry = Entry { flags: entry.flags & !FI_COMPLETION, ..entry };
+            let entry = Entry { flags: entry.flags & !UNTOLD, ..entry };
             shared.queues[queue].push_failure(entry, failure, excess);
         }
     }

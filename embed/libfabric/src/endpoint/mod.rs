@@ -1,21 +1,24 @@
 //! A libfabric endpoint, on top of one of nearwire's.
 
+mod cancel;
+mod close;
 mod finish;
+mod inject;
 mod receive;
 mod rma;
 mod send;
 mod untagged;
 
-use std::time::{Duration, Instant};
-
 use nearwire::{Builder, Endpoint, ErrorKind, Message};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+pub use self::cancel::Cancel;
 use self::finish::Op;
+pub use self::inject::INJECT_SIZE;
 pub use self::receive::Receive;
 pub use self::rma::Remote;
-pub use self::send::{INJECT_SIZE, Send};
+pub use self::send::Send;
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};
@@ -34,13 +37,13 @@ pub mod space {
     pub const REPLY: u32 = 4;
     /// Copies within this endpoint.
     pub const COPY: u32 = 5;
+    /// Empty messages that only a closing endpoint receives.
+    pub const CLOSING: u32 = 6;
 }
 
 /// The size that is reported for each direction. Only writes are held to it.
 pub const QUEUE_SIZE: usize = 4096;
 const UNCONNECTED: usize = usize::MAX;
-/// How long closing waits for injected messages that could not be left with their receivers.
-const LINGER: Duration = Duration::from_secs(5);
 /// The operations that counters can be bound to, in the order of `Ep::counters`.
 const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
 
@@ -60,6 +63,8 @@ pub struct Ep {
     endpoint: Endpoint,
     /// What nearwire has pending, by the context that it was given.
     ops: Slab<Op>,
+    /// The peer of each of those that is a send.
+    targets: Vec<usize>,
     pub tx: Side,
     pub rx: Side,
     counters: [Option<usize>; 4],
@@ -69,8 +74,8 @@ pub struct Ep {
     enabled: bool,
     /// Whether receives heed their source.
     directed: bool,
-    /// Injects that were turned away since one last went at once, or found its lane full.
-    refusals: u32,
+    /// How many injected messages have yet to leave.
+    pub kept: usize,
     /// Messages that peeks have claimed, by their contexts.
     claims: FxHashMap<usize, Message>,
     pub untagged: untagged::Untagged,
@@ -83,6 +88,7 @@ impl Ep {
         Ok(Self {
             endpoint: builder.open().map_err(code)?,
             ops: Slab::new(),
+            targets: Vec::new(),
             tx: side(tx),
             rx: side(rx),
             counters: [None; 4],
@@ -90,7 +96,7 @@ impl Ep {
             peers: Vec::new(),
             enabled: false,
             directed: caps & FI_DIRECTED_RECV != 0,
-            refusals: 0,
+            kept: 0,
             claims: FxHashMap::default(),
             untagged: untagged::Untagged::default(),
             rma: rma::Rma::default(),
@@ -186,33 +192,6 @@ impl Ep {
     pub fn settle(&mut self, shared: &mut Shared) {
         if self.endpoint.progress().is_ok() {
             self.progress(shared);
-        }
-    }
-
-    /// Cancels a receive that no message has matched, or a send of which the peer has seen nothing.
-    pub fn cancel(&mut self, shared: &mut Shared, context: usize) -> Result {
-        if self.cancel_untagged(shared, context)? {
-            return Ok(());
-        }
-        let ops = self.ops.iter().filter(|(_, op)| op.is_cancelled_by(context));
-        for index in ops.map(|(index, _)| index as u64).collect::<Vec<_>>() {
-            if self.endpoint.cancel_unmatched(index).map_err(code)? {
-                return Ok(());
-            }
-        }
-        Err(FI_ENOENT)
-    }
-
-    /// Pending operations are dropped without completions, as libfabric asks. The caller has been
-    /// told that injected messages are sent, and a peer is waiting for each reply.
-    pub fn close(mut self, shared: &mut Shared) {
-        (self.tx.queue, self.rx.queue, self.counters) = (None, None, [None; 4]);
-        let end = Instant::now() + LINGER;
-        while self.ops.iter().any(|(_, op)| op.is_owed()) {
-            match self.endpoint.poll_for(Some(end.saturating_duration_since(Instant::now()))) {
-                Ok(Some(completion)) => self.complete(shared, completion),
-                _ => break,
-            }
         }
     }
 }

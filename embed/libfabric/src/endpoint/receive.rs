@@ -2,7 +2,7 @@
 
 use nearwire::{ErrorKind, Match, from, from_any};
 
-use super::finish::{Ended, Op, Report, entry_of};
+use super::finish::{Ended, FROM_ANY, Op, Report, entry_of};
 use super::{Ep, space};
 use crate::abi::*;
 use crate::domain::Shared;
@@ -42,7 +42,8 @@ impl Ep {
         (context, flags): (usize, u64),
     ) -> Result {
         let wanted = (flags | self.rx.forced) & FI_COMPLETION;
-        let report = Report { context, flags: FI_RECV | FI_TAGGED | wanted };
+        let any = if receive.address == FI_ADDR_UNSPEC { FROM_ANY } else { 0 };
+        let report = Report { context, flags: FI_RECV | FI_TAGGED | wanted | any };
         if flags & (FI_PEEK | FI_CLAIM) == FI_CLAIM {
             return self.receive_claimed(shared, pieces, report, flags);
         }

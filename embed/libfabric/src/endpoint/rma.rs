@@ -57,6 +57,12 @@ pub struct Rma {
     writes: usize,
 }
 
+impl Request {
+    pub fn is_write(&self) -> bool {
+        self.wanted.flags & FI_REMOTE_WRITE != 0
+    }
+}
+
 impl Default for Rma {
     fn default() -> Self {
         let inbox = Scratch::of(bytes_of(&Wanted::default()));
@@ -102,14 +108,14 @@ impl Ep {
             let buffer = copy.as_mut().map(Scratch::buffer);
             let buffer = buffer.unwrap_or_else(|| pieces.spans()[0].buffer(&self.endpoint).0);
             let op = Op::Write(report, Box::new((reply, copy.unwrap_or_default())));
-            self.start_send(shared, buffer, to(peer).space(space::WRITTEN).tag(name), op);
+            self.start_send(shared, buffer, (peer, to(peer).space(space::WRITTEN).tag(name)), op);
         } else {
             self.receive_into(shared, pieces, reply, report)?;
         }
         // If this cannot be sent the peer is lost, which also ends the operation above.
         let to = to(peer).space(space::REQUEST).tag(name).data(remote.data.unwrap_or(0) as u32);
         let mut request = Scratch::of(bytes_of(&wanted));
-        self.start_send(shared, request.buffer(), to, Op::Owed(request));
+        self.start_send(shared, request.buffer(), (peer, to), Op::Owed(request));
         Ok(())
     }
 
@@ -161,13 +167,13 @@ impl Ep {
         let (peer, name) = (status.peer(), status.tag());
         match span {
             // The bytes of a write that is refused are received into nothing.
-            _ if request.wanted.flags & FI_REMOTE_WRITE != 0 => {
+            _ if request.is_write() => {
                 let from = from(peer).space(space::WRITTEN).tag(name);
                 self.start_receive(shared, buffer, from, Op::Serve(request));
             }
             Ok(_) => {
                 let to = to(peer).space(space::REPLY).tag(name);
-                self.start_send(shared, buffer, to, Op::Serve(request));
+                self.start_send(shared, buffer, (peer, to), Op::Serve(request));
             }
             Err(refusal) => self.reply(shared, &request, refusal),
         }
@@ -181,7 +187,7 @@ impl Ep {
                 self.answer(shared, Request { refusal: Some(code), ..*request }, Err(code));
             }
             Some(code) => self.reply(shared, request, code),
-            None if flags & FI_REMOTE_WRITE == 0 => {}
+            None if !request.is_write() => {}
             None => {
                 self.reply(shared, request, 0);
                 if flags & FI_REMOTE_CQ_DATA != 0 {
@@ -194,13 +200,9 @@ impl Ep {
     }
 
     fn reply(&mut self, shared: &mut Shared, request: &Request, code: c_int) {
-        let to = to(request.status.peer()).space(space::REPLY).tag(request.status.tag());
-        self.start_send(
-            shared,
-            Span::nothing(),
-            to.data(code as u32),
-            Op::Owed(Scratch::default()),
-        );
+        let peer = request.status.peer();
+        let to = to(peer).space(space::REPLY).tag(request.status.tag()).data(code as u32);
+        self.start_send(shared, Span::nothing(), (peer, to), Op::Owed(Scratch::default()));
     }
 
     /// Withdraws what is under way on a region, and waits for claimed copies to end.

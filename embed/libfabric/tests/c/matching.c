@@ -127,6 +127,33 @@ CASE(cancel) {
     EQUAL(fi_cancel(&ep->fid, ID(2)), -FI_ENOENT);
 }
 
+/* The cancel of a matched receive from any source ends it, ahead of all that has ended before. */
+CASE(cancel_too_late) {
+    start();
+    char *bytes = rank ? blank(LARGE) : pattern(LARGE, 1);
+    for (size_t room = LARGE; room >= LARGE - 1; room--) {
+        if (rank == 0) {
+            OK(fi_tinject(ep, "ab", 2, peer, 1));
+            OK(fi_tinject(ep, "ab", 2, peer, 1));
+            OK(fi_tsend(ep, bytes, LARGE, NULL, peer, 2, ID(1)));
+            meet();
+            done(1);
+            continue;
+        }
+        meet();
+        look(2, 9, FI_PEEK);
+        done(9);
+        OK(fi_trecv(ep, bytes, 1, NULL, peer, 1, 0, ID(1)));
+        OK(fi_trecv(ep, bytes, 2, NULL, peer, 1, 0, ID(2)));
+        OK(fi_trecv(ep, bytes, room, NULL, FI_ADDR_UNSPEC, 2, 0, ID(3)));
+        EQUAL(fi_cancel(&ep->fid, ID(3)), -FI_ENOENT);
+        CHECK(matches(bytes, room, 1));
+        EQUAL(room == LARGE ? done(3).flags : failed(3, FI_ETRUNC).flags, FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA);
+        EQUAL(failed(1, FI_ETRUNC).olen, 1);
+        done(2);
+    }
+}
+
 /* The receives that stand for ever still work after a long run of tagged messages. */
 CASE(after_many_tagged) {
     start();

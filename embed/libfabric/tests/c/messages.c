@@ -80,61 +80,6 @@ CASE(iovecs) {
     }
 }
 
-/* From one buffer, to a rank that does not look until one has been turned away. */
-static void inject_many(int count) {
-    start();
-    size_t most = info->tx_attr->inject_size;
-    char *bytes = blank(most + 1), *all = pattern(most + count, 0);
-    if (rank == 1) {
-        swap(&(char){0}, 1);
-        for (int at = 0; at < count; at++) {
-            OK(fi_trecv(ep, bytes, most, NULL, peer, 0, ~0ull, ID(1)));
-            entry found = done(1);
-            EQUAL(found.tag, at);
-            EQUAL(found.len, at % (most + 1));
-            OK(memcmp(bytes, all + at, found.len));
-        }
-        return;
-    }
-    int woken = 0;
-    for (int at = 0; at < count; at++) {
-        size_t len = at % (most + 1);
-        memcpy(bytes, all + at, len);
-        if (woken || fi_tinject(ep, bytes, len, peer, at) == -FI_EAGAIN) {
-            if (!woken++) {
-                swap(&(char){0}, 1);
-            }
-            RETRY(fi_tinject(ep, bytes, len, peer, at));
-        }
-        memset(bytes, 0, most);
-    }
-    CHECK(woken);
-    EQUAL(fi_tinject(ep, bytes, most + 1, peer, 0), -FI_EMSGSIZE);
-}
-
-/* Far more than a lane holds. */
-CASE(injects) { inject_many(3000); }
-
-/* For settings under which none can be left with its receiver. */
-CASE(injects_that_wait) { inject_many(260); }
-
-/* The sender closes at once, and the receiver looks only after it has begun to. */
-CASE(last_inject) {
-    start();
-    char word[5] = "";
-    if (rank == 0) {
-        RETRY(fi_tinject(ep, "last", 5, peer, 0));
-    }
-    swap(&(char){0}, 1);
-    if (rank == 0) {
-        close_endpoint();
-        return;
-    }
-    OK(fi_trecv(ep, word, 5, NULL, FI_ADDR_UNSPEC, 0, 0, ID(1)));
-    done(1);
-    OK(strcmp(word, "last"));
-}
-
 CASE(selective_completion_and_counters) {
     cq_flags = FI_SELECTIVE_COMPLETION;
     start();
