@@ -19,7 +19,8 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     // Both are made aside and then renamed, since another run may be using the folder.
     let aside = tempfile::tempdir_in(&folder).unwrap();
     std::os::unix::fs::symlink(library(), aside.path().join("libnearwire-fi.so")).unwrap();
-    let sources = ["rig.c", "messages.c", "matching.c", "leaving.c", "rma.c", "failures.c", "gpu.c"];
+    let sources =
+        ["rig.c", "messages.c", "matching.c", "leaving.c", "rma.c", "failures.c", "gpu.c"];
     let mut cc = Command::new("cc");
     cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c")).args(sources);
     cc.args(["-O1", "-Wall", "-pthread", "-lfabric", "-o"]).arg(aside.path().join("cases"));
@@ -95,7 +96,9 @@ cases! {
     injects: 3000, [], [NEVER_EAGER], [FLOODED];
     sends_outlast_close: 202, [], [STAGED], [NEVER_EAGER];
     selective_completion_and_counters: 3, [];
+    delivery_complete: 2, [];
     match_complete: 1, [];
+    capabilities: 0, [];
     threads: 800, [];
     sources_and_masks: 4, [];
     undirected: 1, [];

@@ -21,6 +21,8 @@ constants! {
         FI_FENCE = 1 << 21,
         FI_COMPLETION = 1 << 24,
         FI_INJECT = 1 << 25,
+        FI_DELIVERY_COMPLETE = 1 << 28,
+        FI_COMMIT_COMPLETE = 1 << 30,
         FI_MATCH_COMPLETE = 1 << 31,
         FI_HMEM = 1 << 47,
         FI_LOCAL_COMM = 1 << 51,

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use super::{Home, Place, enter, guard, status};
 use crate::abi::*;
-use crate::endpoint::Send;
-use crate::memory::Span;
+use crate::domain::Shared;
+use crate::endpoint::Ep;
+use crate::failure::Result;
 
 /// Its pause after a turn that sent something, and the longest that idle turns make of it.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -31,14 +32,17 @@ impl Courier {
     }
 }
 
-/// Injects a message, and sees that it leaves with no further call.
+/// Makes an inject, and sees that a message which it keeps leaves with no further call.
 ///
 /// # Safety
 /// The contract.
 #[inline(always)]
-pub unsafe fn inject(ep: Object, span: Span, send: Send) -> isize {
+pub unsafe fn see_off(
+    ep: Object,
+    inject: impl FnOnce(&mut Ep, &mut Shared) -> Result<bool>,
+) -> isize {
     // SAFETY: the contract.
-    let kept = unsafe { enter(ep, |it, at| it.endpoints[at].inject(&mut it.shared, span, send)) };
+    let kept = unsafe { enter(ep, |it, at| inject(&mut it.endpoints[at], &mut it.shared)) };
     if kept == Ok(true) {
         // SAFETY: by the contract the home is alive, and closing it joins the thread.
         summon(unsafe { &*Place::of(ep).home });

@@ -1,5 +1,6 @@
 //! Opening an endpoint, and the calls on it that move no data.
 
+use std::env::var_os;
 use std::ffi::c_int;
 
 use bytemuck::bytes_of;
@@ -48,7 +49,7 @@ pub unsafe extern "C" fn open(
             let info = info.as_ref().ok_or(FI_EINVAL)?;
             (info.caps, info.tx_attr.as_ref(), info.rx_attr.as_ref())
         };
-        let defaults = [tx.map_or(0, |it| it.op_flags), rx.map_or(0, |it| it.op_flags)];
+        let defaults = [tx.map_or(0, |it| meant(it.op_flags)), rx.map_or(0, |it| it.op_flags)];
         let endpoint = Ep::open(domain.builder.clone(), caps, defaults)?;
         let fid = fid_ep {
             fid: fid { fclass: FI_CLASS_EP, context, ops: &EP },
@@ -64,6 +65,14 @@ pub unsafe extern "C" fn open(
     };
     // SAFETY: the contract.
     unsafe { super::open(domain, out, make) }
+}
+
+/// MPICH and Intel MPI make `FI_DELIVERY_COMPLETE` their default for the sake of writes, which
+/// always have it here. On their sends it would make each `MPI_Send` wait for its receive.
+fn meant(defaults: u64) -> u64 {
+    // Each needs one of these to give the provider its own machine's traffic.
+    let is_mpich = ["MPIR_CVAR_NOLOCAL", "I_MPI_FABRICS"].iter().any(|it| var_os(it).is_some());
+    if is_mpich { defaults & !FI_DELIVERY_COMPLETE } else { defaults }
 }
 
 unsafe extern "C" fn bind(ep: Object, other: Object, flags: u64) -> c_int {

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use super::{guard, status};
 use crate::abi::*;
-use crate::endpoint::{INJECT_SIZE, QUEUE_SIZE};
+use crate::endpoint::{INJECT_SIZE, QUEUE_SIZE, UNSUPPORTED};
 use crate::failure::Result;
 use crate::memory::{IOV_LIMIT, MAX_LEN};
 
@@ -73,14 +73,33 @@ unsafe fn read(hints: &fi_info) -> Option<Info> {
     }
 }
 
+/// Of the primary capabilities, only those that are asked for. Empty hints ask for all.
+fn capabilities(wanted: &Info) -> u64 {
+    if wanted.caps == 0 {
+        return CAPS;
+    }
+    CAPS & (with_directions(wanted.caps) | wanted.tx.caps | wanted.rx.caps) | REACH
+}
+
+/// A kind of transfer that is asked for with no direction has all of them.
+fn with_directions(mut caps: u64) -> u64 {
+    let messages = (FI_MSG | FI_TAGGED, FI_SEND | FI_RECV);
+    let rma = (FI_RMA, FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE);
+    for (kinds, directions) in [messages, rma] {
+        if caps & kinds != 0 && caps & directions == 0 {
+            caps |= directions;
+        }
+    }
+    caps
+}
+
 fn offer(wanted: &Info) -> Info {
-    // These two change what calls mean, so they go only to a caller that asks for them or for all.
-    let optional = FI_DIRECTED_RECV | FI_HMEM;
-    let caps = if wanted.caps == 0 { CAPS } else { CAPS & (!optional | wanted.caps) };
+    let caps = capabilities(wanted);
+    let narrowed = |all, asked| caps & all & if asked == 0 { all } else { with_directions(asked) };
     let or = |wanted, ours| if wanted == 0 { ours } else { wanted };
     let tx = fi_tx_attr {
-        caps: caps & TX_CAPS,
-        op_flags: wanted.tx.op_flags,
+        caps: narrowed(TX_CAPS, wanted.tx.caps),
+        op_flags: wanted.tx.op_flags & !UNSUPPORTED,
         msg_order: FI_ORDER_SAS,
         inject_size: INJECT_SIZE,
         size: QUEUE_SIZE.max(wanted.tx.size),
@@ -89,7 +108,7 @@ fn offer(wanted: &Info) -> Info {
         ..Default::default()
     };
     let rx = fi_rx_attr {
-        caps: caps & RX_CAPS,
+        caps: narrowed(RX_CAPS, wanted.rx.caps),
         op_flags: wanted.rx.op_flags,
         msg_order: FI_ORDER_SAS,
         size: QUEUE_SIZE.max(wanted.rx.size),
@@ -137,7 +156,7 @@ fn meets(offer: &Info, wanted: &Info) -> bool {
     let bits = |it: &Info| {
         [it.caps | it.tx.caps | it.rx.caps | it.domain.caps, it.tx.msg_order, it.rx.msg_order]
             .into_iter()
-            .chain([it.tx.comp_order, it.rx.comp_order])
+            .chain([it.tx.comp_order, it.rx.comp_order, it.tx.op_flags])
     };
     let sizes = |Info { tx, rx, ep, domain, .. }: &Info| {
         [tx.inject_size, tx.iov_limit, tx.rma_iov_limit, rx.iov_limit, ep.max_msg_size]

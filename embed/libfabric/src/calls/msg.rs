@@ -149,7 +149,7 @@ unsafe extern "C" fn sendmsg(ep: Object, msg: *const fi_msg, flags: u64) -> isiz
 unsafe extern "C" fn inject(ep: Object, at: Bytes, len: usize, address: u64) -> isize {
     let send = Send { address, tag: None, data: None };
     // SAFETY: the contract.
-    unsafe { courier::inject(ep, Span::new(at, len), send) }
+    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
 }
 
 unsafe extern "C" fn injectdata(
@@ -161,5 +161,5 @@ unsafe extern "C" fn injectdata(
 ) -> isize {
     let send = Send { address, tag: None, data: Some(data) };
     // SAFETY: the contract.
-    unsafe { courier::inject(ep, Span::new(at, len), send) }
+    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
 }

@@ -146,7 +146,7 @@ unsafe extern "C" fn sendmsg(ep: Object, msg: *const fi_msg_tagged, flags: u64) 
 unsafe extern "C" fn inject(ep: Object, at: Bytes, len: usize, address: u64, tag: u64) -> isize {
     let send = Send { address, tag: Some(tag), data: None };
     // SAFETY: the contract.
-    unsafe { courier::inject(ep, Span::new(at, len), send) }
+    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
 }
 
 unsafe extern "C" fn injectdata(
@@ -159,5 +159,5 @@ unsafe extern "C" fn injectdata(
 ) -> isize {
     let send = Send { address, tag: Some(tag), data: Some(data) };
     // SAFETY: the contract.
-    unsafe { courier::inject(ep, Span::new(at, len), send) }
+    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
 }

@@ -18,7 +18,7 @@ use self::finish::Op;
 pub use self::inject::INJECT_SIZE;
 pub use self::receive::Receive;
 pub use self::rma::Remote;
-pub use self::send::Send;
+pub use self::send::{Send, UNSUPPORTED};
 use crate::abi::*;
 use crate::domain::Shared;
 use crate::failure::{Failure, Result, code};

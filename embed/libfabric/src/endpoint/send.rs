@@ -9,6 +9,11 @@ use crate::domain::Shared;
 use crate::failure::Result;
 use crate::memory::{Pieces, gather};
 
+/// A message is known to have been delivered only once a receive has it, so that serves for both.
+const AWAITS_RECEIVE: u64 = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+/// The flags that no send or write may have.
+pub const UNSUPPORTED: u64 = FI_FENCE | FI_TRIGGER | FI_COMMIT_COMPLETE;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Send {
     pub address: u64,
@@ -48,7 +53,7 @@ impl Ep {
             Ok(peer) => (peer, send.to(peer)),
             Err(failure) => return self.refuse(shared, report, failure),
         };
-        const UNUSUAL: u64 = FI_INJECT | FI_MATCH_COMPLETE | FI_FENCE | FI_TRIGGER;
+        const UNUSUAL: u64 = FI_INJECT | AWAITS_RECEIVE | UNSUPPORTED;
         let (&Pieces::One(span), 0) = (&pieces, flags & UNUSUAL) else {
             return self.send_unusual(shared, pieces, to, report, flags);
         };
@@ -71,7 +76,7 @@ impl Ep {
         flags: u64,
     ) -> Result {
         check(flags, &pieces)?;
-        let to = (peer, if flags & FI_MATCH_COMPLETE != 0 { to.synchronous() } else { to });
+        let to = (peer, if flags & AWAITS_RECEIVE != 0 { to.synchronous() } else { to });
         if let (&Pieces::One(span), 0) = (&pieces, flags & FI_INJECT) {
             self.start_send(shared, span.buffer(&self.endpoint).0, to, Op::Send(report));
             return Ok(());
@@ -87,7 +92,7 @@ impl Ep {
 /// Checks the flags of a send or a write.
 pub(super) fn check(flags: u64, pieces: &Pieces) -> Result {
     match flags {
-        _ if flags & (FI_FENCE | FI_TRIGGER) != 0 => Err(FI_EBADFLAGS),
+        _ if flags & UNSUPPORTED != 0 => Err(FI_EBADFLAGS),
         _ if flags & FI_INJECT != 0 && pieces.len() > INJECT_SIZE => Err(FI_EMSGSIZE),
         _ => Ok(()),
     }

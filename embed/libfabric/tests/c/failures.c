@@ -1,4 +1,4 @@
-/* Peers that die or cannot be reached, and wrong calls. */
+/* Peers that die or cannot be reached, what is not offered, and wrong calls. */
 #include "rig.h"
 
 CASE(dead_peer) {
@@ -97,6 +97,26 @@ static void expect_no_offer(void) {
     hints = fi_allocinfo();
 }
 
+static void expect_offer(uint64_t asked, uint64_t tx_asked, uint64_t tx, uint64_t rx) {
+    struct fi_info *offered;
+    hints->caps = asked;
+    hints->tx_attr->caps = tx_asked;
+    OK(fi_getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &offered));
+    EQUAL(offered->caps, asked | tx | rx | FI_LOCAL_COMM | FI_REMOTE_COMM);
+    EQUAL(offered->tx_attr->caps, tx);
+    EQUAL(offered->rx_attr->caps, rx);
+    fi_freeinfo(offered);
+}
+
+CASE(capabilities) {
+    start();
+    expect_offer(FI_TAGGED, 0, FI_TAGGED | FI_SEND, FI_TAGGED | FI_RECV);
+    expect_offer(FI_MSG | FI_SEND | FI_HMEM, 0, FI_MSG | FI_SEND | FI_HMEM, FI_MSG | FI_HMEM);
+    expect_offer(FI_RMA, 0, FI_RMA | FI_READ | FI_WRITE, FI_RMA | FI_REMOTE_READ | FI_REMOTE_WRITE);
+    expect_offer(FI_RMA | FI_READ, 0, FI_RMA | FI_READ, FI_RMA);
+    expect_offer(FI_MSG | FI_TAGGED, FI_MSG | FI_SEND, FI_MSG | FI_SEND, FI_MSG | FI_TAGGED | FI_RECV);
+}
+
 CASE(wrong_calls) {
     hints->caps |= FI_ATOMIC;
     expect_no_offer();
@@ -107,6 +127,8 @@ CASE(wrong_calls) {
     hints->domain_attr->data_progress = FI_PROGRESS_AUTO;
     expect_no_offer();
     hints->tx_attr->msg_order = FI_ORDER_WAW;
+    expect_no_offer();
+    hints->tx_attr->op_flags = FI_COMMIT_COMPLETE;
     expect_no_offer();
     start();
 
@@ -121,6 +143,7 @@ CASE(wrong_calls) {
     EQUAL(fi_tsendv(ep, (struct iovec[9]){{0}}, NULL, 9, peer, 0, ID(1)), -FI_EINVAL);
     EQUAL(fi_tsendmsg(ep, NULL, 0), -FI_EINVAL);
     EQUAL(fi_tsendmsg(ep, &(struct fi_msg_tagged){.addr = peer}, FI_FENCE), -FI_EBADFLAGS);
+    EQUAL(fi_tsendmsg(ep, &(struct fi_msg_tagged){.addr = peer}, FI_COMMIT_COMPLETE), -FI_EBADFLAGS);
     OK(fi_tsend(ep, NULL, 8, NULL, peer, 0, ID(1)));
     failed(1, FI_EFAULT);
     EQUAL(fi_tinject(ep, NULL, 8, peer, 0), -FI_EFAULT);

@@ -118,6 +118,30 @@ CASE(selective_completion_and_counters) {
     OK(fi_close(&cntr->fid));
 }
 
+/* The receive is posted, but its rank makes no progress until the sender has looked. */
+static void deliver(int is_default) {
+    char byte = rank ? 0 : 'm';
+    struct fi_msg_tagged msg = {&(struct iovec){&byte, 1}, NULL, 1, peer, 3, 0, ID(3), 0};
+    if (rank == 1) {
+        OK(fi_trecvmsg(ep, &msg, 0));
+    }
+    swap(&(char){0}, 1);
+    if (rank == 0) {
+        OK(is_default ? fi_tsend(ep, &byte, 1, NULL, peer, 3, ID(3)) : fi_tsendmsg(ep, &msg, FI_DELIVERY_COMPLETE));
+        expect_nothing();
+    }
+    swap(&(char){0}, 1);
+    done(3);
+    EQUAL(byte, 'm');
+}
+
+CASE(delivery_complete) {
+    hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+    start();
+    deliver(0);
+    deliver(1);
+}
+
 CASE(match_complete) {
     start();
     char byte = rank ? 0 : 'm';
