@@ -41,6 +41,7 @@ fn main() {
         println!("#include \"{header}.h\"");
     }
     println!("#include <stddef.h>\n#include \"opal/mca/dl/base/base.h\"");
+    println!("#include \"opal/mca/btl/base/base.h\"");
     classes();
     component();
     module();
@@ -53,8 +54,11 @@ fn main() {
 }
 
 fn classes() {
-    fields!(Class, "opal_class_t", "": destructors = "cls_destruct_array", size = "cls_sizeof");
-    fields!(ListItem, "opal_list_item_t", "": class = "super.obj_class");
+    fields!(Class, "opal_class_t", "": name = "cls_name", parent = "cls_parent",
+        destructors = "cls_destruct_array", size = "cls_sizeof");
+    fields!(ListItem, "opal_list_item_t", "": class = "super.obj_class", next = "opal_list_next");
+    fields!(List, "opal_list_t", "opal_list_": sentinel);
+    fields!(Selected, "mca_btl_base_selected_module_t", "btl_": component, module);
     fields!(Name, "opal_process_name_t", "": job = "jobid", rank = "vpid");
     fields!(Proc, "opal_proc_t", "proc_": name, locality = "proc_flags");
     fields!(Datatype, "opal_datatype_t", "": true_lb);
@@ -106,7 +110,7 @@ fn module() {
 
 fn numbers() {
     constants!("OPAL_": SUCCESS, ERROR, ERR_OUT_OF_RESOURCE, ERR_BAD_PARAM, ERR_UNREACH,
-        ERR_NOT_AVAILABLE, PROC_ON_NODE);
+        ERR_NOT_AVAILABLE, ERR_NOT_SUPPORTED, PROC_ON_NODE);
     constants!("": CONVERTOR_NO_OP);
     constants!("MCA_BTL_": FLAGS_SEND, FLAGS_RDMA, FLAGS_ATOMIC_FOPS, EXCLUSIVITY_HIGH,
         ERROR_FLAGS_FATAL, NO_ORDER, TAG_MAX, REG_HANDLE_MAX_SIZE,

@@ -7,6 +7,7 @@ pub const SUCCESS: c_int = 0;
 pub const ERROR: c_int = -1;
 pub const ERR_OUT_OF_RESOURCE: c_int = -2;
 pub const ERR_BAD_PARAM: c_int = -5;
+pub const ERR_NOT_SUPPORTED: c_int = -8;
 pub const ERR_UNREACH: c_int = -12;
 pub const ERR_NOT_AVAILABLE: c_int = -16;
 
@@ -55,7 +56,9 @@ pub const PMIX_BYTE_OBJECT: u16 = 27;
 /// `opal_class_t`
 #[repr(C)]
 pub struct Class {
-    _head: [usize; 6],
+    pub name: *const c_char,
+    pub parent: *const Class,
+    _head: [usize; 4],
     pub destructors: *const Option<unsafe extern "C" fn(*mut c_void)>,
     pub size: usize,
 }
@@ -64,7 +67,24 @@ pub struct Class {
 #[repr(C)]
 pub struct ListItem {
     pub class: *const Class,
-    _rest: [usize; 4],
+    _references: usize,
+    pub next: *const ListItem,
+    _rest: [usize; 2],
+}
+
+/// The start of `opal_list_t`.
+#[repr(C)]
+pub struct List {
+    _object: [usize; 2],
+    pub sentinel: ListItem,
+}
+
+/// `mca_btl_base_selected_module_t`
+#[repr(C)]
+pub struct Selected {
+    _item: ListItem,
+    pub component: *const Component,
+    pub module: *mut Module,
 }
 
 /// `opal_process_name_t`
@@ -157,11 +177,17 @@ impl Endpoint {
         Self(peer.wrapping_add(1))
     }
 
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
     pub fn peer(self) -> usize {
         self.0.wrapping_sub(1)
     }
 }
 
+pub type AddProcs =
+    unsafe extern "C" fn(*mut Module, usize, *const *mut Proc, *mut Endpoint, *mut c_void) -> c_int;
 pub type Receive4 = unsafe extern "C" fn(*mut Module, u8, *mut Descriptor, *mut c_void);
 pub type Receive5 = unsafe extern "C" fn(*mut Module, *const ReceiveDescriptor);
 pub type SendCallback = unsafe extern "C" fn(*mut Module, Endpoint, *mut Descriptor, c_int);

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use crate::abi::{self, BaseComponent, Class, Convertor, Module, Proc, Trigger};
+use crate::abi::{self, BaseComponent, Class, Convertor, List, Module, Proc, Trigger};
 use crate::modex::Modex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Host {
     pub series: Series,
     pub modex: Modex,
     pub triggers: *const Trigger,
+    /// The modules of every BTL.
+    pub modules: *const List,
     pub uses_threads: *mut bool,
     pub yields: *const bool,
     pub dump: abi::Function,
@@ -60,6 +62,7 @@ impl Host {
                 series,
                 modex: Modex::load(library, series)?,
                 triggers: library.get(c"mca_btl_base_active_message_trigger")?,
+                modules: library.get(c"mca_btl_base_modules_initialized")?,
                 uses_threads: library.get(c"opal_uses_threads")?,
                 yields: library.get(c"opal_progress_yield_when_idle")?,
                 dump: library.get(c"mca_btl_base_dump")?,

@@ -15,6 +15,7 @@ mod convertor;
 mod fragment;
 mod host;
 mod modex;
+mod ob1;
 mod pace;
 mod peers;
 mod progress;
@@ -25,3 +26,4 @@ mod send;
 #[cfg(feature = "sim")]
 mod sim;
 mod state;
+mod tcp;

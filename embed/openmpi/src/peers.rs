@@ -10,12 +10,12 @@ use nearwire::{Address, Error, ErrorKind, MAX_RANKS};
 
 use crate::abi::{self, Endpoint, ErrorCallback, Module, Name, Proc};
 use crate::component::module;
-use crate::host::{self, Host};
+use crate::host::{self, Host, Series};
 use crate::progress::Upcall;
 use crate::rdma::Landing;
-use crate::report;
 use crate::send::label;
 use crate::state::{self, Btl};
+use crate::{report, tcp};
 
 /// How long the launcher is given to end the job over a rank's death. It knows that rank's exit
 /// status or signal, which our own abort would hide, and it may take two seconds over its killing.
@@ -63,7 +63,11 @@ pub unsafe extern "C" fn add_procs(
     reachable: *mut c_void,
 ) -> c_int {
     let Ok(host) = host::find() else { return abi::ERROR };
-    state::with(|btl| btl.is_chosen = true);
+    let is_first = state::with(|btl| !std::mem::replace(&mut btl.is_chosen, true));
+    if is_first == Some(true) && host.series == Series::V5 {
+        // SAFETY: the first processes come while the PML starts, which is after the BTLs.
+        unsafe { tcp::screen(host) };
+    }
     for index in 0..count {
         // SAFETY: both arrays, and the bitmap if there is one, have `count` entries.
         unsafe {
@@ -142,6 +146,14 @@ impl Btl {
         let peer = self.peers.entry(number).or_default();
         (peer.name, peer.process) = (Some(name), process);
         Ok(number)
+    }
+
+    /// # Safety
+    /// The process must be one of Open MPI's.
+    pub unsafe fn has_taken(&self, process: *mut Proc) -> bool {
+        // SAFETY: the caller's promise.
+        let is_here = unsafe { (*process).locality } & abi::PROC_ON_NODE == abi::PROC_ON_NODE;
+        is_here && self.peers.values().any(|peer| peer.process == process)
     }
 
     pub fn on_goodbye(&mut self, peer: usize) {

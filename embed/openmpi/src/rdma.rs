@@ -7,8 +7,8 @@ use nearwire::{RawBuffer, Result};
 use crate::abi::{self, Endpoint, Module, RdmaCallback};
 use crate::component::module;
 use crate::progress::Upcall;
-use crate::registration;
 use crate::state::{self, Btl};
+use crate::{ob1, registration};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -58,7 +58,7 @@ macro_rules! transfer {
             remote: u64,
             local_handle: *mut c_void,
             remote_handle: *const c_void,
-            len: usize,
+            mut len: usize,
             _flags: c_int,
             _order: c_int,
             callback: Option<RdmaCallback>,
@@ -69,6 +69,15 @@ macro_rules! transfer {
             let operation = Operation { kind, peer, local, local_handle, callback, context, data };
             if remote_handle.is_null() {
                 return abi::ERR_BAD_PARAM;
+            }
+            if std::ptr::eq(local_handle.cast(), &registration::RECEIVE) {
+                // SAFETY: only ob1's gets have that handle.
+                match unsafe { ob1::room(data, remote_handle, (local, remote, len)) } {
+                    // ob1 counts the rest as received, and reports the truncation.
+                    Some(room) => len = room,
+                    // It then asks for the message in fragments.
+                    None => return abi::ERR_NOT_SUPPORTED,
+                }
             }
             // SAFETY: Open MPI gives a peer's handle, and keeps the buffer until the callback.
             state::with(|btl| unsafe { btl.transfer(operation, remote, remote_handle, len) })

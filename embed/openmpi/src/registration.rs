@@ -40,6 +40,9 @@ pub struct Registration {
 static UNEXPOSED: Handle =
     Handle { head: Head { base: 0, index: u32::MAX, key_len: 0 }, key: [0; KEY_ROOM] };
 
+/// The same for the buffer of one of ob1's receives. Its address tells ob1's gets from others.
+pub static RECEIVE: Handle = Handle { head: Head { base: 1, ..UNEXPOSED.head }, ..UNEXPOSED };
+
 /// Only 5.0 registers device memory, whose keys are longer.
 pub fn handle_size(series: Series) -> usize {
     size_of::<Head>() + if series == Series::V5 { KEY_ROOM } else { HOST_KEY }
@@ -57,19 +60,6 @@ pub unsafe fn read(handle: *const c_void, series: Series) -> (Head, nearwire::Re
     (head, Key::from_bytes(key.get(..head.key_len as usize).unwrap_or_default()))
 }
 
-/// What peers will do with memory that is registered with these flags, if anything.
-fn access_for(flags: u32) -> Option<Access> {
-    const WRITE: u32 = abi::REG_REMOTE_WRITE | abi::REG_REMOTE_ATOMIC;
-    // ob1 registers the target of a get so, for a put in case the BTL turns the get down as not
-    // available. We never do.
-    const GET_TARGET: u32 = abi::REG_LOCAL_WRITE | abi::REG_REMOTE_WRITE;
-    match flags & (abi::REG_LOCAL_WRITE | abi::REG_REMOTE_READ | WRITE) {
-        0 | abi::REG_LOCAL_WRITE | GET_TARGET => None,
-        flags if flags & WRITE != 0 => Some(Access::ReadWrite),
-        _ => Some(Access::Read),
-    }
-}
-
 /// Returns null if the memory cannot be exposed, and ob1 then packs the message into fragments.
 pub unsafe extern "C" fn register_mem(
     _: *mut Module,
@@ -78,10 +68,27 @@ pub unsafe extern "C" fn register_mem(
     len: usize,
     flags: u32,
 ) -> *const Handle {
-    let Some(access) = access_for(flags) else { return &UNEXPOSED };
-    // SAFETY: Open MPI keeps the memory until it deregisters it, and orders the accesses.
-    let buffer = unsafe { RawBuffer::new(base, len) };
-    state::with(|btl| btl.register(buffer, access)).flatten().unwrap_or_default()
+    const WRITE: u32 = abi::REG_REMOTE_WRITE | abi::REG_REMOTE_ATOMIC;
+    // ob1 registers the target of a get so, for a put in case the BTL turns the get down as not
+    // available. We never do.
+    const GET_TARGET: u32 = abi::REG_LOCAL_WRITE | abi::REG_REMOTE_WRITE;
+    let access = match flags & (abi::REG_LOCAL_WRITE | abi::REG_REMOTE_READ | WRITE) {
+        0 | abi::REG_LOCAL_WRITE => return &UNEXPOSED,
+        GET_TARGET => return &RECEIVE,
+        flags if flags & WRITE != 0 => Access::ReadWrite,
+        _ => Access::Read,
+    };
+    let register = |btl: &mut Btl| {
+        // 4.1 carries out an operation on a short type by swapping the aligned word around it.
+        let by_words = flags & abi::REG_REMOTE_ATOMIC != 0 && btl.host.series == Series::V4;
+        let word = if by_words && len != 0 { size_of::<u64>() } else { 1 };
+        let before = base.addr() % word;
+        let (base, len) = (base.wrapping_byte_sub(before), (before + len).next_multiple_of(word));
+        // SAFETY: Open MPI keeps the memory until it deregisters it, and orders the accesses. The
+        // bytes around it are on the same pages, and a swap leaves them as they are.
+        btl.register(unsafe { RawBuffer::new(base, len) }, access)
+    };
+    state::with(register).flatten().unwrap_or_default()
 }
 
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, handle: *const Handle) -> c_int {

@@ -108,6 +108,14 @@ fn an_unknown_layout_is_declined() {
 
 #[test]
 #[ignore = "needs Open MPI"]
+fn a_receive_whose_length_cannot_be_read_gets_fragments() {
+    for counters in Rig::new("job").run("-n 2 ./job odd-receives messages").counters(2) {
+        assert!(counters.received("staged") > 100 && counters.received("kernel-copy") == 0);
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
 fn a_bad_setting_ends_the_job_only_if_nearwire_is_required() {
     let rig = Rig::new("job").set("NEARWIRE_SPIN", "a while");
     rig.run("-n 2 ./job pair").failed_with("could not start: NEARWIRE_SPIN");

@@ -183,11 +183,19 @@ static void odd_layout(void) {
     class[7] = 400;
 }
 
+/* Has ob1's receives claim to be of some other class. */
+static void odd_receives(void) {
+    MPI_Request request;
+    MPI_Recv_init(NULL, 0, MPI_BYTE, previous, 0, MPI_COMM_WORLD, &request);
+    **(const char ***)request = "odd";
+    MPI_Request_free(&request);
+}
+
 int main(int argc, char **argv) {
     static const struct { const char *name; void (*run)(void); } PARTS[] = {
         {"messages", messages}, {"flood", flood}, {"halves", halves}, {"windows", windows},
         {"threads", threads},   {"spawn", spawn}, {"death", death},   {"pair", pair},
-        {"across", across},
+        {"across", across},     {"odd-receives", odd_receives},
     };
     CHECK(argc > 1);
     program = argv[0];
