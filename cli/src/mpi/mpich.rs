@@ -20,10 +20,16 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
             "cannot find MPICH's library, to check that it was built with ch4:ofi; put its \
              mpiexec in PATH",
         )?;
-        check_device(library)?;
+        let contents = Contents::of(library)?;
+        check_device(library, &contents)?;
         check_libfabric(library)?;
         settings.require("MPIR_CVAR_CH4_NETMOD", "ofi")?;
         settings.require("MPIR_CVAR_NOLOCAL", "1")?;
+        // Otherwise a build for GPUs copies their buffers through the host. One for Intel's GPUs
+        // must go on doing so, since nearwire would take those for host memory.
+        if !contents.has("zeMemGetAllocProperties") {
+            settings.suggest("MPIR_CVAR_CH4_OFI_ENABLE_HMEM", "1");
+        }
     }
     select_provider(settings)
 }
@@ -50,10 +56,10 @@ pub fn check_libfabric(library: &Path) -> Result<()> {
 }
 
 /// The device's name, such as `ch3:nemesis` or `ch4:ucx ofi`, is a string in the library.
-fn check_device(library: &Path) -> Result<()> {
+fn check_device(library: &Path, contents: &Contents) -> Result<()> {
     let has_ofi = |netmods: &str| netmods.split([' ', ',', ':']).any(|it| it == "ofi");
     ensure!(
-        Contents::of(library)?.after("ch4:").any(has_ofi),
+        contents.after("ch4:").any(has_ofi),
         "the MPICH in {} was built without ch4:ofi, so it cannot load nearwire; use one that was \
          configured --with-device=ch4:ofi, such as conda-forge's or PyPI's",
         library.display()

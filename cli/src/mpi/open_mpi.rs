@@ -60,6 +60,10 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
         // It would take windows past nearwire, and prints an error for each where it cannot.
         settings.merge("OMPI_MCA_osc", |given| Merged::Agrees(without(given, "ucx")))?;
     }
+    if info.components("osc").contains(&"rdma") {
+        // Its atomics take every integer for signed. Without them it uses compare-and-swap.
+        settings.suggest("OMPI_MCA_osc_rdma_acc_use_amo", "0");
+    }
     match route {
         Route::Btl => select_btl(&info, settings),
         Route::Ofi => select_provider(&info, settings),

@@ -36,6 +36,17 @@ fn lists_are_extended() {
 }
 
 #[test]
+fn mpich_passes_on_the_gpu_buffers_that_nearwire_can_serve() {
+    const NAME: &str = "MPIR_CVAR_CH4_OFI_ENABLE_HMEM";
+    let cuda = Rig::mpich("ch4:ofi\0cudaPointerGetAttributes");
+    assert_eq!(cuda.run("-- mpirun", &[]).got(NAME), "1");
+    assert_eq!(cuda.run("-- mpirun", &[(NAME, "0")]).got(NAME), "0");
+    let level_zero = Rig::mpich("ch4:ofi\0zeMemGetAllocProperties").run("-- mpirun", &[]);
+    assert_eq!(level_zero.got("FI_PROVIDER"), "nearwire");
+    assert!(!level_zero.sorted_lines().iter().any(|line| line.starts_with(NAME)));
+}
+
+#[test]
 fn a_variable_that_rules_nearwire_out_is_replaced_and_named() {
     let ended = Rig::mpich("ch4:ofi").run("-- mpirun", &[("FI_PROVIDER", "cxi")]);
     assert_eq!(ended.got("FI_PROVIDER"), "nearwire");
