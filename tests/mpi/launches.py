@@ -4,6 +4,7 @@ import shutil
 
 import install
 import mpis
+from jobs import Jobs, Skip
 
 _RING = """
 from mpi4py import MPI
@@ -12,6 +13,16 @@ right, left = (world.rank + 1) % world.size, (world.rank - 1) % world.size
 for step in range(100):
     sent = bytes([world.rank, step]) * step**2
     assert world.sendrecv(sent, right, source=left) == bytes([left, step]) * step**2
+"""
+
+
+_WITH_IPV6 = """
+ip link set lo up
+ip link add near type veth peer name far
+ip address add fd00::1/64 dev near nodad
+ip link set near up
+ip link set far up
+exec "$@"
 """
 
 
@@ -38,6 +49,26 @@ def printed(name, route, jobs):
     return _quietly_carried(
         jobs.run(*script, *mpi.launcher, "-n", 2, *_ring(mpi), **mpi.environment)
     )
+
+
+def with_ipv6(name: str, jobs: Jobs) -> str:
+    """Open MPI 5's TCP BTL cannot pair such an address with itself, and says so."""
+    mpi = mpis.get(name)
+    install.debian("/bin/ip", "iproute2")
+    inside = ["unshare", "--net", "--map-root-user", "sh", "-ec", _WITH_IPV6, "sh"]
+    if (trial := jobs.run(*inside, "true")).status:
+        raise Skip(f"cannot make a network namespace with IPv6: {trial.stderr.strip()}")
+    variables = {name: it for name, it in mpi.environment.items() if "if_include" not in name}
+    launch = [jobs.nearwire, "mpi", "--via", "btl", "--", *mpi.launcher, "-n", 2, *_ring(mpi)]
+    return _quietly_carried(jobs.run(*inside, *launch, **variables))
+
+
+def device_pointers(jobs: Jobs) -> str:
+    """MPICH has agreed with the provider to pass them on."""
+    mpi = mpis.get("mpich")
+    ended = jobs.over_nearwire(mpi, "ofi", 2, *_ring(mpi), MPIR_CVAR_DEBUG_SUMMARY="2")
+    ended.expect("MPIDI_OFI_ENABLE_HMEM: 1" in ended.stdout, "MPICH would copy them to the host")
+    return ended.carried(2, 100)
 
 
 def users_settings(name, jobs):

@@ -120,6 +120,14 @@ static void isend_is_local(void) {
     }
 }
 
+/* No rule promises it, but programs count on a short MPI_Send returning before its receive. */
+static void send_is_eager(void) {
+    char *bytes = filled(1000, rank);
+    MPI_Send(bytes, 1000, MPI_BYTE, !rank, 0, WORLD);
+    MPI_Recv(bytes, 1000, MPI_BYTE, !rank, 0, WORLD, MPI_STATUS_IGNORE);
+    CHECK(is_filled(bytes, 1000, !rank));
+}
+
 /* The sender frees its requests, and is in MPI_Finalize before the first receive. */
 static void freed_send(void) {
     const int lens[] = {1000000, 8, 5000, 70000};
@@ -243,7 +251,7 @@ int main(int argc, char **argv) {
         const char *name;
         void (*check)(void);
     } rules[] = {RULE(cancel_arrived), RULE(isend_is_local), RULE(freed_send),
-                 RULE(truncated), RULE(accumulates)};
+                 RULE(send_is_eager),  RULE(truncated),      RULE(accumulates)};
     int at = 0;
     while (strcmp(rules[at].name, argv[1])) {
         CHECK(++at < COUNT(rules));
