@@ -222,7 +222,7 @@ static void accumulate_on(MPI_Datatype type, MPI_Op op) {
     MPI_Win_free(&window);
 }
 
-/* One-sided operations heed their type's sign and size, and lose no update. */
+/* One-sided operations heed their type, and lose no update. */
 static void accumulates(void) {
     const MPI_Datatype types[] = {MPI_UINT64_T, MPI_UINT32_T, MPI_UINT16_T, MPI_UINT8_T,
                                   MPI_INT64_T,  MPI_INT32_T,  MPI_DOUBLE};
@@ -230,8 +230,16 @@ static void accumulates(void) {
     for (int at = 0; at < COUNT(types) * COUNT(ops); at++) {
         accumulate_on(types[at / COUNT(ops)], ops[at % COUNT(ops)]);
     }
-    int count = 0, one = 1, before;
     MPI_Win window;
+    _Alignas(8) float number[] = {3, 4}, added[] = {1, 2};
+    MPI_Win_create(number, sizeof number, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Accumulate(added, 1, MPI_C_FLOAT_COMPLEX, !rank, 0, 1, MPI_C_FLOAT_COMPLEX, MPI_SUM, window);
+    MPI_Win_fence(0, window);
+    CHECK(number[0] == 4 && number[1] == 6);
+    MPI_Win_free(&window);
+
+    int count = 0, one = 1, before;
     MPI_Win_create(&count, sizeof count, 1, MPI_INFO_NULL, WORLD, &window);
     MPI_Win_fence(0, window);
     for (int at = 0; at < 100; at++) {

@@ -61,7 +61,8 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
         settings.merge("OMPI_MCA_osc", |given| Merged::Agrees(without(given, "ucx")))?;
     }
     if info.components("osc").contains(&"rdma") {
-        // Its atomics take every integer for signed. Without them it uses compare-and-swap.
+        // Its atomics take unsigned types, and in 4.1 complex ones, for signed integers. Without
+        // them it uses compare-and-swap.
         settings.suggest("OMPI_MCA_osc_rdma_acc_use_amo", "0");
     }
     match route {
