@@ -141,8 +141,7 @@ CASE(cancel_too_late) {
             continue;
         }
         meet();
-        look(2, 9, FI_PEEK);
-        done(9);
+        find(2, 9, 0);
         OK(fi_trecv(ep, bytes, 1, NULL, peer, 1, 0, ID(1)));
         OK(fi_trecv(ep, bytes, 2, NULL, peer, 1, 0, ID(2)));
         OK(fi_trecv(ep, bytes, room, NULL, FI_ADDR_UNSPEC, 2, 0, ID(3)));
