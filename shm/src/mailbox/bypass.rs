@@ -22,18 +22,23 @@ const LEAVE: u128 = 150;
 const STAY_AWAY: u128 = 125;
 
 /// One sender's way of writing for one reader.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Bypass {
+    probes: bool,
     on: bool,
     dissent: u8,
     until_probe: u8,
 }
 
 impl Bypass {
+    pub fn new(probes: bool) -> Self {
+        Self { probes, on: false, dissent: 0, until_probe: 0 }
+    }
+
     /// Fills the start of `to`.
     #[inline]
     pub fn write<M: Memory>(&mut self, to: &M, bytes: &[u8]) {
-        if !M::CAN_STREAM || bytes.len() < SHORTEST {
+        if !M::CAN_STREAM || bytes.len() < SHORTEST || !self.probes {
             return to.write(0, bytes);
         }
         self.until_probe = self.until_probe.saturating_sub(1);
@@ -91,7 +96,7 @@ mod tests {
                 let at = room.as_ptr().align_offset(64) + skew;
                 // SAFETY: `room` outlives the view, and is not touched while that is used.
                 let view = unsafe { Mapped::new(NonNull::from(&mut room[at..]).cast(), len) };
-                Bypass { on, dissent: 0, until_probe }.write(&view, &source[3..3 + len]);
+                Bypass { on, until_probe, ..Bypass::new(true) }.write(&view, &source[3..3 + len]);
                 assert_eq!(room[at..at + len], source[3..3 + len]);
                 assert_eq!(room.iter().filter(|byte| **byte != 0).count(), len);
             }
@@ -100,7 +105,7 @@ mod tests {
 
     #[test]
     fn one_odd_probe_changes_nothing() {
-        let mut bypass = Bypass::default();
+        let mut bypass = Bypass::new(true);
         let votes = [true, true, false, true, true, true, false, true, false, false, false];
         let ways = votes.map(|vote| {
             bypass.vote(vote);

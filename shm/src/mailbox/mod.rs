@@ -58,6 +58,7 @@ pub struct Mailbox<M> {
     heavy_fence: Option<Box<dyn Fn() -> bool + Send>>,
     /// Whether that fence has failed since `arm` last asked for a nap.
     nap_owed: bool,
+    times_stores: bool,
     staging: M,
     pool: Pool,
     /// The lanes whose `Pair::loans` may not be empty.
@@ -123,6 +124,7 @@ impl<M: Memory> Mailbox<M> {
             watched: 0,
             polls: 0,
             heavy_fence: None,
+            times_stores: true,
             nap_owed: false,
             staging: part(&inbox, layout.staging()),
             pool: Pool::new(layout.staging_units),
@@ -139,6 +141,12 @@ impl<M: Memory> Mailbox<M> {
     pub fn with_heavy_fence(mut self, fence: impl Fn() -> bool + Send + 'static) -> Self {
         self.heavy_fence = Some(Box::new(fence));
         self
+    }
+
+    /// Says whether it may time its own stores, which decides how bodies are cut into previews.
+    /// A run that must repeat exactly cannot have that.
+    pub fn timing_stores(self, times_stores: bool) -> Self {
+        Self { times_stores, ..self }
     }
 
     /// Starts exchanging records with the owner of `inbox`, who writes `lane` here while we
@@ -182,7 +190,7 @@ impl<M: Memory> Mailbox<M> {
             loaned: 0,
             leftover: 0..0,
             borrower: false,
-            bypass: Bypass::default(),
+            bypass: Bypass::new(self.times_stores),
             wanted_at: None,
             receipts_missed: 0,
             receipts_seen: 0,
