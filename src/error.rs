@@ -136,7 +136,11 @@ impl Error {
 
     #[cold]
     pub(crate) fn of_driver(error: nearwire_ipc::Error) -> Self {
-        let kind = if error.is_bad_buffer() { ErrorKind::BadBuffer } else { ErrorKind::Driver };
+        let kind = match () {
+            () if error.is_bad_buffer() => ErrorKind::BadBuffer,
+            () if error.is_about_capture() => ErrorKind::InvalidInput,
+            () => ErrorKind::Driver,
+        };
         Self::new(kind, error.to_string()).with_call(error.call().zip(error.code()))
     }
 

@@ -1,15 +1,12 @@
-//! The service thread: one for each process, asleep unless a peer or a chore needs it.
+//! The service thread: one for each process, asleep unless a peer needs it.
 #![allow(unsafe_code, reason = "masks signals, and keeps this library loaded")]
 
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 
-use nearwire_ipc::Sweeper;
 use nearwire_shm::linux::Switchboard;
 use nearwire_shm::linux::fork::PerProcess;
-use nearwire_shm::{Agent, Chores};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -72,32 +69,5 @@ fn stay_loaded() {
                 libc::dlerror();
             }
         }
-    }
-}
-
-/// What the thread does about GPU memory.
-pub(crate) struct GpuAgent {
-    pub gpus: Sweeper,
-    /// Whether it looks for freed exports. If not, the endpoint's calls do.
-    pub watches: bool,
-}
-
-impl Agent for GpuAgent {
-    fn descriptor(&self, token: u64) -> Result<OwnedFd, String> {
-        self.gpus.descriptor(token).map_err(|error| error.to_string())
-    }
-
-    fn freed(&self, process: u128, ids: &[u64]) {
-        self.gpus.forget(process, ids);
-    }
-
-    fn parted(&self, process: u128) {
-        self.gpus.forget_all(process);
-    }
-
-    fn chores(&self) -> Chores {
-        let freed = if self.watches { self.gpus.sweep() } else { Vec::new() };
-        self.gpus.reap();
-        Chores { freed, again: self.watches && self.gpus.has_exports() || self.gpus.has_retired() }
     }
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use nearwire_shm::linux::Switchboard;
 use nearwire_shm::linux::fuzz::{endpoint_name, rank_name, serve_once};
 use nearwire_shm::{
-    Agent, Arrival, Chores, Connection, Health, Job, Layout, MAX_LANES, Memory, Port, PortOptions,
-    Sleep, System, Target,
+    Agent, Arrival, Connection, Health, Job, Layout, MAX_LANES, Memory, Port, PortOptions, Sleep,
+    System, Target,
 };
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{
@@ -33,10 +33,14 @@ impl Agent for Lender {
     fn descriptor(&self, token: u64) -> Result<OwnedFd, String> {
         token.is_multiple_of(2).then(|| file(0, false)).ok_or_else(|| "é".repeat(300))
     }
-    fn freed(&self, _: u128, _: &[u64]) {}
-    fn parted(&self, _: u128) {}
-    fn chores(&self) -> Chores {
-        Chores::default()
+    fn released(&self, _: u128, _: u64) -> bool {
+        false
+    }
+    fn parted(&self, _: u128) -> bool {
+        false
+    }
+    fn chores(&self, _: std::time::Duration) -> Option<std::time::Duration> {
+        None
     }
 }
 
@@ -190,7 +194,7 @@ fn run(input: &mut Input<'_>) {
                     0 => drop(connections.remove(at)),
                     1 => connections[at].line.hang_up(),
                     2 => connections[at].line.wake(Sleep::Descriptor),
-                    3 => port.announce_freed(&[1; 200]),
+                    3 => port.announce_release(1),
                     _ => drop(connections[at].line.fetch(input.byte().into())),
                 }
             }

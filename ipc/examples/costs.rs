@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use memmap2::MmapRaw;
 use nearwire_ipc::app::{self, Allocator};
-use nearwire_ipc::{Buffer, Copier, CopyOp, Handle, ImportOptions, Side};
+use nearwire_ipc::{After, Buffer, Copier, CopyOp, Handle, ImportOptions, Readiness, Side};
 
 const MIB: u64 = 1 << 20;
 
@@ -78,15 +78,19 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("classify: {:.0} ns", nanoseconds(|| gpus.classify(a.address(), 8)));
         println!("classify host: {:.0} ns", nanoseconds(|| gpus.classify(host.address(), 8)));
         println!("export again: {:.0} ns", nanoseconds(|| gpus.export(&a)));
-        println!("prepare: {:.0} ns", nanoseconds(|| copier.prepare(&a, None, 0)));
+        let mut readiness = Readiness::new(gpus.clone());
+        readiness.check(&a, After::BlockingCopies)?;
+        let a = gpus.classify(a.address(), a.len())?;
+        let marked = nanoseconds(|| readiness.check(&a, After::BlockingCopies));
+        println!("readiness of a marked allocation: {marked:.0} ns");
         let stream = app.create_stream()?;
         println!(
-            "prepare on an idle stream: {:.0} ns",
-            nanoseconds(|| copier.prepare(&a, Some(stream), 0))
+            "readiness on an idle stream: {:.0} ns",
+            nanoseconds(|| readiness.check(&a, After::Stream(stream)))
         );
         let start = Instant::now();
-        copy(&mut copier, &[(a, b)], 1, 8);
-        println!("first device copy: {:.1?}", start.elapsed());
+        copier.warm_up();
+        println!("loading the copy kernel: {:.1?}", start.elapsed());
         for (name, pairs) in [
             ("device to device", &[(a, b)][..]),
             ("pinned to device", &[(a, up)]),
@@ -104,7 +108,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             println!();
         }
         let mut encoded = [0; Handle::MAX_BYTES];
-        let len = gpus.export(&a)?.encode(&mut encoded);
+        let len = gpus.export(&a)?.0.encode(&mut encoded);
         let text: String = encoded[..len].iter().map(|byte| format!("{byte:02x}")).collect();
         child = Some(Command::new(std::env::current_exe()?).arg(text).stdin(board).spawn()?);
     } else {

@@ -4,9 +4,9 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use crate::driver::{Attributes, Context, Driver, Patience};
+use crate::driver::{Attributes, CaptureMode, Context, Driver, Patience};
 use crate::error::Result;
-use crate::{Error, GpuId, Place};
+use crate::{Error, GpuId, Place, Stream};
 
 /// Allocation ids carry the backend's index from this bit on, so two drivers cannot collide.
 const INDEX_SHIFT: u32 = 60;
@@ -36,10 +36,6 @@ impl Backend {
         Ok(self.driver.query(address)?.map(|found| Attributes { id: found.id | tag, ..found }))
     }
 
-    pub fn id_at(&self, address: u64) -> Result<Option<u64>> {
-        Ok(self.driver.id_at(address)?.map(|id| id | u64::from(self.index) << INDEX_SHIFT))
-    }
-
     /// A failure is not remembered: the application may start the driver later.
     fn devices(&self) -> Result<&[Device]> {
         if let Some(devices) = self.devices.get() {
@@ -57,22 +53,29 @@ impl Backend {
         })
     }
 
-    pub fn ordinal_of(&self, gpu: GpuId) -> Result<Option<u32>> {
-        Ok(self.devices()?.iter().position(|device| device.id == gpu).map(|at| at as u32))
-    }
-
     /// The place for a context, or for the GPU's primary context if there is none.
     pub fn place(&self, ordinal: u32, context: Context) -> Result<Place> {
         let device = self.device(ordinal)?;
         let context = match (context, device.primary.get()) {
             (Context(0), Some(primary)) => *primary,
             (Context(0), None) => {
-                let primary = self.driver.primary_context(ordinal)?;
+                let primary = self.retain_primary(ordinal)?;
                 *device.primary.get_or_init(|| primary)
             }
             _ => context,
         };
         Ok(Place { context, gpu: device.id, ordinal, backend: self.index })
+    }
+
+    fn retain_primary(&self, ordinal: u32) -> Result<Context> {
+        let _relaxed = Relaxed::new(&*self.driver);
+        self.driver.primary_context(ordinal)
+    }
+
+    /// The place of a stream; for a default stream, that of the thread's context if it has one.
+    pub fn place_of(&self, stream: Stream) -> Result<Option<Place>> {
+        let found = self.driver.locate(stream)?;
+        found.map(|(context, ordinal)| self.place(ordinal, context)).transpose()
     }
 
     pub fn shares_by_time(&self, ordinal: u32) -> bool {
@@ -87,7 +90,7 @@ impl Backend {
             // A primary context that was reset comes back when it is retained again.
             let primary = self.device(place.ordinal).ok()?.primary.get();
             primary.filter(|primary| **primary == place.context)?;
-            self.driver.primary_context(place.ordinal).ok()?;
+            self.retain_primary(place.ordinal).ok()?;
             self.driver.epoch(place.context)
         });
         Ok(Life { driver: self.driver.clone(), place, epoch: epoch.ok_or_else(context_gone)? })
@@ -114,11 +117,6 @@ impl PartialEq for Life {
 }
 
 impl Life {
-    /// Whether something can be given back without waiting for a kernel.
-    pub fn is_quiet(&self) -> bool {
-        self.enter().map_or(true, |driver| driver.is_quiet())
-    }
-
     pub fn is_over(&self) -> bool {
         self.driver.epoch(self.place.context) != Some(self.epoch)
     }
@@ -127,9 +125,10 @@ impl Life {
         if self.is_over() {
             return Err(context_gone());
         }
+        let relaxed = Relaxed::new(&*self.driver);
         let previous = self.driver.enter(self.place.context)?;
         let previous = (previous != self.place.context).then_some(previous);
-        Ok(Entered { driver: &*self.driver, previous })
+        Ok(Entered { relaxed, previous })
     }
 
     /// Gives something back to the driver. Nobody could act on a failure, so none is reported; a
@@ -141,9 +140,27 @@ impl Life {
     }
 }
 
-/// A driver with a context current. Dropping it restores the caller's.
-pub(crate) struct Entered<'a> {
+/// A driver whose calls no graph capture notices. Dropping it restores the thread's capture mode.
+pub(crate) struct Relaxed<'a> {
     driver: &'a dyn Driver,
+    previous: CaptureMode,
+}
+
+impl<'a> Relaxed<'a> {
+    pub fn new(driver: &'a dyn Driver) -> Relaxed<'a> {
+        Relaxed { driver, previous: driver.exchange_capture_mode(CaptureMode::RELAXED) }
+    }
+}
+
+impl Drop for Relaxed<'_> {
+    fn drop(&mut self) {
+        self.driver.exchange_capture_mode(self.previous);
+    }
+}
+
+/// The same with a context current. Dropping it restores the caller's.
+pub(crate) struct Entered<'a> {
+    relaxed: Relaxed<'a>,
     previous: Option<Context>,
 }
 
@@ -151,14 +168,14 @@ impl<'a> Deref for Entered<'a> {
     type Target = dyn Driver + 'a;
 
     fn deref(&self) -> &Self::Target {
-        self.driver
+        self.relaxed.driver
     }
 }
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
-            self.driver.leave(previous);
+            self.relaxed.driver.leave(previous);
         }
     }
 }

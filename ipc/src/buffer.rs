@@ -82,6 +82,8 @@ pub struct Buffer {
     pub(crate) len: u64,
     pub(crate) kind: Kind,
     pub(crate) exportable: bool,
+    /// Whether it is marked so that blocking copies of it finish before they return.
+    pub(crate) copies_block: bool,
     pub(crate) place: Option<Place>,
     pub(crate) allocation: u64,
     /// The allocation, or for VMM the physical piece, that holds the first byte.
@@ -96,6 +98,7 @@ impl Buffer {
             len,
             kind: Kind::Host,
             exportable: false,
+            copies_block: false,
             place: None,
             allocation: 0,
             extent: Span { start: address, len },
@@ -154,6 +157,7 @@ pub struct Stream(pub(crate) u64);
 impl Stream {
     /// The default stream of the buffer's context.
     pub const DEFAULT: Stream = Stream(0);
+    pub(crate) const PER_THREAD: Stream = Stream(2);
 
     /// Wraps a caller's stream. Null and the two special handles mean the default streams.
     ///
@@ -168,6 +172,21 @@ impl Stream {
     /// The driver's handle.
     pub fn as_raw(&self) -> *mut c_void {
         self.0 as *mut c_void
+    }
+
+    /// Whether it means another stream in each context: a default stream, by any of its handles.
+    pub(crate) fn is_default(self) -> bool {
+        self.0 <= Stream::PER_THREAD.0
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Stream::PER_THREAD => f.write_str("the per-thread default stream"),
+            _ if self.is_default() => f.write_str("the default stream"),
+            Stream(handle) => write!(f, "stream {handle:#x}"),
+        }
     }
 }
 

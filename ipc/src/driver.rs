@@ -55,6 +55,8 @@ pub struct Attributes {
     pub kind: Kind,
     /// Whether the kind's way of exporting is open to this allocation.
     pub exportable: bool,
+    /// Whether [`Driver::make_copies_block`] is in force for it.
+    pub copies_block: bool,
     /// The owning context, or none for pool and VMM memory.
     pub context: Context,
     /// The GPU, in this process's numbering.
@@ -69,15 +71,13 @@ pub struct Attributes {
     pub pool: u64,
 }
 
-/// For which memory blocking copies now finish before they return.
+/// A thread's `CUstreamCaptureMode`, which HIP numbers alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blocking {
-    /// All memory of the current context.
-    Context,
-    /// The allocation that was named.
-    Allocation,
-    /// None.
-    Nothing,
+pub struct CaptureMode(pub u32);
+
+impl CaptureMode {
+    /// In the other modes, a query, a wait or a free spoils graph captures on unrelated streams.
+    pub const RELAXED: CaptureMode = CaptureMode(2);
 }
 
 /// A limit on a wait, which is over only when both parts are.
@@ -109,7 +109,8 @@ fn lacks<T>(what: &str) -> Result<T> {
     Err(Error::new(format!("this driver has no {what}")))
 }
 
-/// A GPU driver. Methods after [`leave`](Driver::leave) work in the thread's current context.
+/// A GPU driver. Methods after [`leave`](Driver::leave) work in the thread's current context, and
+/// are called in [`CaptureMode::RELAXED`].
 ///
 /// # Safety
 /// Memory safety rests on the answers: `query` must not take device memory for host memory, and
@@ -117,12 +118,9 @@ fn lacks<T>(what: &str) -> Result<T> {
 pub unsafe trait Driver: Send + Sync + Debug {
     /// The driver's name and state, in one line.
     fn describe(&self) -> String;
-    /// Looks an address up. `None` means host memory. It must not initialise the driver.
+    /// Looks an address up. `None` means host memory. It must not initialise the driver. It may crash
+    /// if another thread frees that memory meanwhile, so only an operation's buffers are looked up.
     fn query(&self, address: u64) -> Result<Option<Attributes>>;
-    /// The id alone. Unlike `query`, it may be asked while another thread frees that memory.
-    fn id_at(&self, address: u64) -> Result<Option<u64>> {
-        Ok(self.query(address)?.map(|found| found.id))
-    }
     /// The visible GPUs, by ordinal.
     fn devices(&self) -> Result<Vec<GpuId>>;
     /// A GPU's primary context, retained for good.
@@ -133,6 +131,13 @@ pub unsafe trait Driver: Send + Sync + Debug {
     fn shares_by_time(&self, ordinal: u32) -> bool;
     /// Whether the first GPU claims to reach the second one's memory.
     fn can_reach(&self, ordinal: u32, peer: u32) -> Result<bool>;
+    /// Whether a running driver has a GPU whose kernels can use memory from `malloc`.
+    fn has_pageable_access(&self) -> bool;
+    /// A stream's context and GPU; for a default stream, the thread's. `None` if the thread has no
+    /// context, or the application has not started the driver.
+    fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>>;
+    /// Sets the thread's capture mode, and returns the one that it had.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
     /// How long to wait for work that may never finish.
     fn patience(&self) -> Patience {
         Patience { polls: 2, time: Duration::from_secs(1) }
@@ -155,14 +160,11 @@ pub unsafe trait Driver: Send + Sync + Debug {
     unsafe fn pin(&self, span: Span) -> Result<()>;
     /// Undoes `pin`.
     fn unpin(&self, address: u64) -> Result<()>;
-    /// Whether the context has no work that lasts, as far as can be told within a few milliseconds.
-    /// Calls that wait for running kernels hold up every thread, so they are made only then.
-    fn is_quiet(&self) -> bool {
-        self.is_idle(Stream::DEFAULT) != Ok(false)
+    /// Marks a [`Kind::Device`] allocation so that blocking copies to and from it finish before they
+    /// return, and says whether that works. It must not wait for running kernels.
+    fn make_copies_block(&self, _address: u64) -> bool {
+        false
     }
-    /// Asks that blocking copies of the memory at `address` finish before they return. It must not
-    /// wait for running kernels.
-    fn make_copies_block(&self, address: u64) -> Blocking;
 
     /// Makes a legacy handle for the allocation that starts at `address`.
     fn export_legacy(&self, address: u64) -> Result<Opaque>;
@@ -232,8 +234,13 @@ pub unsafe trait Driver: Send + Sync + Debug {
 
     /// Creates a stream that does not wait for the default stream.
     fn create_stream(&self) -> Result<Stream>;
-    /// Undoes `create_stream`.
+    /// Creates a stream whose work comes after that of the default stream.
+    fn create_blocking_stream(&self) -> Result<Stream>;
+    /// Undoes either. Work that is queued goes on.
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// Whether querying a stream, or recording on it, would spoil a graph capture. For the default
+    /// stream that is so while any blocking stream is being captured.
+    fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// Whether everything queued on a stream has finished.
     fn is_idle(&self, stream: Stream) -> Result<bool>;
     /// Waits until a stream no longer touches memory, also when it returns an error.
@@ -288,7 +295,11 @@ pub unsafe trait Driver: Send + Sync + Debug {
     ) -> Result<()> {
         lacks("two-row copy")
     }
-    /// Loads the copy kernel. This may wait for the whole device.
+    /// Whether `load_kernel` exists.
+    fn has_kernel(&self) -> bool {
+        false
+    }
+    /// Loads the copy kernel. This waits for running kernels, and holds up other threads' copies.
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {
         lacks("copy kernel")
     }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::Stream;
+
 /// Why something could not be done, with the driver's call and code where a driver refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(Arc<Cause>);
@@ -13,7 +15,20 @@ struct Cause {
     call: Option<&'static str>,
     code: Option<u32>,
     bad_buffer: bool,
-    about_pair: bool,
+    capturing: bool,
+    extent: Extent,
+}
+
+/// How widely a failure to open a peer's memory holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extent {
+    /// For now: the next try may work.
+    Moment,
+    /// For that allocation.
+    #[default]
+    Allocation,
+    /// For every allocation of that peer on that GPU.
+    Pair,
 }
 
 impl Error {
@@ -35,6 +50,14 @@ impl Error {
         Error(Arc::new(Cause { text, bad_buffer: true, ..Cause::default() }))
     }
 
+    pub(crate) fn capturing(stream: Stream) -> Error {
+        let text = format!(
+            "{stream} is being captured into a graph, which cannot hold a transfer; make the call \
+             before or after the capture"
+        );
+        Error(Arc::new(Cause { text, capturing: true, ..Cause::default() }))
+    }
+
     /// Puts what was being attempted in front of the cause.
     pub(crate) fn during(mut self, attempt: impl fmt::Display) -> Error {
         let cause = Arc::make_mut(&mut self.0);
@@ -42,8 +65,8 @@ impl Error {
         self
     }
 
-    pub(crate) fn about_pair(mut self) -> Error {
-        Arc::make_mut(&mut self.0).about_pair = true;
+    pub(crate) fn holding_for(mut self, extent: Extent) -> Error {
+        Arc::make_mut(&mut self.0).extent = extent;
         self
     }
 
@@ -67,9 +90,14 @@ impl Error {
         self.0.bad_buffer
     }
 
-    /// Whether the same would happen for every allocation of that peer on that GPU.
-    pub fn is_about_pair(&self) -> bool {
-        self.0.about_pair
+    /// Whether the caller named a stream that is being captured.
+    pub fn is_about_capture(&self) -> bool {
+        self.0.capturing
+    }
+
+    /// How widely it holds, if it is a failure to import.
+    pub fn extent(&self) -> Extent {
+        self.0.extent
     }
 }
 
@@ -99,6 +127,8 @@ fn meaning(code: u32) -> Option<&'static str> {
         719 => "a kernel failed",
         800 => "not permitted",
         801 => "not supported",
+        900 => "not permitted during a graph capture",
+        906 => "a blocking stream is being captured",
         _ => return None,
     })
 }

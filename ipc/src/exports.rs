@@ -1,29 +1,30 @@
-//! The export table: each allocation is exported once, and watched until it is freed.
+//! The export table: an allocation is exported once, and dropped again when it lies idle.
+//!
+//! Nothing here asks the driver about an address that no operation holds, since that can crash it.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::backend::Life;
 use crate::driver::{Attributes, Driver, Span};
 use crate::error::Result;
 use crate::gpus::walk_pieces;
 use crate::handle::{Form, Piece};
-use crate::{Buffer, Error, Gpus, Handle, Kind, Place, lock};
+use crate::{Buffer, Error, Gpus, Handle, Kind, Place, lock, proof};
 
 /// Marks the tokens of pools. The token of a VMM piece is its id.
 const POOL_TOKEN: u64 = 1 << 63;
 
+/// By allocation id.
+type Table = Mutex<FxHashMap<u64, Export>>;
+
 #[derive(Debug, Default)]
 pub(crate) struct Exports {
-    table: Mutex<FxHashMap<u64, Export>>,
+    table: Arc<Table>,
     /// Held while the driver exports, so that no allocation is exported twice.
     pools: Mutex<Pools>,
-    sweepers: Mutex<usize>,
-    withdrawals: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -33,49 +34,53 @@ struct Pools {
     issued: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Export {
-    place: Place,
-    address: u64,
+    life: Life,
     reservation: Span,
     pool: u64,
-    piece: Option<Arc<Retained>>,
+    /// Our reference to a VMM piece, which keeps its memory from the device even after a free.
+    piece: Option<u64>,
     form: Result<Form>,
+    holds: usize,
+    /// Whether it has been asked for since the table last aged.
+    used: bool,
 }
 
-/// Our reference to a VMM piece, taken while an operation held it. Finding the piece by its
-/// address later crashes the driver if the application is unmapping it just then.
-#[derive(Debug)]
-struct Retained {
-    life: Life,
-    piece: u64,
-}
-
-impl Drop for Retained {
-    fn drop(&mut self) {
-        self.life.release(|driver| driver.release_piece(self.piece));
+impl Export {
+    fn take(&mut self) -> Result<Form> {
+        self.used = true;
+        self.holds += usize::from(self.form.as_ref().is_ok_and(Form::needs_descriptors));
+        self.form.clone()
     }
 }
 
-/// Stands for somebody who calls [`Gpus::sweep`]. When the last one goes every export is dropped,
-/// since nothing would notice any more that its memory has been freed.
-#[derive(Debug)]
-pub struct Sweeper(Arc<Gpus>);
-
-impl std::ops::Deref for Sweeper {
-    type Target = Gpus;
-
-    fn deref(&self) -> &Gpus {
-        &self.0
+impl Drop for Export {
+    fn drop(&mut self) {
+        if let Some(piece) = self.piece {
+            self.life.release(|driver| driver.release_piece(piece));
+        }
     }
 }
 
-impl Drop for Sweeper {
+/// An operation's promise that an exported buffer stays allocated. Importers get descriptors for it
+/// only while there is one, and dropping it waits for a descriptor that is being made.
+#[derive(Debug, Default)]
+pub struct Hold(Option<Box<(Arc<Table>, Vec<u64>)>>);
+
+impl Hold {
+    /// What an importer is told when there is none.
+    pub const MISSING: &str = "no operation holds that memory any more";
+}
+
+impl Drop for Hold {
+    #[inline]
     fn drop(&mut self) {
-        let mut sweepers = lock(&self.exports.sweepers);
-        *sweepers -= 1;
-        if *sweepers == 0 {
-            self.remove_exports(|_, _| true);
+        if let Some((table, ids)) = self.0.as_deref() {
+            let mut table = lock(table);
+            for id in ids {
+                table.entry(*id).and_modify(|it| (it.holds, it.used) = (it.holds - 1, true));
+            }
         }
     }
 }
@@ -85,8 +90,32 @@ impl Exports {
         lock(&self.table).len()
     }
 
+    /// Drops the exports that nobody has asked for since the last call.
+    pub fn age(&self) {
+        self.remove(|export| !std::mem::take(&mut export.used));
+    }
+
+    pub fn clear(&self) {
+        self.remove(|_| true);
+    }
+
+    /// Drops the chosen exports, unless an operation holds them.
+    fn remove(&self, mut chosen: impl FnMut(&mut Export) -> bool) {
+        // Collected first, because dropping one calls the driver.
+        let removed: Vec<_> =
+            lock(&self.table).extract_if(|_, export| export.holds == 0 && chosen(export)).collect();
+        drop(removed);
+    }
+
     fn known(&self, id: u64) -> Option<Result<Form>> {
-        lock(&self.table).get(&id).map(|export| export.form.clone())
+        lock(&self.table).get_mut(&id).map(Export::take)
+    }
+
+    /// Takes over what `Export::take` has counted.
+    fn hold(&self, hold: &mut Hold, id: u64, form: &Form) {
+        if form.needs_descriptors() {
+            hold.0.get_or_insert_with(|| Box::new((self.table.clone(), Vec::new()))).1.push(id);
+        }
     }
 }
 
@@ -108,9 +137,9 @@ impl Pools {
 }
 
 impl Gpus {
-    /// Makes a handle for a buffer. The driver is asked once for each allocation, and its refusal
-    /// is remembered too.
-    pub fn export(&self, buffer: &Buffer) -> Result<Handle> {
+    /// Makes a handle for a buffer, which must stay allocated for as long as the hold is kept. While
+    /// an allocation is in use the driver is asked once, and its refusal is remembered too.
+    pub fn export(&self, buffer: &Buffer) -> Result<(Handle, Hold)> {
         let (Some(place), true) = (buffer.place, buffer.exportable) else {
             return Err(Error::new(match buffer.kind {
                 Kind::Pool => "this memory's pool has no descriptor handles".into(),
@@ -122,23 +151,23 @@ impl Gpus {
             return self.export_pieces(place, buffer);
         }
         let form = match self.exports.known(buffer.allocation) {
-            Some(form) => form,
-            None => {
-                let found = self.still_there(place, buffer.extent.start, buffer.allocation)?;
-                self.export_once(place, &found)
-            }
+            Some(form) => form?,
+            None => self.export_once(place, &self.look_up(place, buffer)?)?,
         };
-        Ok(Handle {
+        let mut hold = Hold::default();
+        self.exports.hold(&mut hold, buffer.allocation, &form);
+        let handle = Handle {
             gpu: place.gpu,
             allocation: buffer.allocation,
             extent: buffer.extent,
             offset: buffer.address - buffer.extent.start,
             len: buffer.len,
-            form: form?,
-        })
+            form,
+        };
+        Ok((handle, hold))
     }
 
-    fn export_pieces(&self, place: Place, buffer: &Buffer) -> Result<Handle> {
+    fn export_pieces(&self, place: Place, buffer: &Buffer) -> Result<(Handle, Hold)> {
         let backend = self.backend(place)?;
         let first = backend.query(buffer.address)?.ok_or_else(|| freed(buffer.address))?;
         let mut pieces = Vec::new();
@@ -153,16 +182,19 @@ impl Gpus {
             extent: Span { len: named.clone().map(|piece| piece.len).sum(), ..first.extent },
             offset: buffer.address - first.extent.start,
             len: buffer.len,
-            form: if pieces.len() == 1 { Form::Piece } else { Form::Pieces(named.collect()) },
+            form: Form::Pieces { reservation: first.reservation, pieces: named.collect() },
         };
         if !handle.fits() {
             let count = pieces.len();
             return Err(Error::new(format!("{count} VMM pieces are too many for one handle")));
         }
+        let mut hold = Hold::default();
         for piece in &pieces {
-            self.exports.known(piece.id).unwrap_or_else(|| self.export_once(place, piece))?;
+            let known = self.exports.known(piece.id);
+            let form = known.unwrap_or_else(|| self.export_once(place, piece))?;
+            self.exports.hold(&mut hold, piece.id, &form);
         }
-        Ok(handle)
+        Ok((handle, hold))
     }
 
     fn export_once(&self, place: Place, found: &Attributes) -> Result<Form> {
@@ -170,117 +202,59 @@ impl Gpus {
         if let Some(form) = self.exports.known(found.id) {
             return form;
         }
+        self.proofs.note_export(place);
         let life = self.life(place)?;
         let driver = life.enter()?;
-        let address = found.extent.start;
+        let Attributes { reservation, pool, extent, id, .. } = *found;
         let mut piece = None;
         let form = match found.kind {
             Kind::Pool => pools.export(&*driver, found),
             // The descriptor only proves that one can be made; importers ask for their own.
-            Kind::Vmm => driver.retain_piece(address).and_then(|retained| {
-                piece = Some(Arc::new(Retained { life: life.clone(), piece: retained }));
-                driver.export_piece(retained).map(|_| Form::Piece)
-            }),
-            _ => driver.export_legacy(address).map(Form::Legacy),
+            Kind::Vmm => driver
+                .retain_piece(extent.start)
+                .and_then(|retained| driver.export_piece(*piece.insert(retained)))
+                .map(|_| Form::Pieces {
+                    reservation,
+                    pieces: [Piece { id, len: extent.len }].into(),
+                }),
+            _ => driver.export_legacy(extent.start).map(Form::Legacy),
         };
-        let Attributes { reservation, pool, .. } = *found;
-        let export = Export { place, address, reservation, pool, piece, form: form.clone() };
-        lock(&self.exports.table).insert(found.id, export);
+        let mut export =
+            Export { life: life.clone(), reservation, pool, piece, form, holds: 0, used: true };
+        let form = export.take();
+        lock(&self.exports.table).insert(id, export);
         form
     }
 
-    fn still_there(&self, place: Place, address: u64, id: u64) -> Result<Attributes> {
-        let found = self.backend(place)?.query(address)?;
-        found.filter(|found| found.id == id).ok_or_else(|| freed(address))
+    fn look_up(&self, place: Place, buffer: &Buffer) -> Result<Attributes> {
+        let found = self.backend(place)?.query(buffer.extent.start)?;
+        found.filter(|found| found.id == buffer.allocation).ok_or_else(|| freed(buffer.address))
     }
 
-    /// The same check for memory that no operation holds, which may be freed at this very moment.
-    fn check_alive(&self, place: Place, address: u64, id: u64) -> Result<()> {
-        let alive = self.backend(place)?.id_at(address)? == Some(id);
-        if alive { Ok(()) } else { Err(freed(address)) }
-    }
-
-    /// Makes the descriptor that an importer asked for, after checking that the memory behind the
-    /// token is still the same. The thread needs no context.
+    /// Makes the descriptor that an importer asked for. The thread needs no context.
     pub fn descriptor(&self, token: u64) -> Result<OwnedFd> {
-        let mut candidates = Vec::new();
-        {
-            let table = lock(&self.exports.table);
-            if token & POOL_TOKEN == 0 {
-                let piece = table.get(&token).filter(|export| export.form == Ok(Form::Piece));
-                candidates.extend(piece.map(|export| (token, export.clone())));
-            } else {
-                // Only a live allocation shows that the pool has not been destroyed.
-                for (id, export) in table.iter() {
-                    if matches!(export.form, Ok(Form::Pool { token: pool, .. }) if pool == token) {
-                        candidates.push((*id, export.clone()));
-                    }
-                }
-            }
+        if proof::is_token(token) {
+            return self.proofs.lend(self, token);
         }
-        let mut refusal = Error::new(format!("nothing is exported under the token {token:#x}"));
-        for (id, Export { place, address, pool, piece, .. }) in candidates {
-            match self.check_alive(place, address, id) {
-                Ok(()) => {
-                    let life = self.life(place)?;
-                    let driver = life.enter()?;
-                    let Some(retained) = &piece else { return driver.export_pool(pool) };
-                    let descriptor = driver.export_piece(retained.piece)?;
-                    // The application may have remapped the address in between.
-                    return self.check_alive(place, address, id).map(|()| descriptor);
-                }
-                Err(error) => refusal = error,
-            }
-        }
-        Err(refusal)
-    }
-
-    /// Whether [`sweep`](Gpus::sweep) has anything to check.
-    pub fn has_exports(&self) -> bool {
-        self.exports.len() > 0
-    }
-
-    /// Drops the exports whose memory has been freed, and returns their ids.
-    pub fn sweep(&self) -> Vec<u64> {
-        let exports: Vec<_> = lock(&self.exports.table)
-            .iter()
-            .map(|(id, export)| (*id, export.place, export.address))
-            .collect();
-        let is_freed = |&(id, place, address): &(u64, Place, u64)| {
-            let alive = self.check_alive(place, address, id);
-            alive.is_err_and(|error| error.is_bad_buffer() || error.is_sticky())
+        // Locked throughout, so that the hold, and with it the pool, outlasts the driver's call.
+        let table = lock(&self.exports.table);
+        let held = |export: &&Export| export.holds > 0;
+        let export = match token & POOL_TOKEN {
+            0 => table.get(&token).filter(held),
+            _ => table.values().filter(held).find(
+                |export| matches!(export.form, Ok(Form::Pool { token: pool, .. }) if pool == token),
+            ),
         };
-        let freed: FxHashSet<u64> =
-            exports.into_iter().filter(is_freed).map(|(id, ..)| id).collect();
-        self.remove_exports(|id, _| freed.contains(&id))
+        let export = export.ok_or_else(|| Error::new(Hold::MISSING))?;
+        let life = self.life(export.life.place)?;
+        let driver = life.enter()?;
+        export.piece.map_or_else(|| driver.export_pool(export.pool), |it| driver.export_piece(it))
     }
 
-    /// Promises to sweep for as long as the result is kept.
-    pub fn sweeper(self: &Arc<Self>) -> Sweeper {
-        *lock(&self.exports.sweepers) += 1;
-        Sweeper(Arc::clone(self))
-    }
-
-    fn remove_exports(&self, chosen: impl Fn(u64, &Export) -> bool) -> Vec<u64> {
-        // Collected first, because dropping one calls the driver.
-        let removed: Vec<_> =
-            lock(&self.exports.table).extract_if(|id, it| chosen(*id, it)).collect();
-        // Relaxed: a send that must see it comes after this call in some other way.
-        self.exports.withdrawals.fetch_add(removed.len() as u64, Relaxed);
-        removed.into_iter().map(|(id, _)| id).collect()
-    }
-
-    /// How many exports have been dropped. While this stays the same, every handle is still watched.
-    #[inline]
-    pub fn withdrawals(&self) -> u64 {
-        // Relaxed: see `remove_exports`.
-        self.exports.withdrawals.load(Relaxed)
-    }
-
-    /// Drops the exports of the allocation that holds, or held, an address, and returns their ids.
-    /// For VMM those are all the pieces in the reserved range.
-    pub fn release(&self, address: u64) -> Vec<u64> {
-        self.remove_exports(|_, export| export.reservation.holds(address, 1))
+    /// Drops the exports of the allocation that holds, or held, an address. For VMM those are all
+    /// the pieces in the reserved range.
+    pub fn release(&self, address: u64) {
+        self.exports.remove(|export| export.reservation.holds(address, 1));
     }
 }
 

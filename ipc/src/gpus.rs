@@ -1,23 +1,29 @@
 //! A process's view of its GPU drivers, and classification.
 
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Life};
 use crate::driver::{Attributes, Context, Driver};
 use crate::error::Result;
 use crate::exports::Exports;
 use crate::imports::Imports;
-use crate::{Buffer, Error, Kind, Place, cuda, hip};
+use crate::proof::Proofs;
+use crate::upkeep::Schedule;
+use crate::{Buffer, Error, Kind, Place, Stream, cuda, hip};
 
 /// The GPU drivers of a process, with its export table and its import table.
 #[derive(Debug)]
 pub struct Gpus {
-    backends: Box<[Backend]>,
+    pub(crate) backends: Box<[Backend]>,
     missing: Vec<String>,
     pub(crate) exports: Exports,
     pub(crate) imports: Imports,
+    pub(crate) proofs: Proofs,
+    pub(crate) schedule: Mutex<Schedule>,
+    /// Whether a kernel may be spinning until a message lands.
+    pub(crate) spinning: AtomicBool,
 }
 
 /// The sizes of the tables, and their history.
@@ -82,6 +88,9 @@ impl Gpus {
             missing,
             exports: Exports::default(),
             imports: Imports::default(),
+            proofs: Proofs::default(),
+            schedule: Mutex::default(),
+            spinning: AtomicBool::new(false),
         }
     }
 
@@ -112,10 +121,15 @@ impl Gpus {
         Ok(Buffer::host(address, len))
     }
 
-    /// Like [`classify`](Gpus::classify), for a range that the caller says a GPU driver allocated.
+    /// Like [`classify`](Gpus::classify), for a range that the caller says a GPU can use. Host memory
+    /// passes only where that is so, and a freed device pointer never does.
     pub fn classify_device(&self, address: u64, len: u64) -> Result<Buffer> {
         let buffer = self.classify(address, len)?;
-        if buffer.kind == Kind::Host && len > 0 {
+        let is_usable = || {
+            self.backends.iter().any(|backend| backend.driver.has_pageable_access())
+                && is_readable(address)
+        };
+        if buffer.kind == Kind::Host && len > 0 && !is_usable() {
             return Err(Error::bad_buffer(format!(
                 "the {len} bytes at {address:#x} were stated to be GPU memory, but no driver knows \
                  them: they were freed, or they are host memory"
@@ -148,6 +162,18 @@ impl Gpus {
         self.life(self.place(ordinal)?)?.enter()?.make_pool_exportable(ordinal)
     }
 
+    /// Says that a kernel may be spinning until a message lands. Closing a mapping and loading a
+    /// kernel wait for it and hold that message up, so from now on neither happens unasked.
+    pub fn expect_spinning(&self) {
+        // Relaxed, here and below: it guards no data.
+        self.spinning.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether that has been said.
+    pub fn expects_spinning(&self) -> bool {
+        self.spinning.load(Ordering::Relaxed)
+    }
+
     /// The sizes of the tables, and their history.
     pub fn counts(&self) -> Counts {
         Counts { exports: self.exports.len() as u64, ..self.imports.counts() }
@@ -158,9 +184,26 @@ impl Gpus {
         backend.ok_or_else(|| Error::new("this place belongs to another set of drivers"))
     }
 
+    /// The place of a stream, of the same driver as `beside` or else of the one that is running.
+    pub(crate) fn place_of(&self, stream: Stream, beside: Option<Place>) -> Result<Option<Place>> {
+        if let Some(place) = beside {
+            return self.backend(place)?.place_of(stream);
+        }
+        self.backends.iter().find_map(|backend| backend.place_of(stream).transpose()).transpose()
+    }
+
     pub(crate) fn life(&self, place: Place) -> Result<Life> {
         self.backend(place)?.life(place)
     }
+}
+
+/// Whether the CPU may read at an address. Drivers keep theirs mapped, but with no access.
+fn is_readable(address: u64) -> bool {
+    use rustix::mm::{Advice, madvise};
+    let page = address & !(rustix::param::page_size() as u64 - 1);
+    #[allow(unsafe_code, reason = "asks the kernel about a raw address")]
+    // SAFETY: this advice changes no byte and no mapping, and fails where a read would fault.
+    unsafe { madvise(page as *mut _, 1, Advice::LinuxPopulateRead) }.is_ok()
 }
 
 fn describe_range(backend: &Backend, first: &Attributes, address: u64, len: u64) -> Result<Buffer> {
@@ -180,6 +223,7 @@ fn describe_range(backend: &Backend, first: &Attributes, address: u64, len: u64)
         len,
         kind: first.kind,
         exportable,
+        copies_block: first.copies_block,
         place: Some(backend.place(first.ordinal, first.context)?),
         allocation: first.id,
         extent: first.extent,

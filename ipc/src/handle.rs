@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::driver::{Opaque, Span};
 use crate::error::Result;
-use crate::{Buffer, Error, GpuId};
+use crate::{Error, GpuId};
 
 /// VMM pieces are multiples of this, so their lengths travel in these units.
 const PAGE: u64 = 4096;
@@ -26,13 +26,14 @@ pub struct Handle {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Legacy(Opaque),
-    Pool {
-        token: u64,
-        data: Opaque,
-    },
-    /// One VMM piece, which the header describes in full.
-    Piece,
-    Pieces(Arc<[Piece]>),
+    Pool { token: u64, data: Opaque },
+    Pieces { reservation: Span, pieces: Arc<[Piece]> },
+}
+
+impl Form {
+    pub fn needs_descriptors(&self) -> bool {
+        !matches!(self, Form::Legacy(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,11 +66,23 @@ impl Handle {
         self.gpu
     }
 
-    /// Whether a buffer of the exporter lies in what this handle opens, all in one piece.
+    /// Whether the two open the same memory in the same way, whatever their ranges in it.
     #[inline]
-    pub fn covers(&self, buffer: &Buffer) -> bool {
-        (self.allocation, self.extent) == (buffer.allocation, buffer.extent)
-            && self.extent.holds(buffer.address, buffer.len)
+    pub fn opens_same(&self, other: &Handle) -> bool {
+        (self.allocation, self.extent, &self.form) == (other.allocation, other.extent, &other.form)
+    }
+
+    /// Whether opening it takes descriptors from its exporter.
+    pub fn needs_descriptors(&self) -> bool {
+        self.form.needs_descriptors()
+    }
+
+    /// The exporter's addresses by which it may be released.
+    pub(crate) fn reservation(&self) -> Span {
+        match self.form {
+            Form::Pieces { reservation, .. } => reservation,
+            _ => self.extent,
+        }
     }
 
     /// The handle to all that this one opens, unless it is that already.
@@ -104,8 +117,7 @@ impl Handle {
         out.bytes(&[match self.form {
             Form::Legacy(_) => 1,
             Form::Pool { .. } => 2,
-            Form::Piece => 3,
-            Form::Pieces(_) => 4,
+            Form::Pieces { .. } => 3,
         }]);
         out.bytes(&self.gpu.0);
         for number in [self.allocation, self.extent.start, self.extent.len, self.offset, self.len] {
@@ -117,8 +129,9 @@ impl Handle {
                 out.bytes(&token.to_le_bytes());
                 out.bytes(data);
             }
-            Form::Piece => {}
-            Form::Pieces(pieces) => {
+            Form::Pieces { reservation, pieces } => {
+                out.bytes(&reservation.start.to_le_bytes());
+                out.bytes(&reservation.len.to_le_bytes());
                 // Neighbours have close ids, so a piece usually takes three bytes.
                 let mut previous = self.allocation;
                 for piece in pieces.iter() {
@@ -176,8 +189,10 @@ impl Reader<'_> {
         let form = match tag {
             1 => Form::Legacy(self.bytes()?),
             2 => Form::Pool { token: self.number()?, data: self.bytes()? },
-            3 => Form::Piece,
-            4 => Form::Pieces(self.pieces(allocation, extent.len)?),
+            3 => Form::Pieces {
+                reservation: Span { start: self.number()?, len: self.number()? },
+                pieces: self.pieces(allocation, extent.len)?,
+            },
             _ => return None,
         };
         extent.start.checked_add(extent.len)?;
@@ -194,7 +209,7 @@ impl Reader<'_> {
             left = left.checked_sub(len)?;
             pieces.push(Piece { id, len });
         }
-        (pieces.len() > 1 && pieces[0].id == first).then(|| pieces.into())
+        (pieces.first()?.id == first).then(|| pieces.into())
     }
 
     fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
@@ -234,7 +249,7 @@ mod tests {
             extent: Span { start: 1 << 40, len },
             offset: 1,
             len: len - 1,
-            form: Form::Pieces(pieces.into()),
+            form: Form::Pieces { reservation: Span { start: 1 << 40, len }, pieces: pieces.into() },
         }
     }
 

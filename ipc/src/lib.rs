@@ -1,8 +1,9 @@
 //! The GPU side of nearwire: what kind of memory a pointer is, how another process gets at it,
 //! and how bytes are copied to and from it.
 //!
-//! [`Gpus`] classifies, exports and imports. A [`Copier`] runs copies and reports when they have
-//! finished. Both sit on a [`Driver`]: CUDA, HIP or, with the feature `sim`, a simulator.
+//! [`Gpus`] classifies, exports and imports. [`Readiness`] finds the application's work that a
+//! transfer must wait for. A [`Copier`] runs copies and reports when they have finished. All sit on
+//! a [`Driver`]: CUDA, HIP or, with the feature `sim`, a simulator.
 //!
 //! ```
 //! use nearwire_ipc::{Gpus, Kind};
@@ -25,24 +26,31 @@ mod copier;
 mod cuda;
 mod error;
 mod exports;
+mod fence;
 mod gpus;
 mod handle;
 mod hip;
 mod imports;
 mod memory;
+mod proof;
+mod readiness;
 mod symbols;
+mod upkeep;
 
 pub use buffer::{After, Buffer, GpuId, Kind, Place, Stream};
 pub use copier::{Copier, CopyOp, Routes, Side};
 #[cfg(feature = "cudarc")]
 pub use cudarc;
 pub use driver::Driver;
-pub use error::Error;
-pub use exports::Sweeper;
+pub use error::{Error, Extent};
+pub use exports::Hold;
+pub use fence::Fence;
 pub use gpus::{Counts, Gpus};
 pub use handle::Handle;
 pub use imports::{Import, ImportOptions};
 pub use memory::{DeviceMemory, Pin};
+pub use readiness::Readiness;
+pub use upkeep::Upkeep;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

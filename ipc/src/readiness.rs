@@ -1,134 +1,115 @@
-//! Waiting for the application's own work on a buffer.
+//! Finding the application's work that a transfer must come after.
 //!
-//! A blocking copy may return before its bytes have landed. Once the driver has been told to make
-//! such copies really block, only the earlier ones are in doubt, and those are on the default
-//! stream. So is any kernel that spins until a message arrives, and the two cannot be told apart:
-//! that wait is bounded, and is not repeated for the same kernel.
+//! A blocking copy may return before its bytes have landed, and is then on the default stream. Once
+//! an allocation is marked so that its copies really block, only the earlier ones are in doubt.
 
-use rustc_hash::FxHashSet;
+use std::sync::Arc;
+use std::task::Poll;
 
-use super::Report;
-use super::backoff::Backoff;
-use super::events::Events;
-use crate::backend::Countdown;
-use crate::driver::{Blocking, Driver, Event};
+use rustc_hash::FxHashMap;
+
+use crate::backend::Life;
+use crate::driver::Driver;
 use crate::error::Result;
-use crate::{Buffer, Error, Stream};
+use crate::{After, Buffer, Error, Fence, Gpus, Kind, Stream};
 
-/// Bounds the set of settled allocations. Forgetting one costs two driver calls.
-const MAX_SETTLED: usize = 4096;
+/// Bounds the table of marked allocations. Forgetting one costs a look at the default stream.
+const MAX_MARKED: usize = 4096;
 
+/// What one endpoint knows of its buffers' pending work.
 #[derive(Debug)]
-struct Wait {
-    event: Event,
-    token: u64,
-    /// For a wait that the caller did not ask for: its limit, and what its end settles.
-    implied: Option<(Countdown, Blocking, u64)>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Readiness {
-    context_settled: bool,
-    settled: FxHashSet<u64>,
-    waits: Vec<Wait>,
-    asking: Backoff,
-    /// Stands behind default-stream work that has outlasted a wait.
-    outlasted: Option<Event>,
+pub struct Readiness {
+    /// The marked allocations, each with a fence behind its earlier copies until those have landed.
+    marked: FxHashMap<u64, Option<Arc<Fence>>>,
+    gpus: Arc<Gpus>,
 }
 
 impl Readiness {
-    /// Whether every blocking copy of this buffer that has returned has also finished.
-    pub fn is_settled(&self, buffer: &Buffer) -> bool {
-        self.context_settled || self.settled.contains(&buffer.allocation)
+    /// Knows nothing yet.
+    pub fn new(gpus: Arc<Gpus>) -> Readiness {
+        Readiness { marked: FxHashMap::default(), gpus }
     }
 
-    pub fn is_waiting(&self) -> bool {
-        !self.waits.is_empty()
-    }
-
-    pub fn prepare(
-        &mut self,
-        driver: &dyn Driver,
-        events: &mut Events,
-        buffer: &Buffer,
-        named: Option<Stream>,
-        token: u64,
-    ) -> Result<bool> {
-        let blocking = named.is_none().then(|| self.ask_to_block(driver, buffer));
-        if let (None, Some(event)) = (named, self.outlasted) {
-            if driver.has_fired(event) == Ok(false) {
-                return Ok(true);
+    /// A fence behind that work, or `None` if it has all finished.
+    #[inline]
+    pub fn check(&mut self, buffer: &Buffer, after: After) -> Result<Option<Arc<Fence>>> {
+        match after {
+            After::Stream(stream) => self.after_stream(buffer, stream),
+            // A blocking copy is done with host memory when it returns.
+            After::BlockingCopies if matches!(buffer.kind, Kind::Host | Kind::Pinned) => Ok(None),
+            After::BlockingCopies => self.after_copies(buffer),
+            After::Nothing => {
+                self.gpus.expect_spinning();
+                Ok(None)
             }
-            self.outlasted = None;
-            events.give_back(event);
         }
-        let stream = named.unwrap_or(Stream::DEFAULT);
-        // If the query fails, recording either works or gives the cause.
-        if driver.is_idle(stream) == Ok(true) {
-            self.settle(blocking.unwrap_or(Blocking::Nothing), buffer.allocation);
-            return Ok(true);
-        }
-        let event = events.record(driver, stream)?;
-        let implied = blocking
-            .map(|blocking| (Countdown::start(driver.patience()), blocking, buffer.allocation));
-        self.waits.push(Wait { event, token, implied });
-        Ok(false)
     }
 
-    fn ask_to_block(&mut self, driver: &dyn Driver, buffer: &Buffer) -> Blocking {
-        if !self.asking.is_due() {
-            return Blocking::Nothing;
-        }
-        let blocking = driver.make_copies_block(buffer.address);
-        if blocking != Blocking::Nothing {
-            self.asking = Backoff::default();
-        }
-        blocking
-    }
-
-    fn settle(&mut self, blocking: Blocking, allocation: u64) {
-        match blocking {
-            Blocking::Context => self.context_settled = true,
-            Blocking::Allocation => {
-                if self.settled.len() == MAX_SETTLED {
-                    self.settled.clear();
+    fn after_copies(&mut self, buffer: &Buffer) -> Result<Option<Arc<Fence>>> {
+        let Some(place) = buffer.place else { return Ok(None) };
+        // The application can take the mark off again.
+        if let Some(earlier) =
+            self.marked.get_mut(&buffer.allocation).filter(|_| buffer.copies_block)
+        {
+            match earlier.as_ref().map(|fence| fence.poll()) {
+                Some(Poll::Pending) => return Ok(earlier.clone()),
+                Some(Poll::Ready(Err(_))) => {}
+                Some(Poll::Ready(Ok(()))) | None => {
+                    *earlier = None;
+                    return Ok(None);
                 }
-                self.settled.insert(allocation);
             }
-            Blocking::Nothing => {}
         }
+        self.marked.remove(&buffer.allocation);
+        let life = self.gpus.life(place)?;
+        let driver = life.enter()?;
+        let marked = buffer.copies_block
+            || buffer.kind == Kind::Device && driver.make_copies_block(buffer.address);
+        let mut fence = Fence::default();
+        let saw_all = behind_default(&mut fence, &life, &*driver)?;
+        let fence = fence.if_needed();
+        if marked && saw_all {
+            if self.marked.len() == MAX_MARKED {
+                self.marked.clear();
+            }
+            self.marked.insert(buffer.allocation, fence.clone());
+        }
+        Ok(fence)
     }
 
-    pub fn poll(&mut self, driver: &dyn Driver, events: &mut Events, report: &mut Report) {
-        let mut waits = std::mem::take(&mut self.waits);
-        waits.retain_mut(|wait| {
-            let fired = driver.has_fired(wait.event);
-            let ran_out = wait.implied.as_mut().is_some_and(|(limit, ..)| limit.has_run_out());
-            if fired == Ok(false) && !ran_out {
-                return true;
-            }
-            if let (Ok(true), Some((_, blocking, allocation))) = (&fired, &wait.implied) {
-                self.settle(*blocking, *allocation);
-                // The context may be quiet now.
-                self.asking = Backoff::default();
-            }
-            let spare = if fired == Ok(false) {
-                self.outlasted.replace(wait.event)
+    fn after_stream(&self, buffer: &Buffer, stream: Stream) -> Result<Option<Arc<Fence>>> {
+        // Any GPU works on these kinds, so the thread's own default stream counts too.
+        let is_shared = matches!(buffer.kind, Kind::Host | Kind::Pinned | Kind::Managed);
+        let own = buffer.place.filter(|_| stream.is_default());
+        let named = match own.is_none() || is_shared {
+            true => self.gpus.place_of(stream, buffer.place)?,
+            false => None,
+        };
+        let mut fence = Fence::default();
+        for place in named.into_iter().chain(own.filter(|own| Some(*own) != named)) {
+            let life = self.gpus.life(place)?;
+            let driver = life.enter()?;
+            if stream.is_default() && stream != Stream::PER_THREAD {
+                behind_default(&mut fence, &life, &*driver)?;
+            } else if driver.is_capturing(stream)? {
+                return Err(Error::capturing(stream));
             } else {
-                Some(wait.event)
-            };
-            spare.into_iter().for_each(|event| events.give_back(event));
-            report.finished.push_back((wait.token, fired.map(drop)));
-            false
-        });
-        self.waits = waits;
-    }
-
-    pub fn abandon(&mut self, error: &Error, events: &mut Events, report: &mut Report) {
-        self.outlasted.take().into_iter().for_each(|event| events.give_back(event));
-        for wait in self.waits.drain(..) {
-            events.give_back(wait.event);
-            report.finished.push_back((wait.token, Err(error.clone())));
+                fence.add(&life, &*driver, stream)?;
+            }
         }
+        Ok(fence.if_needed())
     }
+}
+
+/// Puts a fence behind the default stream, and returns whether that covers every blocking stream,
+/// as it does unless one of them is being captured.
+fn behind_default(fence: &mut Fence, life: &Life, driver: &dyn Driver) -> Result<bool> {
+    if driver.is_capturing(Stream::DEFAULT) == Ok(false) {
+        return fence.add(life, driver, Stream::DEFAULT).map(|()| true);
+    }
+    fence.follow_default(life, driver)?;
+    if driver.is_capturing(Stream::PER_THREAD) == Ok(false) {
+        fence.add(life, driver, Stream::PER_THREAD)?;
+    }
+    Ok(false)
 }

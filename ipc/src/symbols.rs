@@ -6,6 +6,8 @@ use crate::Error;
 pub(crate) const NOT_FOUND: u32 = 500;
 /// The code for work that has not finished.
 const NOT_READY: u32 = 600;
+/// The code for the default stream while a blocking stream is being captured.
+const IMPLICIT_CAPTURE: u32 = 906;
 
 /// A call's failure. Unlike an [`Error`] it costs no allocation, and polls fail all the time.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +28,18 @@ pub(crate) fn has_finished(answer: Result<(), Failure>) -> Result<bool, Error> {
     match answer {
         Ok(()) => Ok(true),
         Err(Failure { code: NOT_READY, .. }) => Ok(false),
+        Err(failure) => Err(failure.into()),
+    }
+}
+
+/// Asks for a stream's capture status. Unlike other calls, being refused does no harm to this one.
+pub(crate) fn is_capturing(
+    ask: impl FnOnce(&mut u32) -> Result<(), Failure>,
+) -> Result<bool, Error> {
+    let mut status = 0;
+    match ask(&mut status) {
+        Ok(()) => Ok(status != 0),
+        Err(Failure { code: IMPLICIT_CAPTURE, .. }) => Ok(true),
         Err(failure) => Err(failure.into()),
     }
 }

@@ -35,5 +35,5 @@ pub use mailbox::{Armed, Full, MAX_HEAD, Mailbox, Polled, Record, Sleep, Space, 
 pub use memory::{Mapped, Memory};
 pub use pool::{Pool, Run};
 pub use system::{
-    Agent, Arrival, Chores, Connection, CopyError, Health, Line, Port, PortOptions, System, Target,
+    Agent, Arrival, Connection, CopyError, Health, Line, Port, PortOptions, System, Target,
 };

@@ -41,21 +41,13 @@ impl std::fmt::Debug for PortOptions {
 pub trait Agent: Send + Sync {
     /// A peer [fetches](Line::fetch) this descriptor. An error is passed on as text.
     fn descriptor(&self, token: u64) -> Result<OwnedFd, String>;
-    /// A process says that these things of its own no longer exist.
-    fn freed(&self, process: u128, ids: &[u64]);
-    /// A connection to this process has ended.
-    fn parted(&self, process: u128);
-    /// Periodic work, from [`Port::request_chores`] until it says to stop.
-    fn chores(&self) -> Chores;
-}
-
-/// The result of [`Agent::chores`].
-#[derive(Debug, Default)]
-pub struct Chores {
-    /// To be told to every peer.
-    pub freed: Vec<u64>,
-    /// Whether to be called again.
-    pub again: bool,
+    /// A process has released its memory at this address. Returns whether chores are due.
+    fn released(&self, process: u128, address: u64) -> bool;
+    /// A connection to this process has ended. Returns whether chores are due.
+    fn parted(&self, process: u128) -> bool;
+    /// Does the work that is due at `now`, and says how soon to be called again. It may block, so
+    /// it runs on a thread of its own.
+    fn chores(&self, now: Duration) -> Option<Duration>;
 }
 
 /// Whom to dial.
@@ -96,10 +88,10 @@ pub trait Port: Send + Sync {
     /// Runs a fence on every processor that is running a peer with
     /// [`Connection::light_fences`]. False if the system refused.
     fn heavy_fence(&self) -> bool;
-    /// Has [`Agent::chores`] called soon.
-    fn request_chores(&self);
-    /// Passes `ids` to the [`Agent::freed`] of every peer of this process.
-    fn announce_freed(&self, ids: &[u64]);
+    /// Has [`Agent::chores`] called within about this time.
+    fn request_chores(&self, within: Duration);
+    /// Passes an address to the [`Agent::released`] of every peer of this process.
+    fn announce_release(&self, address: u64);
 }
 
 /// Something that the service thread has for an endpoint.
@@ -186,6 +178,8 @@ pub trait Line: Wake {
     /// Asks the peer's [`Agent`] for a descriptor. The answer rings our doorbell as news, and
     /// the next call with that token takes it.
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>>;
+    /// Gives a fetch up, so that its descriptor keeps nothing alive.
+    fn cancel_fetch(&self, _token: u64) {}
     /// Maps a segment of the peer's shared heap. Its descriptor is [fetched](Self::fetch).
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>>;
     /// Tells the peer that we are [`Health::Gone`].

@@ -1,47 +1,32 @@
 //! The keys in announcements.
 //!
-//! A GPU handle takes two more cache lines and a look in the export table. So a key leaves it out
+//! A GPU handle takes two more cache lines. So a key leaves it out
 //! if its buffer lies in the same allocation as that of the last key to that peer which had one.
 
 use std::sync::Arc;
 
-use nearwire_ipc::{Buffer, Handle};
+use nearwire_ipc::Handle;
 use nearwire_shm::{Mapped, Memory, Record};
 
 use super::core::Core;
 use super::key::Key;
 use super::wire::{self, Checked, Corrupt};
 
-/// The last handle that was announced to a peer.
-#[derive(Debug)]
-pub(super) struct Announced {
-    handle: Arc<Handle>,
-    /// [`Gpus::withdrawals`](nearwire_ipc::Gpus::withdrawals) before it was made.
-    withdrawals: u64,
-}
-
 impl Core {
-    /// Whether the peer's last handle from us serves for this buffer too.
+    /// The handle for a key, unless the last one to its audience serves again. If there is an
+    /// audience, that key must be the next announced to it.
     #[inline]
-    pub(super) fn has_announced(&self, lane: usize, buffer: &Buffer) -> bool {
-        self.peer(lane).announced.as_ref().is_some_and(|last| {
-            last.handle.covers(buffer) && last.withdrawals == self.device.gpus.withdrawals()
-        })
-    }
-
-    /// A handle for a key. If there is an audience, that key must be the next announced to it.
-    pub(super) fn export_key(
+    pub(super) fn handle_for_key(
         &mut self,
-        buffer: &Buffer,
+        handle: Handle,
         audience: Option<usize>,
     ) -> Option<Arc<Handle>> {
-        let withdrawals = self.device.gpus.withdrawals();
-        let handle = Arc::new(self.export(buffer)?);
-        if let Some(lane) = audience {
-            self.peer_mut(lane).announced =
-                Some(Announced { handle: Arc::clone(&handle), withdrawals });
+        let Some(lane) = audience else { return Some(Arc::new(handle)) };
+        let last = &mut self.peer_mut(lane).announced;
+        if last.as_ref().is_some_and(|last| last.opens_same(&handle)) {
+            return None;
         }
-        Some(handle)
+        Some(Arc::clone(last.insert(Arc::new(handle))))
     }
 
     /// Reads the key of each announcement, in their order.

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 use bytemuck::bytes_of;
 use nearwire_fallback::direct::{Chunks, Direct, Duty};
 use nearwire_fallback::{Choice, Class, Copiers, Routes, Rung};
-use nearwire_ipc::{Buffer, Handle};
+use nearwire_ipc::{Buffer, Extent, Handle};
 use nearwire_shm::claim::{Entry, NoSeat};
 use nearwire_shm::{Mapped, Record};
 use std::sync::Arc;
@@ -38,9 +38,9 @@ impl Core {
             _ => (Duty::Always, Duty::Never),
         };
         let (address, len) = (key.fixed.address + offset, buffer.len());
-        let mut handle = None;
+        let (mut handle, mut hold) = (None, None);
         if rung == Rung::GpuIpc && theirs != Duty::Never {
-            handle = self.export(&buffer);
+            (handle, hold) = self.export(&buffer).unzip();
             if handle.is_none() {
                 transfer.exclude(false);
                 return Ok(Stepped::Moved);
@@ -100,8 +100,9 @@ impl Core {
             };
             self.post_with_handle(lane, kind::ASSIST, bytes_of(&assist), handle.as_ref());
         }
-        transfer.phase =
-            Phase::Direct(DirectRun::new(Direct::initiator(ours), seat, chunks, len, far));
+        let mut run = DirectRun::new(Direct::initiator(ours), seat, chunks, len, far);
+        run.hold = hold.unwrap_or_default();
+        transfer.phase = Phase::Direct(run);
         // A device copy is only queued. A shared one waits for the next pass, so that the peer
         // first hears of every transfer that the records at hand begin.
         Ok(if rung == Rung::GpuIpc || theirs == Duty::Never && len <= AT_ONCE {
@@ -175,13 +176,13 @@ impl Core {
     }
 
     /// Counts our own failure, and tells the side that chooses rungs.
-    pub(super) fn copy_refused(&mut self, transfer: &mut Transfer, (cause, for_pair): Failure) {
+    pub(super) fn copy_refused(&mut self, transfer: &mut Transfer, (cause, extent): Failure) {
         let Transfer { lane, outbound, rung, .. } = *transfer;
         let Phase::Direct(run) = &mut transfer.phase else { return };
         run.failed_here = true;
         let (scope, code, allocation) = match &run.far {
-            _ if for_pair => (Scope::Pair, 2, 0),
-            Far::Handle(handle, _) => {
+            _ if extent == Extent::Pair => (Scope::Pair, 2, 0),
+            Far::Handle(handle, _) if extent == Extent::Allocation => {
                 (Scope::Allocation(handle.allocation()), 1, handle.allocation())
             }
             _ => (Scope::Message, 0, 0),

@@ -78,7 +78,7 @@ impl Core {
         let Transfer { lane, buffer, outbound, .. } = *transfer;
         let Role::Initiator(quest) = &mut transfer.role else { return Ok(Stepped::Ended) };
         quest.last_chance.take().map_or(Ok(()), Err)?;
-        quest.fence = self.device.pending(quest.fence)?;
+        quest.fence = self.device.fences.pending(quest.fence)?;
         if quest.fence.is_some() {
             return Ok(Stepped::Stuck);
         }
@@ -92,7 +92,10 @@ impl Core {
         let entry = self.peer(lane).entry(key).ok_or_else(withdrawn)?;
         if key.has(Key::WAITING) {
             match entry.readiness().ok_or_else(withdrawn)? {
-                Readiness::Waiting => return Ok(Stepped::Stuck),
+                Readiness::Waiting => {
+                    self.restless = true;
+                    return Ok(Stepped::Stuck);
+                }
                 // Only the staged rung asks the owner, who then says what went wrong.
                 Readiness::Spoilt => quest.excluded = Routes::ALL,
                 Readiness::Ready => {}
@@ -154,11 +157,7 @@ impl Core {
         };
         let gpus = &self.device.gpus;
         let far = gpus.classify_device(key.fixed.address + offset, buffer.len());
-        let reached = far.and_then(|far| gpus.check_reach(place, &far));
-        if gpus.has_retired() {
-            self.port.request_chores();
-        }
-        reached.map_err(Error::of_driver)
+        far.and_then(|far| gpus.check_reach(place, &far)).map_err(Error::of_driver)
     }
 
     #[inline]

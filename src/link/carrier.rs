@@ -141,7 +141,7 @@ impl Core {
         }
         let memory =
             gpus.alloc(place, BOUNCE_UNITS as u64 * BOUNCE_UNIT).map_err(Error::of_driver)?;
-        let handle = gpus.export(&memory.buffer()).map_err(Error::of_driver)?;
+        let (handle, _) = gpus.export(&memory.buffer()).map_err(Error::of_driver)?;
         bounces.push(Bounce { memory, handle, pool: Pool::new(BOUNCE_UNITS) });
         Ok(bounces.len() - 1)
     }

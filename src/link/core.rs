@@ -16,14 +16,16 @@ use nearwire_shm::{
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::agent::GpuAgent;
 use super::device::Device;
 use super::exposure::Exposed;
+use super::fences::Watches;
 use super::flush::Flush;
 use super::peer::{Peer, abilities};
 use super::transfer::Transfer;
 use super::wait::Habit;
 use super::wire::{Checked, Corrupt, kind};
-use crate::service::{GpuAgent, Service};
+use crate::service::Service;
 use crate::settings::Settings;
 use crate::trace::Tracer;
 use crate::{Address, Counters, Error, Result, Rung};
@@ -129,11 +131,12 @@ impl Core {
         job: Option<Job>,
         go_on: super::GoOn<'_>,
     ) -> Result<Self> {
+        let watches = Arc::<Watches>::default();
         let options = PortOptions {
             job: job.clone(),
             dir: settings.dir.clone(),
             abilities: abilities(&settings),
-            agent: Arc::new(GpuAgent { gpus: gpus.sweeper(), watches: settings.gpu_watch }),
+            agent: Arc::new(GpuAgent { watches: Arc::clone(&watches), gpus: gpus.upkeep() }),
         };
         let (service, port) = match system {
             Some(system) => (None, system.open(options)),
@@ -142,7 +145,7 @@ impl Core {
         let port: Arc<dyn Port> = port.map_err(Error::of_system)?.into();
         let (own, layout, fencer) = (port.loopback(), Layout::STANDARD, Arc::clone(&port));
         let mut core = Self {
-            device: Device::new(gpus, &settings),
+            device: Device::new(gpus, watches, &settings),
             transfers: Slab::new(),
             running: Vec::new(),
             spare: Vec::new(),
@@ -160,7 +163,9 @@ impl Core {
             leaving: Vec::new(),
             dial_failures: Vec::new(),
             recent: VecDeque::new(),
-            mailbox: Mailbox::new(own.inbox, layout).with_heavy_fence(move || fencer.heavy_fence()),
+            mailbox: Mailbox::new(own.inbox, layout)
+                .timing_stores(service.is_some())
+                .with_heavy_fence(move || fencer.heavy_fence()),
             assembled: (Vec::new(), false),
             inbox: own.inbox,
             table: table_of(&own.inbox),
@@ -402,8 +407,9 @@ impl Core {
             }
         }
         for peer in self.peers.iter().flatten() {
-            self.forget_imports(peer.connection.process);
+            self.device.gpus.forget_all(peer.connection.process);
         }
+        self.device.gpus.close_retired();
     }
 
     pub fn print_stats(&self) {

@@ -7,28 +7,27 @@ use std::time::Duration;
 
 use nearwire_fallback::Rung;
 use nearwire_ipc::{
-    Buffer, Copier, CopyOp, Gpus, Handle, Import, ImportOptions, Kind, Place, Side,
+    After, Buffer, Copier, CopyOp, Gpus, Handle, Hold, Import, ImportOptions, Kind, Place, Side,
 };
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::carrier::{Carrier, Carriers};
 use super::core::Core;
+use super::fences::{FenceId, Fences, Watches};
 use super::pull::Pull;
 use crate::buffer::Stated;
 use crate::settings::Settings;
 use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
 
-/// Marks the copier's tokens that stand for the caller's earlier work, not for a copy.
-const FENCE: u64 = 1 << 63;
-const SWEEP_EVERY: Duration = Duration::from_millis(40);
+/// How soon a new export or import is first looked at by the chores, which age it.
+const UPKEEP: Duration = Duration::from_millis(50);
 
 /// A caller's buffer whose kind is known.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Region {
     pub buffer: Buffer,
     /// The caller's earlier work on it, if that had not finished when the buffer was given.
-    pub fence: Option<u64>,
+    pub fence: Option<FenceId>,
 }
 
 impl Region {
@@ -75,31 +74,30 @@ pub(super) struct Device {
     /// How many of those are pulls.
     pub pulls: usize,
     pub carriers: Carriers,
-    /// The fences that are pending, and those that failed.
-    fences: FxHashMap<u64, Result<()>>,
-    /// The exposures that wait for one.
-    pub waiting: Vec<usize>,
+    pub fences: Fences,
     options: ImportOptions,
     /// The last kind of memory that could not be exported, with the reason.
     unexportable: Option<(Kind, Error)>,
     /// When this endpoint was last known to be in the library, once it has seen GPU memory.
     pub last_seen: Option<Duration>,
-    /// When it may next look for freed exports, if the service thread does not.
-    next_sweep: Duration,
     /// How often it has come back from a long absence.
     pub absences: u64,
     pub gpus: Arc<Gpus>,
 }
 
 impl Device {
-    pub fn new(gpus: Arc<Gpus>, settings: &Settings) -> Self {
+    pub fn new(gpus: Arc<Gpus>, watches: Arc<Watches>, settings: &Settings) -> Self {
+        let mut copier = Copier::new(Arc::clone(&gpus));
+        if settings.gpu_ready && !gpus.expects_spinning() {
+            copier.warm_up();
+            gpus.expect_spinning();
+        }
         Self {
-            copier: Copier::new(Arc::clone(&gpus)),
+            copier,
             jobs: Slab::new(),
             pulls: 0,
             carriers: Carriers::default(),
-            fences: FxHashMap::default(),
-            waiting: Vec::new(),
+            fences: Fences::new(Arc::clone(&gpus), watches),
             options: ImportOptions {
                 cache: settings.gpu_cache,
                 max_entries: settings.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
@@ -107,7 +105,6 @@ impl Device {
             },
             unexportable: None,
             last_seen: None,
-            next_sweep: Duration::ZERO,
             absences: 0,
             gpus,
         }
@@ -115,21 +112,12 @@ impl Device {
 
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
-        !self.copier.is_idle()
+        !self.copier.is_idle() || self.fences.any_pending()
     }
 
     #[inline]
     pub fn flush(&mut self) {
         self.copier.flush();
-    }
-
-    /// The fence again if it is still pending, or its failure.
-    #[inline]
-    pub fn pending(&self, fence: Option<u64>) -> Result<Option<u64>> {
-        match fence.and_then(|fence| self.fences.get(&fence)) {
-            None => Ok(None),
-            Some(state) => state.clone().map(|()| fence),
-        }
     }
 }
 
@@ -144,39 +132,34 @@ impl Core {
     }
 
     fn ask_driver(&mut self, raw: &RawBuffer) -> Result<Region> {
+        let buffer = self.classify(raw)?;
+        if buffer.place().is_some() {
+            self.note_return();
+        }
+        let after = match raw.after {
+            After::BlockingCopies if self.settings.gpu_ready => After::Nothing,
+            after => after,
+        };
+        Ok(Region { buffer, fence: self.device.fences.raise(&buffer, after)? })
+    }
+
+    /// Finds out what a caller's buffer is.
+    #[inline]
+    pub fn classify(&self, raw: &RawBuffer) -> Result<Buffer> {
         let (address, len) = (raw.address, raw.len as u64);
         if address == 0 || address.checked_add(len).is_none_or(|end| end > isize::MAX as u64) {
             let text = format!("there can be no buffer of {len} bytes at {address:#x}");
             return Err(Error::new(ErrorKind::BadBuffer, text));
         }
-        let buffer = match raw.stated {
+        match raw.stated {
             Stated::Gpu => self.device.gpus.classify_device(address, len),
             Stated::Host | Stated::Nothing => self.device.gpus.classify(address, len),
-        };
-        let buffer = buffer.map_err(Error::of_driver)?;
-        if buffer.place().is_none() {
-            return Ok(Region { buffer, fence: None });
         }
-        self.note_return();
-        let stream = match raw.after {
-            nearwire_ipc::After::Nothing => return Ok(Region { buffer, fence: None }),
-            nearwire_ipc::After::BlockingCopies => None,
-            nearwire_ipc::After::Stream(stream) => Some(stream),
-        };
-        let fence = FENCE | self.next_serial();
-        if self.device.copier.prepare(&buffer, stream, fence).map_err(Error::of_driver)? {
-            return Ok(Region { buffer, fence: None });
-        }
-        self.device.fences.insert(fence, Ok(()));
-        Ok(Region { buffer, fence: Some(fence) })
+        .map_err(Error::of_driver)
     }
 
     /// A handle to one of our buffers. A failure is counted as a refusal.
-    pub(super) fn export(&mut self, buffer: &Buffer) -> Option<Handle> {
-        if !self.settings.gpu_watch && self.is_past(Some(self.device.next_sweep)) {
-            self.device.next_sweep = self.port.now() + SWEEP_EVERY;
-            self.port.announce_freed(&self.device.gpus.sweep());
-        }
+    pub(super) fn export(&mut self, buffer: &Buffer) -> Option<(Handle, Hold)> {
         let Device { gpus, unexportable, .. } = &mut self.device;
         if let Some((kind, why)) = unexportable
             && *kind == buffer.kind()
@@ -187,7 +170,7 @@ impl Core {
         }
         let handle = gpus.export(buffer).map_err(Error::of_driver);
         if buffer.is_exportable() {
-            self.port.request_chores();
+            self.port.request_chores(UPKEEP);
         }
         if let Err(why) = &handle {
             self.counters.count_refusal(Rung::GpuIpc, None, why);
@@ -219,12 +202,23 @@ impl Core {
         handle: &Handle,
         place: Place,
     ) -> Poll<Result<Import, nearwire_ipc::Error>> {
-        let (connection, device) = (&self.peer(lane).connection, &self.device);
-        let fetch = &mut |token| connection.line.fetch(token);
-        let import = device.gpus.import(connection.process, handle, place, &device.options, fetch);
-        if device.gpus.has_retired() {
-            self.port.request_chores();
-        }
+        let connection = &self.peer(lane).connection;
+        let mut awaited = Vec::new();
+        let fetch = &mut |token| {
+            let answer = match connection.line.fetch(token) {
+                // That was asked for an earlier transfer, which ended first.
+                Poll::Ready(Err(error)) if error.to_string() == Hold::MISSING => {
+                    connection.line.fetch(token)
+                }
+                answer => answer,
+            };
+            awaited.extend((answer.is_pending() && handle.needs_descriptors()).then_some(token));
+            answer
+        };
+        let Device { gpus, options, .. } = &self.device;
+        let import = gpus.import(connection.process, handle, place, options, fetch);
+        self.peer_mut(lane).fetches.extend(awaited);
+        self.port.request_chores(UPKEEP);
         self.restless |= import.is_pending();
         import
     }
@@ -235,11 +229,10 @@ impl Core {
         self.device.gpus.cached_import(self.peer(lane).connection.process, handle, at)
     }
 
-    /// Closes what we have open of a process's memory, since it can no longer tell us of frees.
+    /// Has what we have open of a process's memory closed.
     pub(super) fn forget_imports(&self, process: u128) {
-        self.device.gpus.forget_all(process);
-        if self.device.gpus.has_retired() {
-            self.port.request_chores();
+        if self.device.gpus.forget_all(process) {
+            self.port.request_chores(Duration::ZERO);
         }
     }
 
@@ -262,27 +255,26 @@ impl Core {
         unsafe { self.device.copier.push(CopyOp { to, from, len, place, token }) };
     }
 
-    /// Passes finished copies to their transfers.
+    /// Passes finished copies to their transfers, and opens the exposures that have become ready.
     pub(super) fn poll_device(&mut self) -> bool {
         let mut moved = false;
         while let Some((token, result)) = self.device.copier.poll() {
             moved = true;
             let result = result.map_err(Error::of_driver);
-            if token & FENCE == 0 {
-                let Job { transfer, purpose, import } = self.device.jobs.remove(token as usize);
-                // With the cache off this closes the handle, which must come before the peer hears.
-                drop(import);
-                match purpose {
-                    Purpose::Pull(pull) => self.pulled(transfer, pull, result),
-                    _ => self.copied(transfer, purpose, result),
-                }
-                continue;
+            let Job { transfer, purpose, import } = self.device.jobs.remove(token as usize);
+            // With the cache off this closes the handle, which must come before the peer hears.
+            drop(import);
+            match purpose {
+                Purpose::Pull(pull) => self.pulled(transfer, pull, result),
+                _ => self.copied(transfer, purpose, result),
             }
-            self.ready_exposures(token, &result);
-            match result {
-                Ok(()) => self.device.fences.remove(&token),
-                Err(_) => self.device.fences.insert(token, result),
-            };
+        }
+        if self.device.fences.any_pending() && self.device.fences.poll() {
+            moved = true;
+            let lanes = self.peers.len();
+            self.device.fences.watches.open_due(|audience| {
+                audience.map_or(0..lanes, |it| it..it + 1).for_each(|it| self.mailbox.notify(it));
+            });
         }
         if moved {
             self.note_presence();
@@ -300,19 +292,20 @@ impl Core {
         self.device.gpus.make_pool_exportable(gpu).map_err(Error::of_driver)
     }
 
-    /// Has peers close what they have open of the allocation at `address`, and of freed ones.
+    /// Has peers close what they have open of the allocation at `address`. Where imports do not
+    /// close by themselves, this is also when ours do.
     pub fn release_device(&self, address: u64) {
-        let mut ids = self.device.gpus.release(address);
-        ids.extend(self.device.gpus.sweep());
-        self.port.announce_freed(&ids);
+        self.device.gpus.release(address);
+        self.port.announce_release(address);
+        if self.device.gpus.expects_spinning() {
+            self.device.gpus.close_imports();
+        }
     }
 
     #[inline]
     pub fn is_host_memory(&self, raw: &RawBuffer) -> bool {
-        let found = self.device.gpus.classify(raw.address, raw.len as u64);
-        found.is_ok_and(|buffer| buffer.kind() == nearwire_ipc::Kind::Host)
-            && raw.address != 0
-            && raw.address | raw.len as u64 <= isize::MAX as u64
+        let found = self.classify(&RawBuffer { stated: Stated::Nothing, ..*raw });
+        found.is_ok_and(|buffer| buffer.kind() == Kind::Host)
     }
 
     pub fn describe_gpus(&self) -> String {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nearwire_fallback::direct::{Chunks, Direct, Seen, Step};
 use nearwire_fallback::{Route, Rung};
-use nearwire_ipc::{Buffer, Handle, Import, Side};
+use nearwire_ipc::{Buffer, Extent, Handle, Hold, Import, Side};
 use nearwire_shm::Mapped;
 use nearwire_shm::claim::{self, Seat};
 
@@ -18,8 +18,8 @@ use super::key::Segment;
 use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::{Error, ErrorKind, Result};
 
-/// Why a side could not copy, and whether it could not for any buffer of the pair.
-pub(super) type Failure = (Error, bool);
+/// Why a side could not copy, and how widely that holds.
+pub(super) type Failure = (Error, Extent);
 
 /// The other side's buffer.
 #[derive(Debug)]
@@ -53,11 +53,22 @@ pub(super) struct DirectRun {
     since: Option<Duration>,
     /// Whether it was our own copy that failed.
     pub failed_here: bool,
+    /// On our buffer, if the owner has been sent a handle to it.
+    pub hold: Hold,
 }
 
 impl DirectRun {
     pub fn new(machine: Direct, seat: Seat<Mapped>, chunks: Chunks, len: u64, far: Far) -> Self {
-        Self { machine, seat, chunks, len, far, since: None, failed_here: false }
+        Self {
+            machine,
+            seat,
+            chunks,
+            len,
+            far,
+            since: None,
+            failed_here: false,
+            hold: Hold::default(),
+        }
     }
 
     /// Withdraws what is unclaimed.
@@ -163,8 +174,8 @@ impl Core {
             }
             (Far::Handle(handle, _), Some(place)) => {
                 self.import(lane, handle, place).map_ok(Some).map_err(|cause| {
-                    let for_pair = cause.is_about_pair();
-                    (Error::of_driver(cause), for_pair)
+                    let extent = cause.extent();
+                    (Error::of_driver(cause), extent)
                 })
             }
             _ => Poll::Ready(Ok(None)),
@@ -193,7 +204,7 @@ impl Core {
         let Some(range) = run.chunks.range(chunk) else {
             let cause =
                 Error::new(ErrorKind::System, "the claim word names no chunk of the transfer");
-            self.chunk_copied(transfer, Err((cause, true)));
+            self.chunk_copied(transfer, Err((cause, Extent::Pair)));
             return Poll::Ready(());
         };
         let (near, len) = (Side::of(&buffer, range.start), range.end - range.start);
@@ -214,10 +225,11 @@ impl Core {
                         line.read(remote, near.address(), len)
                     }
                 };
-                self.chunk_copied(
-                    transfer,
-                    copied.map_err(|it| (Error::of_kernel_copy(&it), it.is_about_pair())),
-                );
+                let copied = copied.map_err(|it| {
+                    let extent = if it.is_about_pair() { Extent::Pair } else { Extent::Moment };
+                    (Error::of_kernel_copy(&it), extent)
+                });
+                self.chunk_copied(transfer, copied);
                 return Poll::Ready(());
             }
             _ => (near, None),

@@ -2,11 +2,11 @@
 #![allow(unsafe_code, reason = "writes the caller's buffer")]
 
 use std::ptr::NonNull;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use bytemuck::bytes_of;
 use nearwire_fallback::piped::{Arrived, Drain, State};
-use nearwire_ipc::{Buffer, Handle, Place, Side};
+use nearwire_ipc::{Buffer, Extent, Handle, Import, Place, Side};
 use nearwire_shm::{Mapped, Memory, Record};
 
 use super::carrier::{Carrier, wide_of};
@@ -15,7 +15,7 @@ use super::device::{Job, Purpose};
 use super::key::class_of;
 use super::transfer::{Phase, Stepped, Transfer};
 use super::wire::{self, Checked, Corrupt, Data, Loan, kind};
-use crate::{Error, ErrorKind, Rung};
+use crate::{Error, Rung};
 
 /// Where a buffer is worked on, unless the CPU may touch it.
 fn gpu_of(buffer: &Buffer) -> Option<Place> {
@@ -53,7 +53,13 @@ impl Transfer {
 
 impl Core {
     #[inline]
-    pub(super) fn step_drain(&self, transfer: &Transfer) -> Stepped {
+    pub(super) fn step_drain(&mut self, transfer: &mut Transfer) -> Stepped {
+        while let Some((loan, handle)) = transfer.bounced.pop_front() {
+            if self.land_bounced(transfer, &loan, &handle).is_pending() {
+                transfer.bounced.push_front((loan, handle));
+                return Stepped::Stuck;
+            }
+        }
         let Phase::Drain(drain) = &transfer.phase else { return Stepped::Ended };
         match drain.state() {
             State::Running => Stepped::Parked,
@@ -143,7 +149,7 @@ impl Core {
         Ok(())
     }
 
-    /// Returns whether a copy in flight keeps the peer's buffer.
+    /// Returns whether a copy, in flight or to come, keeps the peer's buffer.
     fn land_loan(
         &mut self,
         transfer: &mut Transfer,
@@ -173,27 +179,48 @@ impl Core {
             transfer.land_on_host(offset, &wide.slice(at as usize, len as usize));
             return Ok(false);
         };
-        let (from, import) = match handle.map(|handle| self.import(lane, &handle, place)) {
-            None => (self.wide_side(lane, at, place), None),
-            Some(Poll::Ready(Ok(import))) => (Side::Device(import.address() + at), Some(import)),
-            Some(unopened) => {
-                let (cause, for_pair) = match unopened {
-                    Poll::Ready(Err(cause)) => {
-                        (Error::of_driver(cause.clone()), cause.is_about_pair())
-                    }
-                    _ => {
-                        (Error::new(ErrorKind::Driver, "the bounce buffer is not open yet"), false)
-                    }
-                };
-                transfer.landed();
-                transfer.copy_failed(cause, for_pair);
-                return Ok(false);
+        match handle {
+            Some(handle) => transfer.bounced.push_back((*loan, handle)),
+            None => {
+                let from = self.wide_side(lane, at, place);
+                self.copy_loan(transfer, loan, (from, None), place);
             }
-        };
-        let job = Job { transfer: transfer.index, purpose: Purpose::LandLoan(loan.loan), import };
-        // SAFETY: both ranges were checked above. The drain holds the caller's buffer, and the
-        // peer's stays mapped while it has copies in flight.
-        unsafe { self.copy(lane, [Side::of(&transfer.buffer, offset), from], len, place, job) };
+        }
         Ok(true)
+    }
+
+    /// Opens the peer's bounce buffer for an admitted loan. That waits the first time that it lies
+    /// on another GPU.
+    fn land_bounced(&mut self, transfer: &mut Transfer, loan: &Loan, handle: &Handle) -> Poll<()> {
+        if let (Some(place), None) = (gpu_of(&transfer.buffer), &transfer.ending) {
+            match ready!(self.import(transfer.lane, handle, place)) {
+                Ok(import) => {
+                    let from = Side::Device(import.address() + loan.at);
+                    self.copy_loan(transfer, loan, (from, Some(import)), place);
+                    return Poll::Ready(());
+                }
+                Err(cause) => {
+                    let for_pair = cause.extent() == Extent::Pair;
+                    transfer.copy_failed(Error::of_driver(cause), for_pair);
+                }
+            }
+        }
+        transfer.landed();
+        self.post(transfer.lane, kind::RETURN, bytes_of(&loan.loan), &[]);
+        Poll::Ready(())
+    }
+
+    fn copy_loan(
+        &mut self,
+        transfer: &Transfer,
+        loan: &Loan,
+        (from, import): (Side, Option<Import>),
+        place: Place,
+    ) {
+        let job = Job { transfer: transfer.index, purpose: Purpose::LandLoan(loan.loan), import };
+        let sides = [Side::of(&transfer.buffer, loan.offset), from];
+        // SAFETY: `land_loan` has checked both ranges. The drain holds the caller's buffer, and the
+        // peer's stays mapped while it has copies in flight.
+        unsafe { self.copy(transfer.lane, sides, loan.len, place, job) };
     }
 }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use nearwire_fallback::{Class, Rung, Verdict};
-use nearwire_ipc::{Buffer, Handle};
+use nearwire_ipc::{Buffer, Handle, Hold};
 use nearwire_shm::claim::{Entry, Readiness};
 use nearwire_shm::{Layout, Mapped, Memory};
 
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Region;
+use super::fences::{FenceId, LOOKS};
 use super::key::{Fixed, Key, Segment, class_of};
 use super::wire::{Checked, Corrupt};
 use crate::{Error, ErrorKind, Result};
@@ -25,8 +26,9 @@ pub(super) struct Exposed {
     context: u64,
     /// The lane that it is offered to.
     pub audience: Option<usize>,
-    /// The caller's work that it waits for, or how that failed.
-    fence: Result<Option<u64>>,
+    /// The caller's work that it has had to wait for.
+    fence: Option<FenceId>,
+    _hold: Hold,
     /// Our own transfers that use it.
     pub users: usize,
     /// Set once it is being withdrawn.
@@ -51,20 +53,23 @@ impl Core {
         context: u64,
     ) -> Result<(usize, Key)> {
         let Region { buffer, fence } = region;
-        let fence = self.device.pending(fence)?;
+        let fence = self.device.fences.pending(fence)?;
         let index = self.exposures.vacant_key();
         if index >= self.exposures_reserved {
             self.reserve_entries()?;
         }
         let generation = self.next_serial();
         let entry = Entry::new(&self.table, index as u32, generation).ok_or_else(too_many)?;
-        let (handle, about_handle) = self.export_for(&buffer, audience);
+        let (handle, about_handle, _hold) = self.export_for(&buffer, audience);
         entry.open(if fence.is_some() { Readiness::Waiting } else { Readiness::Ready });
-        self.device.waiting.extend(fence.map(|_| index));
-        let (fence, users, outcome) = (Ok(fence), 0, None);
+        if let Some(fence) = fence {
+            self.device.fences.watch(fence, index, entry, audience);
+            self.port.request_chores(LOOKS[0]);
+        }
+        let (users, outcome) = (0, None);
         let flags = about_handle
             | (u16::from(writable) * Key::WRITABLE)
-            | (u16::from(!matches!(fence, Ok(None))) * Key::WAITING);
+            | (u16::from(fence.is_some()) * Key::WAITING);
         self.exposures.insert(Exposed {
             buffer,
             entry,
@@ -73,6 +78,7 @@ impl Core {
             context,
             audience,
             fence,
+            _hold,
             users,
             outcome,
         });
@@ -113,17 +119,17 @@ impl Core {
         &mut self,
         buffer: &Buffer,
         audience: Option<usize>,
-    ) -> (Option<Arc<Handle>>, u16) {
+    ) -> (Option<Arc<Handle>>, u16, Hold) {
         let wanted = class_of(buffer.kind()) == Class::Device
             && !audience.is_some_and(|lane| self.peer(lane).same_process)
             // Exporting with the rung off would defeat a user who switched it off to avoid that.
             && self.settings.rungs.has(Rung::GpuIpc);
-        if wanted && audience.is_some_and(|lane| self.has_announced(lane, buffer)) {
-            return (None, Key::AS_BEFORE);
-        }
-        let handle = wanted.then(|| self.export_key(buffer, audience)).flatten();
-        let refused = handle.is_none() && buffer.is_exportable();
-        (handle, u16::from(refused) * Key::REFUSED)
+        let Some((handle, hold)) = wanted.then(|| self.export(buffer)).flatten() else {
+            return (None, u16::from(buffer.is_exportable()) * Key::REFUSED, Hold::default());
+        };
+        let handle = self.handle_for_key(handle, audience);
+        let flag = u16::from(handle.is_none()) * Key::AS_BEFORE;
+        (handle, flag, hold)
     }
 
     /// Part of an exposure, for a transfer that a peer has begun. The inner error is the peer's.
@@ -141,29 +147,10 @@ impl Core {
         };
         let part = exposed.buffer.slice(offset, len).filter(|_| exposed.writable || !put);
         let part = part.ok_or(Corrupt("it asked for more of a buffer than was exposed"))?;
-        match &exposed.fence {
+        match self.device.fences.pending(exposed.fence) {
             Ok(None) => Ok(Ok(part)),
             Ok(Some(_)) => Err(Corrupt("it asked for a buffer that is not ready")),
-            Err(error) => Ok(Err(error.clone())),
-        }
-    }
-
-    /// The caller's work behind `fence` has ended.
-    pub(super) fn ready_exposures(&mut self, fence: u64, result: &Result<()>) {
-        for index in std::mem::take(&mut self.device.waiting) {
-            let Some(exposed) = self.exposures.get_mut(index) else { continue };
-            match exposed.fence {
-                Ok(Some(waited)) if waited == fence => {}
-                Ok(Some(_)) => {
-                    self.device.waiting.push(index);
-                    continue;
-                }
-                _ => continue,
-            }
-            exposed.fence = result.clone().map(|()| None);
-            exposed.entry.set_ready(result.is_ok());
-            let lanes = exposed.audience.map_or(0..self.peers.len(), |lane| lane..lane + 1);
-            lanes.for_each(|lane| self.mailbox.notify(lane));
+            Err(error) => Ok(Err(error)),
         }
     }
 
@@ -174,6 +161,8 @@ impl Core {
     /// Takes a buffer back, once claimed copies have ended. It ends with `why`, if there is one,
     /// unless it is an offer that has been delivered.
     pub fn withdraw(&mut self, index: usize, why: Option<Error>) {
+        let fence = self.exposures.get(index).and_then(|exposed| exposed.fence);
+        let why = why.map(|why| self.device.fences.explain(fence, why));
         self.end_exposure(index, why.map_or(Ok(Verdict::of(Rung::Staged)), Err));
     }
 
@@ -183,11 +172,8 @@ impl Core {
         };
         let delivered = exposed.entry.withdraw().map(|rung| Verdict::from_bits(rung.into()));
         exposed.outcome = Some(outcome.or_else(|why| delivered.ok_or(why)));
-        // An initiator may be asleep, waiting for us to copy or for the buffer to be ready.
+        // An initiator may be asleep, waiting for us to copy.
         exposed.entry.seats().for_each(|seat| self.mailbox.notify(seat.lane()));
-        if !matches!(exposed.fence, Ok(None)) {
-            (0..self.peers.len()).for_each(|lane| self.mailbox.notify(lane));
-        }
         if exposed.users != 0 {
             self.stop_transfers(|transfer| transfer.serves(index), &withdrawn());
         }
@@ -215,7 +201,10 @@ impl Core {
 
     #[inline]
     fn remove_exposure(&mut self, index: usize, result: Result<Verdict>) {
-        let Exposed { context, audience, .. } = self.exposures.remove(index);
+        let Exposed { context, audience, fence, .. } = self.exposures.remove(index);
+        if fence.is_some() {
+            self.device.fences.unwatch(index);
+        }
         if let Some(lane) = audience {
             self.peer_mut(lane).offers -= 1;
         }

@@ -3,6 +3,7 @@
 use std::io;
 use std::task::{Poll, ready};
 
+use nearwire_ipc::Extent;
 use nearwire_shm::linux::heap;
 
 use super::core::Core;
@@ -38,7 +39,8 @@ impl Core {
             }
         };
         Poll::Ready(self.peer(lane).heap[at].1.locate(address, len).ok_or_else(|| {
-            (Error::new(ErrorKind::System, "the buffer is not within the peer's shared heap"), true)
+            let text = "the buffer is not within the peer's shared heap";
+            (Error::new(ErrorKind::System, text), Extent::Pair)
         }))
     }
 }
@@ -48,5 +50,5 @@ fn unmapped(error: io::Error) -> Failure {
     let text = format!("could not map the peer's shared heap: {error}");
     // Descriptors and address space may be free again for the next message.
     let passing = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENOMEM) | None);
-    (Error::new(ErrorKind::System, text), !passing)
+    (Error::new(ErrorKind::System, text), if passing { Extent::Moment } else { Extent::Pair })
 }

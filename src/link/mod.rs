@@ -18,6 +18,7 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 
+mod agent;
 mod announce;
 mod api;
 mod assist;
@@ -30,6 +31,7 @@ mod drain;
 mod exposure;
 mod far_heap;
 mod feed;
+mod fences;
 mod flush;
 #[cfg(feature = "fuzz")]
 mod forge;

@@ -11,7 +11,6 @@ use nearwire_shm::linux::heap::FarSegment;
 use nearwire_shm::{Connection, Mapped};
 use rustc_hash::FxHashSet;
 
-use super::announce::Announced;
 use super::carrier::Carrier;
 use super::core::{Core, table_of};
 use super::key::Key;
@@ -85,10 +84,12 @@ pub(super) struct Peer {
     pub copies: usize,
     pub offers: usize,
     /// The last handle in our announcements to it, and in its announcements to us.
-    pub announced: Option<Announced>,
+    pub announced: Option<Arc<Handle>>,
     pub last_handle: Option<Arc<Handle>>,
     /// The entry of its table that our last transfer used.
     pub last_entry: u32,
+    /// The descriptors that its transfers have asked for since it last had none.
+    pub fetches: FxHashSet<u64>,
     /// The feeds to it that are under way, and the transfers that wait to be among them.
     pub feeds: usize,
     pub waiting_feeds: VecDeque<usize>,
@@ -140,6 +141,7 @@ impl Peer {
             announced: None,
             last_handle: None,
             last_entry: 0,
+            fetches: FxHashSet::default(),
             feeds: 0,
             waiting_feeds: VecDeque::new(),
             absences_seen: 0,

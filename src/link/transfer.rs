@@ -3,19 +3,22 @@
 //! The *initiator* asks the ladder, runs the rung, and on a refusal drains it and asks again.
 //! The *owner* of the exposed buffer only does what each attempt asks of it.
 
+use std::collections::VecDeque;
+
 use bytemuck::bytes_of;
 use nearwire_fallback::piped::{Drain, Feed};
 use nearwire_fallback::{Routes, Rung, Verdict};
-use nearwire_ipc::Buffer;
+use nearwire_ipc::{Buffer, Extent, Handle};
 
 use super::carrier::Carrier;
 use super::core::{Core, CoreEvent, Ended};
 use super::device::Purpose;
 use super::direct::DirectRun;
 use super::feed::{Seniority, Via};
+use super::fences::FenceId;
 use super::key::Key;
 use super::pace::Pace;
-use super::wire::{self, End, TO_OWNER, kind};
+use super::wire::{self, End, Loan, TO_OWNER, kind};
 use crate::error::Bytes;
 use crate::{Error, ErrorKind, Result};
 
@@ -32,7 +35,7 @@ pub(super) struct Quest {
     pub goal: Goal,
     pub serial: u64,
     pub context: u64,
-    pub fence: Option<u64>,
+    pub fence: Option<FenceId>,
     /// The routes that have failed for this message.
     pub excluded: Routes,
     pub verdict: Verdict,
@@ -113,6 +116,8 @@ pub(super) struct Transfer {
     /// Whether it is listed in `Core::running`.
     pub due: bool,
     pub seniority: Seniority,
+    /// The admitted loans from the peer's bounce buffer whose copies have not been queued.
+    pub bounced: VecDeque<(Loan, Handle)>,
 }
 
 /// What a step came to.
@@ -147,6 +152,7 @@ impl Transfer {
                 ending,
                 due,
                 seniority: Seniority::New,
+                bounced: VecDeque::new(),
             },
         )
     }
@@ -247,7 +253,7 @@ impl Core {
                 Phase::Choosing => self.begin_attempt(&mut transfer),
                 Phase::Direct(_) => self.step_direct(&mut transfer),
                 Phase::Feed(..) => self.step_feed(&mut transfer),
-                Phase::Drain(_) => self.step_drain(&transfer),
+                Phase::Drain(_) => self.step_drain(&mut transfer),
                 Phase::Landing if transfer.ending.is_some() => Stepped::Ended,
                 Phase::Landing => Stepped::Parked,
             };
@@ -339,7 +345,11 @@ impl Core {
     pub(super) fn finish(&mut self, mut transfer: Box<Transfer>) {
         let Transfer { index, lane, id, outbound, .. } = *transfer;
         self.transfers.remove(index);
-        self.peer_mut(lane).transfers -= 1;
+        let peer = self.peer_mut(lane);
+        peer.transfers -= 1;
+        if peer.transfers == 0 && !peer.fetches.is_empty() {
+            peer.fetches.drain().for_each(|token| peer.connection.line.cancel_fetch(token));
+        }
         let (ending, len) = (transfer.ending.take(), transfer.buffer.len());
         let failure = ending.map(|(Ending::Failed(cause) | Ending::Refused { cause, .. })| cause);
         match &mut transfer.role {
@@ -370,7 +380,10 @@ impl Core {
         self.peer_mut(lane).copies -= 1;
         match (purpose, &mut transfer.phase) {
             (Purpose::Direct, _) => {
-                self.chunk_copied(&mut transfer, result.map_err(|cause| (cause, false)));
+                self.chunk_copied(
+                    &mut transfer,
+                    result.map_err(|cause| (cause, Extent::Allocation)),
+                );
                 self.step(transfer);
                 return;
             }
@@ -413,6 +426,24 @@ impl Core {
                 true
             }
             _ => false,
+        }
+    }
+
+    /// Has a timeout say which stream was busy, if a transfer waits for one.
+    pub fn explain(&self, id: TransferId, why: Error) -> Error {
+        let role = self.transfers.get(id.index).and_then(Option::as_ref).map(|it| &it.role);
+        match role {
+            Some(Role::Initiator(quest)) if quest.serial == id.serial => match &quest.goal {
+                Goal::Remote(key, _)
+                    if quest.fence.is_none()
+                        && key.has(Key::WAITING)
+                        && why.kind() == ErrorKind::TimedOut =>
+                {
+                    why.and("while the peer's buffer was waiting for a busy GPU stream")
+                }
+                _ => self.device.fences.explain(quest.fence, why),
+            },
+            _ => why,
         }
     }
 

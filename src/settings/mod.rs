@@ -107,9 +107,10 @@ settings! {
         "The most GPU allocations of peers that this process keeps open.";
     gpu_cache_bytes: u64 = "NEARWIRE_GPU_CACHE_BYTES", "16GiB", text(size),
         "The most GPU memory of peers that this process keeps open.";
-    gpu_watch: bool = "NEARWIRE_GPU_WATCH", "on", text(switch),
-        "Off keeps the service thread from asking the driver about memory that may have been freed. \
-         Peers then let go of it when this rank next exports an allocation or releases one.";
+    gpu_ready: bool = "NEARWIRE_GPU_READY", "off", text(switch),
+        "On states that every GPU buffer is ready unless its stream is named, for programs whose \
+         kernels spin until a message lands. Peers' memory then stays open until this rank releases \
+         some or closes.";
     spin: Duration = "NEARWIRE_SPIN", "1ms", text(time),
         "How long a waiting rank spins and yields before it sleeps.";
     progress_thread: bool = "NEARWIRE_PROGRESS_THREAD", "off", text(switch),

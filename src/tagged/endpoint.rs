@@ -359,8 +359,9 @@ impl Endpoint {
         self.with_core(|core| core.make_pool_exportable(gpu))?
     }
 
-    /// Has peers close, at once, what they keep open of the GPU allocation at `ptr` and of those
-    /// that have been freed. Without this they do so shortly after each free.
+    /// Has peers close what they keep open of the GPU allocation at `ptr`, without waiting for their
+    /// leases to end. Once [`RawBuffer::ready`] has been used, this is also the call in which this
+    /// process closes all that it keeps open of theirs, and so it waits for running kernels.
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
         self.with_core(|core| core.release_device(ptr as u64))
     }

@@ -10,7 +10,7 @@ use super::envelope::{Filter, Status};
 use super::send::Outgoing;
 use super::undo::Maker;
 use crate::link::Region;
-use crate::{RawBuffer, Result};
+use crate::{Error, ErrorKind, RawBuffer, Result};
 
 /// Whether a receive takes a message that it matches. If not, the receive ends with the message's
 /// status, and the message goes on as if there had been no such receive.
@@ -64,7 +64,7 @@ impl Engine {
             return Held::Host { address: raw.address, len: raw.len };
         }
         match self.core.admit(raw) {
-            Ok(region) if region.buffer.place().is_none() => {
+            Ok(Region { buffer, fence: None }) if buffer.place().is_none() => {
                 Held::Host { address: raw.address, len: raw.len }
             }
             other => Held::Other(self.spare_regions.boxed(other)),
@@ -86,6 +86,13 @@ impl Held {
             Self::Other(region) | Self::Picky(_, Some(region)) => (**region).clone(),
             Self::Deferred(_) | Self::Picky(_, None) => Ok(Region::host(0, 0)),
         }
+    }
+
+    /// Why the call is refused before it can touch a message, as it is during a graph capture.
+    #[inline(always)]
+    pub fn refusal(&self) -> Option<Error> {
+        let (Self::Other(region) | Self::Picky(_, Some(region))) = self else { return None };
+        (**region).as_ref().err().filter(|why| why.kind() == ErrorKind::InvalidInput).cloned()
     }
 
     /// Its address and length, if the CPU may touch it now.

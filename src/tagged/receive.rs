@@ -79,7 +79,12 @@ impl Engine {
         let (filter, deadline) = (wanted.filter, self.core.deadline(wanted.timeout));
         let op = |state| Op::new(state, filter, false, owned, deadline);
         let may_wait = !self.unexpected.is_empty() || wanted.claim.is_some();
-        let error = match if may_wait { self.take_waiting(wanted, &held) } else { Ok(None) } {
+        let waiting = match held.refusal() {
+            Some(why) => Err(why),
+            None if may_wait => self.take_waiting(wanted, &held),
+            None => Ok(None),
+        };
+        let error = match waiting {
             Ok(Some(Found::Left(status))) => {
                 return self.ops.insert(|| op(State::Done(Ok(status))));
             }

@@ -118,6 +118,9 @@ impl Engine {
             Err(error) => return Started::Done(self.outcome(true, &filter, Err(error))),
         };
         let held = self.hold(raw);
+        if let Some(why) = held.refusal() {
+            return Started::Done(self.outcome(true, &filter, Err(why)));
+        }
         let outgoing =
             Outgoing { held, envelope: to.envelope, len: raw.len, synchronous: to.synchronous };
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());

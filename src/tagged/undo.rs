@@ -9,7 +9,7 @@ use super::envelope::{Match, Message, Status};
 use super::op::{Fate, Held, Op, Parked, State};
 use super::unexpected::{Arrived, Body};
 use super::withdraw::cancelled;
-use crate::link::lane_of;
+use crate::link::{Region, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result};
 
 /// Makes a vector for a message of this many bytes.
@@ -127,7 +127,7 @@ impl Engine {
     fn keep(&mut self, raw: RawBuffer, buffer: &mut Option<Box<dyn Parked>>) -> Body {
         let (index, lane) = (self.ops.next_index(), lane_of(self.core.rank));
         // The receive has waited for the stream, which may be gone by now.
-        let region = self.core.admit(&raw.ready());
+        let region = self.core.classify(&raw).map(|buffer| Region { buffer, fence: None });
         match region.and_then(|region| self.core.expose(region, false, Some(lane), index as u64)) {
             Ok((_, key)) => {
                 let filter = super::from(self.core.rank).filter;

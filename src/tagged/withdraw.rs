@@ -35,6 +35,7 @@ impl Engine {
                 self.complete(index, Err(why));
             }
             State::Receiving(receiving) => {
+                let why = self.core.explain(receiving.transfer, why);
                 if !self.core.let_finish(receiving.transfer, &why) {
                     self.abandon(index, why);
                 }

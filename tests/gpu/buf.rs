@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use nearwire::RawBuffer;
 use nearwire::sim::Allocator;
+use nearwire_ipc::Stream;
 use nearwire_ipc::app::{App, VMM_GRANULE};
 
 use crate::support::pattern;
@@ -149,6 +150,12 @@ impl Part<'_> {
     /// Its pointer, with the kind left for the library to find out.
     pub fn raw(&self) -> RawBuffer {
         raw(self.address, self.len)
+    }
+
+    /// The same, with a stream named.
+    pub fn after(&self, stream: Stream) -> RawBuffer {
+        // SAFETY: the application's streams last as long as its process.
+        unsafe { self.raw().after_stream(stream.as_raw()) }
     }
 
     pub fn write(&self, bytes: &[u8]) {

@@ -84,7 +84,7 @@ fn a_mapping_that_the_application_opened_stays_open(gpu: Gpu) {
         if rig.rank == 0 {
             let mut bytes = [0; Handle::MAX_BYTES];
             let buffer = gpus.classify(buf.all().address, 4 * MIB as u64).unwrap();
-            let len = gpus.export(&buffer).unwrap().encode(&mut bytes);
+            let len = gpus.export(&buffer).unwrap().0.encode(&mut bytes);
             rig.post("handle", &bytes[..len]);
         }
         assert_eq!(rig.pass(&mut endpoint, buf.all(), 1).rung(), Rung::GpuIpc);

@@ -1,9 +1,5 @@
 //! How long a peer's memory stays open, and what accumulates.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
-
 use nearwire::{Endpoint, Rung, from, to};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -62,39 +58,7 @@ fn freed_memory_returns_without_another_message(gpu: Gpu) {
     });
 }
 
-/// The service thread does what the second thread does here, only far less often. With no pause, the
-/// real driver sooner or later crashes in its own race, which `docs/gpu.md` describes.
-fn memory_may_be_freed_while_its_export_is_being_checked(gpu: Gpu) {
-    let (rounds, pause) =
-        if gpu == Gpu::Cuda { (4000, Duration::from_millis(1)) } else { (200, Duration::ZERO) };
-    gpu.ranks(1, |rig| {
-        let (gpus, done, swept) = (rig.app.gpus(), AtomicBool::new(false), AtomicUsize::new(0));
-        let failure = std::thread::scope(|threads| {
-            threads.spawn(|| {
-                while !done.load(Relaxed) {
-                    swept.fetch_add(gpus.sweep().len(), Relaxed);
-                    std::thread::sleep(pause);
-                }
-            });
-            let export_and_free = |mem| {
-                let buf = rig.alloc(mem, KIB);
-                gpus.classify(buf.all().address, 1).and_then(|it| gpus.export(&it)).err()
-            };
-            let kinds = [Mem::Vmm, Mem::Vmm, Mem::Device, Mem::Vmm, Mem::ExportablePool];
-            // A busy machine may not run the other thread at all in that many rounds.
-            let more = |(round, _): &(usize, Mem)| *round < rounds || swept.load(Relaxed) == 0;
-            let mut rounds = kinds.into_iter().cycle().enumerate().take_while(more);
-            let failure = rounds.find_map(|(_, mem)| export_and_free(mem));
-            done.store(true, Relaxed);
-            failure
-        });
-        assert!(failure.is_none(), "{failure:?}");
-        gpus.sweep();
-        assert_eq!(gpus.counts().exports, 0);
-    });
-}
-
-fn a_handle_that_is_left_out_of_later_keys_is_watched_again_after_a_release(gpu: Gpu) {
+fn a_handle_that_is_left_out_of_later_keys_is_opened_again_after_a_release(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&[]);
         for mem in Mem::EXPORTABLE {
@@ -112,22 +76,6 @@ fn a_handle_that_is_left_out_of_later_keys_is_watched_again_after_a_release(gpu:
             eventually("the freed memory was closed", || rig.imports() == 0);
             rig.meet();
         }
-    });
-}
-
-fn with_the_watch_off_only_calls_look_for_freed_memory(gpu: Gpu) {
-    gpu.ranks(2, |rig| {
-        let mut endpoint = rig.open(&[("gpu_watch", "off")]);
-        let [freed, kept] = [(); 2].map(|()| rig.ends(Mem::Vmm, Mem::Pool, 3 * MIB));
-        pass_by_ipc(rig, &mut endpoint, &freed, 0);
-        drop(freed);
-        rig.meet();
-        std::thread::sleep(Duration::from_millis(200));
-        assert_eq!(rig.imports(), rig.rank);
-        rig.meet();
-        pass_by_ipc(rig, &mut endpoint, &kept, 1);
-        eventually("only the second was open", || rig.imports() == rig.rank);
-        rig.meet();
     });
 }
 
@@ -317,9 +265,7 @@ fn a_rank_with_no_descriptor_to_spare_still_gets_its_message(gpu: Gpu) {
 on_both_drivers!(
     a_reused_address_gives_the_new_bytes,
     freed_memory_returns_without_another_message,
-    memory_may_be_freed_while_its_export_is_being_checked,
-    a_handle_that_is_left_out_of_later_keys_is_watched_again_after_a_release,
-    with_the_watch_off_only_calls_look_for_freed_memory,
+    a_handle_that_is_left_out_of_later_keys_is_opened_again_after_a_release,
     release_closes_an_allocation_that_is_still_alive,
     disconnecting_closes_the_peers_memory,
     the_cache_keeps_within_its_entries_and_bytes,

@@ -32,12 +32,14 @@ mod rules;
 
 mod background;
 mod bad_input;
+mod captures;
 mod contexts;
 mod crowds;
 mod failing_calls;
 mod founding;
 mod handles;
 mod interruptions;
+mod leases;
 mod lifetimes;
 mod manual;
 mod matrix;
@@ -48,4 +50,5 @@ mod several_gpus;
 mod shutdown;
 #[cfg(feature = "cudarc")]
 mod slices;
+mod spinning;
 mod stopped_peers;

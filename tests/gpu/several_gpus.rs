@@ -6,12 +6,17 @@ use nearwire::sim::{self, Call, PeerAccess, SimDriver};
 use crate::buf::Mem;
 use crate::matrix::sweep;
 use crate::rig::{Rig, recv, send, simulate};
-use crate::routes::{ANNOUNCED, EITHER, SETTINGS};
+use crate::routes::{ANNOUNCED, EITHER, PULL, SETTINGS};
 use crate::rules::LOW_LIMITS;
 
 /// Each rank's ordinal 0 is another GPU, and each sees the other's as 1.
 fn crossed(rank: usize) -> sim::Builder {
     SimDriver::builder().visible(&[[0, 1], [1, 0]][rank])
+}
+
+/// Each rank sees only its own GPU, as under most schedulers.
+fn hidden(rank: usize) -> sim::Builder {
+    SimDriver::builder().visible(&[rank as u8])
 }
 
 fn mps(_rank: usize) -> sim::Builder {
@@ -21,6 +26,34 @@ fn mps(_rank: usize) -> sim::Builder {
 #[test]
 fn every_pair_between_gpus_that_the_ranks_number_differently() {
     simulate(2, crossed, |rig| sweep(rig, &LOW_LIMITS, &[1]));
+}
+
+#[test]
+fn every_route_works_between_gpus_with_no_context_on_the_other() {
+    for driver in [hidden, crossed] {
+        simulate(2, driver, |rig| {
+            let mut endpoint = rig.open(SETTINGS);
+            for route in ANNOUNCED {
+                assert_eq!(rig.pass(&mut endpoint, route.end(rig).all(), 1).rung(), route.rung);
+            }
+            assert_eq!(rig.sim().contexts(), [0]);
+        });
+    }
+}
+
+#[test]
+fn a_slow_proof_costs_messages_their_rung_only_until_it_ends() {
+    simulate(
+        2,
+        |rank| hidden(rank).peer_access(PeerAccess::Hangs),
+        |rig| {
+            let (mut endpoint, buf) = (rig.open(&[]), PULL.end(rig));
+            assert_eq!(rig.pass(&mut endpoint, buf.all(), 1).rung(), Rung::Staged);
+            rig.sim().set_peer_access(PeerAccess::Works);
+            let rungs = [2, 3, 4].map(|seed| rig.pass(&mut endpoint, buf.all(), seed).rung());
+            assert_eq!(rungs[2], Rung::GpuIpc);
+        },
+    );
 }
 
 #[test]
@@ -46,13 +79,13 @@ fn one_gpu_is_recognised_under_two_ordinals() {
 
 #[test]
 fn the_receiver_pulls_between_gpus_and_under_mps() {
-    for driver in [crossed, mps] {
+    for (driver, opens) in [(crossed as fn(_) -> _, 2), (mps, 1)] {
         simulate(2, driver, |rig| {
             let (mut endpoint, buf) = (rig.open(&[]), EITHER.end(rig));
             for seed in 0..20 {
                 assert_eq!(rig.pass(&mut endpoint, buf.all(), seed).rung(), Rung::GpuIpc);
             }
-            assert_eq!(rig.sim().calls(Call::OpenLegacy), rig.rank as u64);
+            assert_eq!(rig.sim().calls(Call::OpenLegacy), opens * rig.rank as u64);
         });
     }
 }
@@ -90,12 +123,11 @@ fn everything_is_staged(rig: &Rig, rungs: &str) -> String {
 
 #[test]
 fn gpus_that_cannot_reach_each_other_stage_and_say_why() {
-    let hidden: fn(usize) -> sim::Builder = |rank| SimDriver::builder().visible(&[rank as u8]);
     let cases = [
-        (hidden, PeerAccess::Works, "cannot see"),
+        (hidden as fn(_) -> _, PeerAccess::Absent, "peer access"),
         (crossed, PeerAccess::Absent, "peer access"),
         (crossed, PeerAccess::Broken, "pattern"),
-        (crossed, PeerAccess::Hangs, "did not finish"),
+        (crossed, PeerAccess::Hangs, "has not finished"),
     ];
     for (driver, access, words) in cases {
         simulate(
@@ -104,7 +136,7 @@ fn gpus_that_cannot_reach_each_other_stage_and_say_why() {
             |rig| {
                 let said = everything_is_staged(rig, "all");
                 assert!(said.contains(words), "{said}");
-                assert!(rig.sim().calls(Call::CanReach) <= 1, "the pair was proved twice");
+                assert!(rig.sim().calls(Call::OpenLegacy) <= 1, "the pair was proved again");
             },
         );
     }

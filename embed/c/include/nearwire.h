@@ -96,6 +96,9 @@
 // Peers may put into the exposed buffer, as well as get from it.
 #define NW_WRITABLE 16
 
+// No GPU work on the buffer is pending, so the operation waits for none.
+#define NW_READY 32
+
 // No rung: nothing was carried. Given to nw_get_counts(), all rungs.
 #define NW_RUNG_NONE 0
 
@@ -186,7 +189,7 @@ typedef struct nw_claim {
 typedef struct nw_options {
     // sizeof(nw_options).
     uint32_t size;
-    // Any of NW_HOST or NW_GPU, NW_AFTER_STREAM, NW_SYNCHRONOUS and NW_WRITABLE.
+    // Any of NW_HOST or NW_GPU, NW_AFTER_STREAM or NW_READY, NW_SYNCHRONOUS and NW_WRITABLE.
     uint32_t flags;
     // The matching space. No wildcard reaches from one to another.
     uint32_t space;

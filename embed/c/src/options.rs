@@ -24,6 +24,8 @@ pub const NW_AFTER_STREAM: u32 = 4;
 pub const NW_SYNCHRONOUS: u32 = 8;
 /// Peers may put into the exposed buffer, as well as get from it.
 pub const NW_WRITABLE: u32 = 16;
+/// No GPU work on the buffer is pending, so the operation waits for none.
+pub const NW_READY: u32 = 32;
 
 /// A message that a probe has claimed. It may be copied, and needs no freeing.
 #[derive(Debug)]
@@ -40,7 +42,7 @@ pub struct nw_claim {
 pub struct nw_options {
     /// sizeof(nw_options).
     pub size: u32,
-    /// Any of NW_HOST or NW_GPU, NW_AFTER_STREAM, NW_SYNCHRONOUS and NW_WRITABLE.
+    /// Any of NW_HOST or NW_GPU, NW_AFTER_STREAM or NW_READY, NW_SYNCHRONOUS and NW_WRITABLE.
     pub flags: u32,
     /// The matching space. No wildcard reaches from one to another.
     pub space: u32,
@@ -90,7 +92,8 @@ impl Options<'_> {
     /// `options` is null, or is as its fields describe for as long as the result lives.
     #[inline(always)]
     pub unsafe fn new(options: *const nw_options) -> Result<Self> {
-        const KNOWN: u32 = NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE;
+        const KNOWN: u32 =
+            NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE | NW_READY;
         // SAFETY: the caller's promise.
         let this = unsafe { sized(options, "nw_options") }?.map_or(Self::DEFAULT, Self);
         if this.0.flags & !KNOWN != 0 {
@@ -118,10 +121,14 @@ impl Options<'_> {
                 0 => raw,
                 _ => return Err(invalid("a buffer cannot be both NW_HOST and NW_GPU")),
             };
-            match self.has(NW_AFTER_STREAM) {
-                true => Ok(raw.after_stream(self.0.stream)),
-                false if self.0.stream.is_null() => Ok(raw),
-                false => Err(invalid("nw_options.stream is set, but NW_AFTER_STREAM is not")),
+            match self.0.flags & (NW_AFTER_STREAM | NW_READY) {
+                NW_AFTER_STREAM => Ok(raw.after_stream(self.0.stream)),
+                0 | NW_READY if !self.0.stream.is_null() => {
+                    Err(invalid("nw_options.stream is set, but NW_AFTER_STREAM is not"))
+                }
+                0 => Ok(raw),
+                NW_READY => Ok(raw.ready()),
+                _ => Err(invalid("a buffer cannot be both NW_READY and NW_AFTER_STREAM")),
             }
         }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::ledger::Ledger;
 use super::{Allocator, App, VMM_GRANULE};
+use crate::cuda::api::attribute::SYNC_MEMOPS;
 use crate::cuda::api::{Api, NON_BLOCKING, PIN_FLAGS, POSIX_DESCRIPTOR, Properties};
 use crate::error::Result;
 use crate::symbols::{functions, output};
@@ -27,6 +28,9 @@ functions! {
         safe cuMemAllocFromPoolAsync(address: &mut u64, len: u64, pool: u64, stream: u64);
         safe cuMemFreeAsync(address: u64, stream: u64);
         safe cuMemCreate(piece: &mut u64, len: u64, properties: &Properties, flags: u64);
+        safe cuStreamBeginCapture | "cuStreamBeginCapture_v2" (stream: u64, mode: u32);
+        safe cuStreamEndCapture(stream: u64, graph: &mut u64);
+        safe cuGraphDestroy(graph: u64);
         raw cuMemcpy(to: u64, from: u64, len: u64);
     }
 }
@@ -145,6 +149,25 @@ impl CudaApp {
                 0,
             )
         }?)
+    }
+
+    fn add_stream(&self, flags: u32) -> Result<Stream> {
+        let mut gpu = self.selected()?;
+        let stream = output(|stream| self.api.cuStreamCreate(stream, flags))?;
+        gpu.card().streams.push(stream);
+        Ok(Stream(stream))
+    }
+
+    /// With no address and byte to watch, the kernel only takes its time.
+    fn spin(&self, stream: Stream, watched: Option<(u64, u8)>, limit: Duration) -> Result<()> {
+        let mut gpu = self.selected()?;
+        gpu.check_stream(stream)?;
+        watched.map_or(Ok(()), |(address, _)| gpu.0.ledger.check(address, 1))?;
+        let Card { spin, verdict, .. } = *gpu.card();
+        let (address, value) = watched.map_or((verdict, 256), |(at, byte)| (at, byte.into()));
+        let limit = limit.as_nanos().min(1 << 62) as u64;
+        // SAFETY: the byte was checked, and the verdict's is ours.
+        unsafe { self.launch(spin, 1, stream.0, [address, value, limit, verdict]) }
     }
 
     fn alloc_vmm(&self, len: u64, piece: u64, allocator: Allocator, on_host: bool) -> Result<u64> {
@@ -321,10 +344,28 @@ impl App for CudaApp {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        let mut gpu = self.selected()?;
-        let stream = output(|stream| self.api.cuStreamCreate(stream, NON_BLOCKING))?;
-        gpu.card().streams.push(stream);
-        Ok(Stream(stream))
+        self.add_stream(NON_BLOCKING)
+    }
+
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        self.add_stream(0)
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
+        const GLOBAL: u32 = 0;
+        self.selected()?.check_stream(stream)?;
+        Ok(self.own.cuStreamBeginCapture(stream.0, GLOBAL)?)
+    }
+
+    fn end_capture(&self, stream: Stream) -> Result<()> {
+        self.selected()?.check_stream(stream)?;
+        let graph = output(|graph| self.own.cuStreamEndCapture(stream.0, graph))?;
+        Ok(self.own.cuGraphDestroy(graph)?)
+    }
+
+    fn unmark(&self, address: u64) -> Result<()> {
+        self.selected()?.0.ledger.check(address, 1)?;
+        Ok(self.api.cuPointerSetAttribute(&0, SYNC_MEMOPS, address)?)
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -333,27 +374,31 @@ impl App for CudaApp {
     }
 
     fn slow_fill(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        self.keep_busy(stream, Duration::from_millis(50))?;
         let mut gpu = self.selected()?;
-        gpu.check_stream(stream).and(gpu.0.ledger.check(address, len))?;
-        let Card { spin, fill, verdict, .. } = *gpu.card();
-        // SAFETY: the range was checked, and the verdict's byte is ours.
-        unsafe {
-            self.launch(spin, 1, stream.0, [verdict, 256, 50_000_000, verdict])?;
-            self.launch(fill, 256, stream.0, [address, len, byte.into()])
-        }
+        gpu.0.ledger.check(address, len)?;
+        // SAFETY: the range was checked.
+        unsafe { self.launch(gpu.card().fill, 256, stream.0, [address, len, byte.into()]) }
     }
 
-    fn spin_while(&self, address: u64, byte: u8, limit: Duration) -> Result<()> {
+    fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()> {
         let mut gpu = self.selected()?;
-        gpu.0.ledger.check(address, 1)?;
-        let Card { spin, verdict, .. } = *gpu.card();
-        let limit = limit.as_nanos().min(1 << 62) as u64;
-        // SAFETY: the byte was checked, and the verdict's is ours.
-        unsafe { self.launch(spin, 1, 0, [address, byte.into(), limit, verdict]) }
+        gpu.check_stream(stream)?;
+        gpu.0.ledger.check(to, len).and(gpu.0.ledger.check(from, len))?;
+        // SAFETY: both ends were checked, and freeing either waits for the copy.
+        Ok(unsafe { self.api.cuMemcpyAsync(to, from, len, stream.0) }?)
     }
 
-    fn finish_spin(&self) -> Result<bool> {
-        self.synchronize(Stream::DEFAULT)?;
+    fn keep_busy(&self, stream: Stream, time: Duration) -> Result<()> {
+        self.spin(stream, None, time)
+    }
+
+    fn spin_while(&self, stream: Stream, address: u64, byte: u8, limit: Duration) -> Result<()> {
+        self.spin(stream, Some((address, byte)), limit)
+    }
+
+    fn finish_spin(&self, stream: Stream) -> Result<bool> {
+        self.synchronize(stream)?;
         let mut gpu = self.selected()?;
         // SAFETY: the byte is pinned memory of this card's, and the kernel has finished.
         Ok(unsafe { ptr::read_volatile(gpu.card().verdict as *const u8) } == 1)

@@ -233,11 +233,39 @@ impl App for HipApp {
         Ok(unsafe { self.own.hipMemsetAsync(address, byte.into(), len, stream.0) }?)
     }
 
-    fn spin_while(&self, _address: u64, _byte: u8, _limit: Duration) -> Result<()> {
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        lacks("blocking stream")
+    }
+
+    fn begin_capture(&self, _stream: Stream) -> Result<()> {
+        lacks("graph capture")
+    }
+
+    fn end_capture(&self, _stream: Stream) -> Result<()> {
+        lacks("graph capture")
+    }
+
+    fn unmark(&self, _address: u64) -> Result<()> {
+        lacks("mark on allocations")
+    }
+
+    fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()> {
+        let (state, _) = self.selected()?;
+        state.check_stream(stream)?;
+        state.ledger.check(to, len).and(state.ledger.check(from, len))?;
+        // SAFETY: both ends were checked, and freeing either waits for the copy.
+        Ok(unsafe { self.api.hipMemcpyAsync(to, from, len, ANY_DIRECTION, stream.0) }?)
+    }
+
+    fn keep_busy(&self, _stream: Stream, _time: Duration) -> Result<()> {
         lacks("spinning kernel")
     }
 
-    fn finish_spin(&self) -> Result<bool> {
+    fn spin_while(&self, _stream: Stream, _at: u64, _byte: u8, _limit: Duration) -> Result<()> {
+        lacks("spinning kernel")
+    }
+
+    fn finish_spin(&self, _stream: Stream) -> Result<bool> {
         lacks("spinning kernel")
     }
 }

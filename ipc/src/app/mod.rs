@@ -126,14 +126,26 @@ pub trait App: Send + Sync + fmt::Debug {
 
     /// Creates a non-blocking stream, which lasts until a reset.
     fn create_stream(&self) -> Result<Stream>;
+    /// The same for a stream that takes turns with the default stream.
+    fn create_blocking_stream(&self) -> Result<Stream>;
+    /// Starts capturing a stream into a graph, in the global mode.
+    fn begin_capture(&self, stream: Stream) -> Result<()>;
+    /// Ends that on the same thread, and fails if some call has spoilt the capture.
+    fn end_capture(&self, stream: Stream) -> Result<()>;
+    /// Clears an allocation's `SYNC_MEMOPS`.
+    fn unmark(&self, address: u64) -> Result<()>;
     /// Waits for a stream of this application's, or for [`Stream::DEFAULT`].
     fn synchronize(&self, stream: Stream) -> Result<()>;
     /// Queues work that idles for a while (50 ms on a real card) and then fills a range.
     fn slow_fill(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()>;
-    /// Starts a kernel on the default stream that spins while a byte equals `byte`, up to `limit`.
-    fn spin_while(&self, address: u64, byte: u8, limit: Duration) -> Result<()>;
+    /// Queues a copy between allocations.
+    fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()>;
+    /// Queues a kernel that only takes this long.
+    fn keep_busy(&self, stream: Stream, time: Duration) -> Result<()>;
+    /// Queues a kernel that spins while a byte equals `byte`, up to `limit`.
+    fn spin_while(&self, stream: Stream, address: u64, byte: u8, limit: Duration) -> Result<()>;
     /// Waits for that kernel, and says whether it saw the byte change in time.
-    fn finish_spin(&self) -> Result<bool>;
+    fn finish_spin(&self, stream: Stream) -> Result<bool>;
 
     /// Reads bytes into a new vector.
     fn read_vec(&self, address: u64, len: usize) -> Result<Vec<u8>> {

@@ -1,11 +1,10 @@
 //! Asynchronous copies, each by the route that suits its direction and size.
 #![allow(unsafe_code, reason = "copies take raw addresses")]
 
-mod backoff;
 mod crowd;
 mod events;
+mod kernel;
 mod queue;
-mod ready;
 mod routes;
 mod scratch;
 mod station;
@@ -160,21 +159,14 @@ impl Copier {
         self.report.routes
     }
 
-    /// Finds out whether the application's earlier work on a buffer has finished. If not, this
-    /// returns `false`, and `token` comes out of [`poll`](Copier::poll) when it has.
-    ///
-    /// With a stream, that work is all that has been queued there. With none, it is the blocking
-    /// copies that have returned; `docs/gpu.md` has the details.
-    pub fn prepare(&mut self, buffer: &Buffer, stream: Option<Stream>, token: u64) -> Result<bool> {
-        let Some(place) = buffer.place else { return Ok(true) };
-        // A blocking copy is done with host memory when it returns.
-        if stream.is_none() && buffer.kind == Kind::Pinned {
-            return Ok(true);
+    /// Loads the copy kernel now, if the thread has a context and its default stream is idle. That
+    /// waits for running kernels, so it is for a moment at which none spins for a message.
+    pub fn warm_up(&mut self) {
+        let mut backends = self.gpus.backends.iter().filter(|it| it.driver.has_kernel());
+        let place = backends.find_map(|backend| backend.place_of(Stream::DEFAULT).ok()?);
+        if let Some(at) = place.and_then(|place| self.station(place).ok()) {
+            self.stations[at].warm_up();
         }
-        let at = self.station(place)?;
-        let ready = self.stations[at].prepare(buffer, stream, token)?;
-        self.owed += usize::from(!ready);
-        Ok(ready)
     }
 
     /// The index of the station for a place. One whose context was reset is replaced.
@@ -185,8 +177,7 @@ impl Copier {
             }
             self.stations.swap_remove(at).abandon(&mut self.report);
         }
-        let by_time = self.gpus.shares_by_time(place);
-        self.stations.push(Station::new(self.gpus.life(place)?, by_time));
+        self.stations.push(Station::new(&self.gpus, place)?);
         Ok(self.stations.len() - 1)
     }
 }

@@ -5,16 +5,16 @@
 
 use std::{mem, ptr};
 
-use super::backoff::Backoff;
 use super::crowd::Crowd;
 use super::events::Events;
+use super::kernel::Kernel;
 use super::queue::{Queue, Signal, Started};
 use super::scratch::Scratch;
 use super::station::Direction;
 use super::{CopyOp, Report, Side};
 use crate::Stream;
 use crate::backend::Life;
-use crate::driver::{CopyKernel, Driver};
+use crate::driver::Driver;
 use crate::error::Result;
 
 /// From this length on, a plain copy to or from the host is the best.
@@ -32,39 +32,6 @@ const DETOUR_COPIES: usize = 6;
 const GROUP_BYTES: u64 = 64 << 10;
 /// Longer copies are chunks of a pipeline, and more will follow.
 const WORD_MAX: u64 = 128 << 10;
-
-#[derive(Debug)]
-pub(super) enum Kernel {
-    Untried(Backoff),
-    Missing,
-    Loaded { kernel: Box<dyn CopyKernel>, launches: u64 },
-}
-
-impl Default for Kernel {
-    fn default() -> Kernel {
-        Kernel::Untried(Backoff::default())
-    }
-}
-
-impl Kernel {
-    pub fn loaded(&mut self) -> Option<&mut Box<dyn CopyKernel>> {
-        match self {
-            Kernel::Loaded { kernel, .. } => Some(kernel),
-            _ => None,
-        }
-    }
-
-    /// Loading waits for running kernels, so it is put off while there are any.
-    fn try_load(&mut self, driver: &dyn Driver) {
-        if let Kernel::Untried(backoff) = self
-            && backoff.is_due()
-            && driver.is_quiet()
-        {
-            let loaded = driver.load_kernel();
-            *self = loaded.map_or(Kernel::Missing, |kernel| Kernel::Loaded { kernel, launches: 0 });
-        }
-    }
-}
 
 /// Whether all of these together would go through the host in less than a change of process.
 fn suit_detour(ops: &[CopyOp]) -> bool {
@@ -279,7 +246,7 @@ impl Starter<'_> {
         if !suits(&ops[0]) || (is_lone && ops[0].len > LONE_MAX) {
             return self.plain(&ops[0]);
         }
-        kernel.try_load(self.driver);
+        kernel.load_if_due(self.life);
         let Kernel::Loaded { kernel, launches } = kernel else { return self.plain(&ops[0]) };
         if self.queue.is_running() && ops.len() < WINDOW {
             return 0;

@@ -1,16 +1,18 @@
 //! Everything that a copier keeps for one context.
 
+use std::sync::Arc;
+
 use super::crowd::Crowd;
 use super::events::Events;
+use super::kernel::Kernel;
 use super::queue::Queue;
-use super::ready::Readiness;
-use super::routes::{Kernel, Starter};
+use super::routes::Starter;
 use super::scratch::Scratch;
 use super::{CopyOp, Report};
-use crate::backend::{Life, context_gone};
+use crate::backend::{Life, Relaxed, context_gone};
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::{Buffer, Stream};
+use crate::{Gpus, Place};
 
 /// Each direction has its own stream, so that the three overlap.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +28,7 @@ pub(super) struct Station {
     work: Work,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Work {
     /// By direction.
     queues: [Queue; 3],
@@ -37,13 +39,25 @@ struct Work {
     kernel: Kernel,
     crowd: Crowd,
     events: Events,
-    readiness: Readiness,
 }
 
 impl Station {
-    pub fn new(life: Life, shares_by_time: bool) -> Station {
-        let use_rows = shares_by_time && life.driver.prefers_rows();
-        Station { life, work: Work { use_rows, ..Work::default() } }
+    pub fn new(gpus: &Arc<Gpus>, place: Place) -> Result<Station> {
+        let life = gpus.life(place)?;
+        let work = Work {
+            queues: Default::default(),
+            scratch: Default::default(),
+            held_back: false,
+            use_rows: gpus.shares_by_time(place) && life.driver.prefers_rows(),
+            kernel: Kernel::new(gpus.clone(), &life),
+            crowd: Crowd::default(),
+            events: Events::default(),
+        };
+        Ok(Station { life, work })
+    }
+
+    pub fn warm_up(&mut self) {
+        self.work.kernel.load(&self.life);
     }
 
     pub fn push(&mut self, op: CopyOp) {
@@ -68,7 +82,7 @@ impl Station {
 
     pub fn poll(&mut self, report: &mut Report) {
         let Station { life, work } = self;
-        if !work.readiness.is_waiting() && !work.queues.iter().any(Queue::is_running) {
+        if !work.queues.iter().any(Queue::is_running) {
             return;
         }
         match life.enter() {
@@ -76,21 +90,13 @@ impl Station {
             Err(_) if life.is_over() => work.abandon(report),
             // The copies may still be running, and a stream can be waited for from outside.
             Err(error) => {
+                let _relaxed = Relaxed::new(&*life.driver);
                 for queue in &mut work.queues {
                     queue.drain(&*life.driver, &mut work.events, report);
                     queue.refuse(&error, report);
                 }
-                work.readiness.abandon(&error, &mut work.events, report);
             }
         }
-    }
-
-    pub fn prepare(&mut self, buffer: &Buffer, stream: Option<Stream>, token: u64) -> Result<bool> {
-        let Work { readiness, events, .. } = &mut self.work;
-        if stream.is_none() && readiness.is_settled(buffer) {
-            return Ok(true);
-        }
-        readiness.prepare(&*self.life.enter()?, events, buffer, stream, token)
     }
 
     /// Fails every token, once the context has gone.
@@ -131,15 +137,11 @@ impl Work {
         if self.held_back && report.finished.len() > before {
             self.start(life, driver, report);
         }
-        if self.readiness.is_waiting() {
-            self.readiness.poll(driver, &mut self.events, report);
-        }
     }
 
     fn abandon(&mut self, report: &mut Report) {
         let error = context_gone();
         self.queues.iter_mut().for_each(|queue| queue.abandon(&error, report));
-        self.readiness.abandon(&error, &mut self.events, report);
     }
 }
 
@@ -150,7 +152,7 @@ impl Drop for Station {
             return;
         }
         // Even if the context cannot be entered, the copies must end before their buffers do.
-        let _entered = life.enter();
+        let _entered = life.enter().map_err(|_| Relaxed::new(&*life.driver));
         let (driver, report) = (&*life.driver, &mut Report::default());
         for queue in &mut work.queues {
             queue.drain(driver, &mut work.events, report);
@@ -158,7 +160,6 @@ impl Drop for Station {
                 let _ = driver.destroy_stream(stream);
             }
         }
-        work.readiness.abandon(&context_gone(), &mut work.events, report);
         work.events.destroy(driver);
         if let Some(kernel) = work.kernel.loaded() {
             kernel.unload();

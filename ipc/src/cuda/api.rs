@@ -126,9 +126,8 @@ functions! {
         safe cuCtxSetCurrent(context: u64);
         safe cuCtxGetId(context: u64, id: &mut u64);
         safe cuCtxGetApiVersion(context: u64, version: &mut u32);
-        safe cuCtxGetFlags(flags: &mut u32);
-        safe cuCtxSetFlags(flags: u32);
-        safe cuCtxRecordEvent(context: u64, event: u64);
+        safe cuCtxGetDevice(device: &mut u32);
+        safe cuThreadExchangeStreamCaptureMode(mode: &mut u32);
         safe cuCtxEnablePeerAccess(peer: u64, flags: u32);
         raw cuPointerGetAttributes(count: u32, names: *const u32, values: *const *mut u64, address: u64);
         safe cuPointerSetAttribute(value: &u32, name: u32, address: u64);
@@ -163,6 +162,8 @@ functions! {
         safe cuMemPoolImportPointer(address: &mut u64, pool: u64, data: &mut Opaque);
         safe cuStreamCreate(stream: &mut u64, flags: u32);
         safe cuStreamDestroy | "cuStreamDestroy_v2" (stream: u64);
+        safe cuStreamGetCtx(stream: u64, context: &mut u64);
+        safe cuStreamIsCapturing(stream: u64, status: &mut u32);
         safe cuStreamQuery(stream: u64);
         safe cuStreamSynchronize(stream: u64);
         safe cuEventCreate(event: &mut u64, flags: u32);

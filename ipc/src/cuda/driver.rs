@@ -2,25 +2,25 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
-use super::api::attribute::{CONTEXT, SYNC_MEMOPS};
+use super::api::attribute::SYNC_MEMOPS;
 use super::api::{
     self, Access, Api, Copy2d, CopyAttributes, IpcHandle, Location, Properties, Rows,
 };
 use super::api::{POSIX_DESCRIPTOR, READ_WRITE};
 use super::kernel::Kernel;
-use crate::driver::{Attributes, Blocking, Context, CopyKernel, Driver, Event, Opaque, Span};
+use super::query::is_not_running;
+use crate::driver::{Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Span};
 use crate::error::Result;
-use crate::symbols::{Failure, NOT_FOUND, has_finished, output};
+use crate::symbols::{Failure, NOT_FOUND, has_finished, is_capturing, output};
 use crate::{CopyOp, GpuId, Side, Stream, lock};
 
 const MPS_ENABLED: u32 = 133;
-const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
+const PAGEABLE_ACCESS: u32 = 88;
+const NO_CONTEXT: u32 = 201;
+const DESTROYED: u32 = 709;
 const PEER_ALREADY_ENABLED: u32 = 704;
 const RELEASE_THRESHOLD: u32 = 4;
-/// Long enough for our own copies to end, and for a shared GPU to come round to this process.
-const QUIET_WITHIN: Duration = Duration::from_millis(3);
 /// The longest list for one batched copy.
 const MAX_LIST: usize = 64;
 
@@ -62,10 +62,6 @@ unsafe impl Driver for Cuda {
         self.api.query(address)
     }
 
-    fn id_at(&self, address: u64) -> Result<Option<u64>> {
-        self.api.id_at(address)
-    }
-
     fn devices(&self) -> Result<Vec<GpuId>> {
         (0..output(|count| self.api.cuDeviceGetCount(count))?)
             .map(|device| output(|uuid| self.api.cuDeviceGetUuid(uuid, device)).map(GpuId))
@@ -92,6 +88,36 @@ unsafe impl Driver for Cuda {
 
     fn can_reach(&self, ordinal: u32, peer: u32) -> Result<bool> {
         Ok(output(|can| self.api.cuDeviceCanAccessPeer(can, ordinal, peer))? != 0)
+    }
+
+    fn has_pageable_access(&self) -> bool {
+        let has =
+            |device| output(|has| self.api.cuDeviceGetAttribute(has, PAGEABLE_ACCESS, device));
+        (0..output(|count| self.api.cuDeviceGetCount(count)).unwrap_or(0))
+            .any(|it| has(it) == Ok(1))
+    }
+
+    fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
+        let mut context = 0;
+        match self.api.cuStreamGetCtx(stream.0, &mut context) {
+            Err(Failure { code: NO_CONTEXT | DESTROYED, .. }) if stream.is_default() => {
+                return Ok(None);
+            }
+            Err(failure) if is_not_running(failure) => return Ok(None),
+            answer => answer?,
+        }
+        let previous = self.enter(Context(context))?;
+        let ordinal = output(|ordinal| self.api.cuCtxGetDevice(ordinal));
+        if previous != Context(context) {
+            self.leave(previous);
+        }
+        Ok(Some((Context(context), ordinal?)))
+    }
+
+    fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
+        // It fails only while the driver is not running, and then there is no capture.
+        let _ = self.api.cuThreadExchangeStreamCaptureMode(&mut mode);
+        CaptureMode(mode)
     }
 
     fn enter(&self, context: Context) -> Result<Context> {
@@ -130,44 +156,8 @@ unsafe impl Driver for Cuda {
         Ok(self.api.cuMemHostUnregister(address)?)
     }
 
-    fn is_quiet(&self) -> bool {
-        if self.is_idle(Stream::DEFAULT) == Ok(false) {
-            return false;
-        }
-        // From CUDA 12.5 on, an event can stand for the non-blocking streams too.
-        let Ok(event) = self.create_event() else { return true };
-        let context = output(|context| self.api.cuCtxGetCurrent(context));
-        let mut busy =
-            context.is_ok_and(|context| self.api.cuCtxRecordEvent(context, event.0).is_ok());
-        let start = Instant::now();
-        while busy && start.elapsed() < QUIET_WITHIN {
-            busy = self.has_fired(event) == Ok(false);
-        }
-        let _ = self.destroy_event(event);
-        !busy
-    }
-
-    fn make_copies_block(&self, address: u64) -> Blocking {
-        let Ok(flags) = output(|flags| self.api.cuCtxGetFlags(flags)) else {
-            return Blocking::Nothing;
-        };
-        if flags & CONTEXT_SYNC_MEMOPS != 0 {
-            return Blocking::Context;
-        }
-        // Setting a context's flags waits for its kernels.
-        if !self.is_quiet() {
-            return Blocking::Nothing;
-        }
-        if self.api.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS).is_ok() {
-            return Blocking::Context;
-        }
-
-        let has_context =
-            self.api.attributes(&[CONTEXT], address).is_ok_and(|[context]| context != 0);
-        if has_context && self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok() {
-            return Blocking::Allocation;
-        }
-        Blocking::Nothing
+    fn make_copies_block(&self, address: u64) -> bool {
+        self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok()
     }
 
     fn export_legacy(&self, address: u64) -> Result<Opaque> {
@@ -280,8 +270,16 @@ unsafe impl Driver for Cuda {
         output(|stream| self.api.cuStreamCreate(stream, api::NON_BLOCKING)).map(Stream)
     }
 
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        output(|stream| self.api.cuStreamCreate(stream, 0)).map(Stream)
+    }
+
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         Ok(self.api.cuStreamDestroy(stream.0)?)
+    }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        is_capturing(|status| self.api.cuStreamIsCapturing(stream.0, status))
     }
 
     fn is_idle(&self, stream: Stream) -> Result<bool> {
@@ -389,6 +387,10 @@ unsafe impl Driver for Cuda {
         let to = Rows { memory_type: api::DEVICE, device: to, pitch: width, ..Rows::default() };
         // SAFETY: the caller vouches for both ends.
         Ok(unsafe { self.api.cuMemcpy2DAsync(&Copy2d { from, to, width, height: 2 }, stream.0) }?)
+    }
+
+    fn has_kernel(&self) -> bool {
+        true
     }
 
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {

@@ -7,7 +7,7 @@ use crate::driver::{Attributes, Context, Span};
 use crate::error::Result;
 use crate::symbols::Failure;
 
-const ALL: [u32; 12] = [
+const ALL: [u32; 13] = [
     MEMORY_TYPE,
     IS_MANAGED,
     IS_LEGACY_CAPABLE,
@@ -20,7 +20,13 @@ const ALL: [u32; 12] = [
     POOL,
     MAPPING_START,
     MAPPING_SIZE,
+    SYNC_MEMOPS,
 ];
+
+/// Whether the driver has not started, could not, or has ended, so that there is no GPU memory.
+pub(super) fn is_not_running(failure: Failure) -> bool {
+    matches!(failure.code, 3 | 4 | 34 | 35 | 100 | 802..=804)
+}
 
 impl Api {
     #[inline]
@@ -42,11 +48,11 @@ impl Api {
             pool,
             piece,
             piece_len,
+            marked,
         ] = match values {
             Ok([0, ..]) => return Ok(None),
             Ok(values) => values,
-            // The driver is not running, or could not start, so there is no GPU memory.
-            Err(Failure { code: 3 | 4 | 34 | 35 | 100 | 802..=804, .. }) => return Ok(None),
+            Err(failure) if is_not_running(failure) => return Ok(None),
             Err(failure) => return Err(failure.into()),
         };
         let reservation = Span { start, len };
@@ -63,24 +69,26 @@ impl Api {
         // Memory that is located on the host may belong to no GPU.
         let ordinal = (ordinal as i32).max(0) as u32;
         let context = Context(context);
-        Ok(Some(Attributes { kind, exportable, context, ordinal, id, extent, reservation, pool }))
-    }
-
-    /// Driver 580 may crash if a query meets a free of that address in another thread. The full query
-    /// does so far more often than this one.
-    pub(super) fn id_at(&self, address: u64) -> Result<Option<u64>> {
-        match self.attributes(&[BUFFER_ID], address) {
-            Ok([0]) | Err(Failure { code: 3 | 4, .. }) => Ok(None),
-            Ok([id]) => Ok(Some(id)),
-            Err(failure) => Err(failure.into()),
-        }
+        // Pool memory accepts the mark, and its copies ignore it.
+        let copies_block = marked != 0 && matches!(kind, Kind::Device | Kind::Managed);
+        Ok(Some(Attributes {
+            kind,
+            exportable,
+            copies_block,
+            context,
+            ordinal,
+            id,
+            extent,
+            reservation,
+            pool,
+        }))
     }
 
     /// Asks for the attributes one by one, of a driver that lacks some. Without the bounds of its
     /// pieces, VMM memory passes for one allocation that cannot be exported.
     #[cold]
-    fn query_older(&self, address: u64) -> Result<[u64; 12], Failure> {
-        let mut values = [0; 12];
+    fn query_older(&self, address: u64) -> Result<[u64; 13], Failure> {
+        let mut values = [0; 13];
         for (value, name) in values.iter_mut().zip(ALL) {
             match self.attributes(&[name], address) {
                 Ok([answer]) => *value = answer,

@@ -18,7 +18,6 @@ functions! {
         safe hipDeviceEnablePeerAccess(peer: u32, flags: u32);
         safe hipPointerGetAttributes(attributes: &mut PointerAttributes, address: u64);
         safe hipPointerGetAttribute(value: &mut u64, name: u32, address: u64);
-        safe hipPointerSetAttribute(value: &u32, name: u32, address: u64);
         safe hipMemGetAddressRange(start: &mut u64, len: &mut u64, address: u64);
         safe hipMalloc(address: &mut u64, len: u64);
         safe hipFree(address: u64);
@@ -29,6 +28,9 @@ functions! {
         safe hipIpcCloseMemHandle(address: u64);
         safe hipStreamCreateWithFlags(stream: &mut u64, flags: u32);
         safe hipStreamDestroy(stream: u64);
+        safe hipThreadExchangeStreamCaptureMode(mode: &mut u32);
+        safe hipStreamGetDevice(stream: u64, device: &mut u32);
+        safe hipStreamIsCapturing(stream: u64, status: &mut u32);
         safe hipStreamQuery(stream: u64);
         safe hipStreamSynchronize(stream: u64);
         safe hipEventCreateWithFlags(event: &mut u64, flags: u32);

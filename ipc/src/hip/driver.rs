@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 use super::api::Api;
 use super::layout::{self, IpcHandle, PointerAttributes};
 use super::{Runtime, runtime};
-use crate::driver::{Attributes, Blocking, Context, Driver, Event, Opaque, Span};
+use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
 use crate::error::Result;
-use crate::symbols::{Failure, has_finished};
+use crate::symbols::{Failure, has_finished, is_capturing};
 use crate::{CopyOp, Error, GpuId, Kind, Side, Stream, lock};
 
 /// Ids that are made up start here, far above HIP's own.
@@ -109,6 +109,8 @@ unsafe impl Driver for Hip {
             kind,
             // Without an id, a mapping of freed memory could pass for one of its successor.
             exportable: kind == Kind::Device && bounded && id.is_some() && legacy != Some(0),
+            // HIP has the mark, but its blocking copies ignore it.
+            copies_block: false,
             context: Context(0),
             ordinal: found.device.max(0) as u32,
             id: id.unwrap_or_else(|| MADE_UP_IDS + self.fresh_number()),
@@ -160,6 +162,21 @@ unsafe impl Driver for Hip {
         Ok(get(|api, can| api.hipDeviceCanAccessPeer(can, ordinal, peer))? != 0)
     }
 
+    fn has_pageable_access(&self) -> bool {
+        false
+    }
+
+    fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
+        let named = || get(|api, device| api.hipStreamGetDevice(stream.0, device)).ok();
+        let ordinal = (!stream.is_default()).then(named).flatten();
+        Ok(ordinal.or_else(|| get(Api::hipGetDevice).ok()).map(|ordinal| (Context(0), ordinal)))
+    }
+
+    fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
+        let _ = call(|api| api.hipThreadExchangeStreamCaptureMode(&mut mode));
+        CaptureMode(mode)
+    }
+
     fn enter(&self, context: Context) -> Result<Context> {
         let previous = get(Api::hipGetDevice)?;
         if previous != ordinal_of(context) {
@@ -196,11 +213,6 @@ unsafe impl Driver for Hip {
         call(|api| api.hipHostUnregister(address))
     }
 
-    fn make_copies_block(&self, address: u64) -> Blocking {
-        let set = call(|api| api.hipPointerSetAttribute(&1, layout::SYNC_MEMOPS, address));
-        set.map_or(Blocking::Nothing, |()| Blocking::Allocation)
-    }
-
     fn export_legacy(&self, address: u64) -> Result<Opaque> {
         let mut handle = IpcHandle([0; 64]);
         call(|api| api.hipIpcGetMemHandle(&mut handle, address)).map(|()| handle.0)
@@ -222,8 +234,17 @@ unsafe impl Driver for Hip {
         get(|api, stream| api.hipStreamCreateWithFlags(stream, layout::NON_BLOCKING)).map(Stream)
     }
 
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        get(|api, stream| api.hipStreamCreateWithFlags(stream, 0)).map(Stream)
+    }
+
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         call(|api| api.hipStreamDestroy(stream.0))
+    }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let runtime = loaded()?;
+        is_capturing(|status| runtime.call(|api| api.hipStreamIsCapturing(stream.0, status)))
     }
 
     fn is_idle(&self, stream: Stream) -> Result<bool> {

@@ -34,7 +34,6 @@ impl MemoryTypes {
     }
 }
 
-pub const SYNC_MEMOPS: u32 = 6;
 pub const BUFFER_ID: u32 = 7;
 pub const IS_LEGACY_CAPABLE: u32 = 10;
 pub const POOL: u32 = 17;

@@ -47,6 +47,8 @@ pub(super) struct Mapping {
     pub span: Span,
     /// Where it lies in the exporter. Empty for a pool.
     pub origin: Span,
+    /// The exporter's addresses by which it may be released. Empty for a pool.
+    pub reservation: Span,
     /// Whether the table keeps it open. If not, the last user closes it.
     pub cached: bool,
     pub tally: Arc<Tally>,
@@ -62,13 +64,13 @@ impl Mapping {
     /// Whether this still maps what a handle with the same key names.
     pub fn serves(&self, handle: &Handle) -> bool {
         let same = match (&self.opened, &handle.form) {
-            (Opened::Pieces(mapped), Form::Pieces(named)) => mapped[..] == named[..],
+            (Opened::Pieces(mapped), Form::Pieces { pieces: named, .. }) => mapped[..] == named[..],
             _ => true,
         };
         same && !self.life.is_over()
     }
 
-    pub fn has_id(&self, wanted: &dyn Fn(u64) -> bool) -> bool {
+    fn has_id(&self, wanted: &dyn Fn(u64) -> bool) -> bool {
         match &self.opened {
             Opened::Pieces(pieces) => pieces.iter().any(|piece| wanted(piece.id)),
             _ => wanted(self.key.id),
@@ -78,7 +80,7 @@ impl Mapping {
     /// Whether the exporter has put the handle's allocation where this one was.
     pub fn is_replaced_by(&self, exporter: u128, handle: &Handle) -> bool {
         let named = |id| match &handle.form {
-            Form::Pieces(pieces) => pieces.iter().any(|piece| piece.id == id),
+            Form::Pieces { pieces, .. } => pieces.iter().any(|piece| piece.id == id),
             _ => id == handle.allocation,
         };
         self.key.exporter == exporter && self.origin.overlaps(handle.extent) && !self.has_id(&named)
@@ -104,6 +106,8 @@ impl Drop for Mapping {
 pub(super) struct Unfinished {
     pub life: Life,
     pub pieces: Box<[Piece]>,
+    /// Whether it has been worked on since the table last aged.
+    pub used: bool,
     pub opened: Vec<Option<u64>>,
 }
 

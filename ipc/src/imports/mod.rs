@@ -1,27 +1,29 @@
 //! Opening other processes' memory, and keeping it open for the next message.
 //!
-//! Closing a mapping can wait for every kernel on the device, and one of those may be waiting for a
-//! message. So the table's lock is never held across a driver call that can block, and evicted
-//! mappings are only *retired* until [`Gpus::reap`] closes them.
+//! Closing a mapping waits for every running kernel, and holds up other threads' copies meanwhile.
+//! So the table's lock is never held across a driver call that can block, and a mapping that is
+//! evicted, replaced, released or out of its lease is only *retired*. It closes in the upkeep.
 
+mod lease;
 mod mapping;
 mod open;
-mod proof;
 mod table;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
+use std::time::Duration;
 
 use self::mapping::{Mapping, Tally};
+pub(crate) use self::open::ask;
 use self::table::{Key, Table};
 use crate::backend::Life;
 use crate::error::Result;
-use crate::{Buffer, Counts, Error, Gpus, Handle, Place, lock};
+use crate::{Counts, Error, Gpus, Handle, Place, lock};
 
 /// Asks the exporter for the descriptor behind a token.
-type Fetch<'a> = dyn FnMut(u64) -> Poll<io::Result<OwnedFd>> + 'a;
+pub(crate) type Fetch<'a> = dyn FnMut(u64) -> Poll<io::Result<OwnedFd>> + 'a;
 
 /// How imports are cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,10 +84,7 @@ impl Drop for Import {
 #[derive(Debug, Default)]
 pub(crate) struct Imports {
     table: Mutex<Table>,
-    /// Held while retired mappings are closed, so that a successor can wait for that.
-    closing: Mutex<()>,
     tally: Arc<Tally>,
-    proofs: proof::Proofs,
 }
 
 impl Imports {
@@ -93,21 +92,44 @@ impl Imports {
         self.tally.counts()
     }
 
-    /// Closes the unused retired mappings that `wanted` picks.
-    fn close_retired(&self, wanted: impl Fn(&Mapping) -> bool) {
-        let _turn = lock(&self.closing);
-        let unused = lock(&self.table).start_closing(wanted);
+    pub fn is_empty(&self) -> bool {
+        lock(&self.table).is_empty()
+    }
+
+    /// A number that grows with each use of a mapping.
+    pub fn clock(&self) -> u64 {
+        lock(&self.table).clock()
+    }
+
+    /// Retires the mappings whose lease has run out.
+    pub fn expire(&self, now: Duration) {
+        lock(&self.table).expire(now);
+    }
+
+    /// Lets go of the half-opened ranges that nobody has worked on since the last call, or of all.
+    pub fn drop_abandoned(&self, all: bool) {
+        let abandoned = lock(&self.table).take_abandoned(all);
+        drop(abandoned);
+    }
+
+    /// The contexts in which retired mappings could be closed.
+    pub fn unused_lives(&self) -> Vec<Life> {
+        lock(&self.table).unused_lives()
+    }
+
+    /// Closes the unused retired mappings of the contexts that `wanted` picks.
+    pub fn close_retired(&self, wanted: impl Fn(&Life) -> bool) {
+        let unused = lock(&self.table).take_unused(|mapping| wanted(&mapping.life));
         drop(unused);
-        lock(&self.table).finish_closing();
     }
 }
 
 impl Gpus {
     /// Makes a handle's range usable at `place`.
     ///
-    /// `exporter` identifies the process that made the handle. VMM and pool memory need
-    /// descriptors from its [`descriptor`](Gpus::descriptor): `fetch` asks for one without
-    /// blocking, for at most four tokens at a time. After `Pending`, call again.
+    /// `exporter` identifies the process that made the handle. VMM and pool memory, and the first
+    /// import from another GPU, need descriptors from its [`descriptor`](Gpus::descriptor): `fetch`
+    /// asks for one without blocking, for at most four tokens at a time. After `Pending`, call again.
     pub fn import(
         &self,
         exporter: u128,
@@ -134,49 +156,31 @@ impl Gpus {
         Import::of(mapping, handle).ok()
     }
 
-    /// Checks that copies at `place` really reach a buffer of this process. Between two GPUs the
-    /// first call proves that with a pattern.
-    pub fn check_reach(&self, place: Place, buffer: &Buffer) -> Result<()> {
-        match buffer.place.filter(|far| far.gpu != place.gpu) {
-            Some(far) => self.imports.proofs.prove(self, &self.life(place)?, far.gpu),
-            None => Ok(()),
-        }
+    /// Retires the imports of the allocation at an address, which its exporter has released.
+    /// Returns whether [`tend`](Gpus::tend) has anything to close.
+    pub fn forget(&self, exporter: u128, address: u64) -> bool {
+        let any = lock(&self.imports.table).release(exporter, address);
+        self.hurry_if(any)
     }
 
-    /// Closes the imports of allocations that their exporter has freed or released. One that is in
-    /// use is left for the first [`reap`](Gpus::reap) after its last [`Import`] is dropped.
-    pub fn forget(&self, exporter: u128, ids: &[u64]) {
-        let ids: rustc_hash::FxHashSet<u64> = ids.iter().copied().collect();
-        self.forget_where(exporter, &|id| ids.contains(&id));
+    /// The same for everything from one exporter.
+    pub fn forget_all(&self, exporter: u128) -> bool {
+        let mut table = lock(&self.imports.table);
+        table.retire_where(|mapping| mapping.key.exporter == exporter);
+        let any = table.has_retired();
+        drop(table);
+        self.hurry_if(any)
     }
 
-    /// Like [`forget`](Gpus::forget), for everything from one exporter.
-    pub fn forget_all(&self, exporter: u128) {
-        self.forget_where(exporter, &|_| true);
+    /// Closes the retired imports that are not in use, here and now. This waits for running kernels.
+    pub fn close_retired(&self) {
+        self.imports.close_retired(|_| true);
     }
 
-    fn forget_where(&self, exporter: u128, gone: &dyn Fn(u64) -> bool) {
-        let unfinished = lock(&self.imports.table).forget(exporter, gone);
-        drop(unfinished);
-        self.reap();
-    }
-
-    /// Closes evicted and forgotten imports that are no longer in use. This can wait for the
-    /// device, so it does not belong on a thread that delivers messages.
-    ///
-    /// A close that waits holds up the driver calls of every other thread too. So a context in which
-    /// the application's kernels are running is skipped, and `has_retired` stays true.
-    pub fn reap(&self) {
-        let mut lives = lock(&self.imports.table).unused_lives();
-        lives.retain(Life::is_quiet);
-        if !lives.is_empty() {
-            self.imports.close_retired(|mapping| lives.contains(&mapping.life));
-        }
-        self.imports.proofs.free_leftovers();
-    }
-
-    /// Whether anything waits for [`reap`](Gpus::reap), now or once it is no longer in use.
-    pub fn has_retired(&self) -> bool {
-        lock(&self.imports.table).has_retired() || self.imports.proofs.has_leftovers()
+    /// The same for all imports that are not in use.
+    pub fn close_imports(&self) {
+        lock(&self.imports.table).retire_where(|_| true);
+        self.imports.drop_abandoned(true);
+        self.close_retired();
     }
 }

@@ -6,12 +6,12 @@ use std::task::Poll;
 
 use super::mapping::{Mapping, Opened, Unfinished};
 use super::table::Key;
-use super::{Fetch, ImportOptions};
+use super::{Fetch, Import, ImportOptions};
 use crate::backend::Life;
 use crate::driver::{Driver, Opaque, Span};
 use crate::error::Result;
 use crate::handle::{Form, Piece};
-use crate::{Error, Gpus, Handle, lock};
+use crate::{Error, Extent, Gpus, Handle, lock};
 
 /// The most descriptors asked for at a time.
 const MAX_FETCHES: usize = 4;
@@ -25,27 +25,46 @@ pub(super) struct Request<'a> {
 
 impl Request<'_> {
     pub fn open(&self, fetch: &mut Fetch<'_>) -> Result<Option<Arc<Mapping>>> {
-        let (imports, handle) = (&self.gpus.imports, self.handle);
+        let handle = self.handle;
         if let Some(mapping) = self.find_or(&self.key, || Ok(None))? {
             return Ok(Some(mapping));
         }
         let life = self.gpus.life(self.key.place)?;
-        if handle.gpu != self.key.place.gpu {
-            imports.proofs.prove(self.gpus, &life, handle.gpu)?;
-        }
-        if !matches!(handle.form, Form::Pool { .. })
-            && lock(&imports.table).make_way(self.key.exporter, handle)
-        {
-            imports.close_retired(|mapping| mapping.is_replaced_by(self.key.exporter, handle));
-        }
-        match &handle.form {
-            Form::Legacy(data) => self.open_legacy(&life, data),
-            Form::Pool { token, data } => self.open_pointer(&life, *token, data, fetch),
-            Form::Pieces(pieces) => self.open_pieces(&life, pieces, fetch),
-            Form::Piece => {
-                let piece = Piece { id: handle.allocation, len: handle.extent.len };
-                self.open_pieces(&life, &[piece], fetch)
+        let exporter = self.key.exporter;
+        if handle.gpu != life.place.gpu {
+            let open = |pattern: &Handle| {
+                let key = Key::of(exporter, pattern, life.place);
+                let mapping = Request { key, handle: pattern, ..*self }
+                    .open_proved(&life, &mut |_| {
+                        Poll::Ready(Err(std::io::ErrorKind::InvalidData.into()))
+                    })?;
+                mapping.map(|mapping| Import::of(mapping, pattern)).transpose()
+            };
+            if !self.gpus.proofs.prove_import(self.gpus, &life, handle.gpu, fetch, open)? {
+                return Ok(None);
             }
+        }
+        self.open_proved(&life, fetch)
+    }
+
+    fn open_proved(&self, life: &Life, fetch: &mut Fetch<'_>) -> Result<Option<Arc<Mapping>>> {
+        let handle = self.handle;
+        let mut table = lock(&self.gpus.imports.table);
+        let has_predecessor =
+            !matches!(handle.form, Form::Pool { .. }) && table.make_way(self.key.exporter, handle);
+        if self.gpus.expects_spinning() && !table.has_room(handle.extent.len, self.options) {
+            let text = "the cache of peers' memory is full or off, and once a buffer has been \
+                        stated to be ready only release_device closes any";
+            return Err(Error::new(text).holding_for(Extent::Moment));
+        }
+        drop(table);
+        match &handle.form {
+            // A driver may refuse a successor until its predecessor has been closed.
+            Form::Legacy(data) => self.open_legacy(life, data).map_err(|error| {
+                if has_predecessor { error.holding_for(Extent::Moment) } else { error }
+            }),
+            Form::Pool { token, data } => self.open_pointer(life, *token, data, fetch),
+            Form::Pieces { pieces, .. } => self.open_pieces(life, pieces, fetch),
         }
     }
 
@@ -72,11 +91,17 @@ impl Request<'_> {
     }
 
     fn mapping(&self, key: Key, life: &Life, opened: Opened, span: Span) -> Option<Arc<Mapping>> {
-        let origin = if span.len == 0 { span } else { self.handle.extent };
+        let (origin, reservation) = match opened {
+            Opened::Pool(_) => Default::default(),
+            _ => (self.handle.extent, self.handle.reservation()),
+        };
         // The importer of a pool pointer must free it before the exporter does.
         let cached = self.options.cache && !matches!(opened, Opened::Pointer { .. });
         let tally = self.gpus.imports.tally.clone();
-        Some(Mapping { key, life: life.clone(), opened, span, origin, cached, tally }.counted())
+        Some(
+            Mapping { key, life: life.clone(), opened, span, origin, reservation, cached, tally }
+                .counted(),
+        )
     }
 
     fn open_legacy(&self, life: &Life, data: &Opaque) -> Result<Option<Arc<Mapping>>> {
@@ -138,6 +163,7 @@ impl Request<'_> {
             .unwrap_or_else(|| Unfinished {
                 life: life.clone(),
                 pieces: pieces.into(),
+                used: true,
                 opened: vec![None; pieces.len()],
             });
         let mut awaited = 0;
@@ -153,8 +179,7 @@ impl Request<'_> {
         }
         if awaited > 0 {
             if range.opened.iter().any(Option::is_some) {
-                let oldest = lock(table).keep_unfinished(self.key, range);
-                drop(oldest);
+                lock(table).keep_unfinished(self.key, range);
             }
             return Ok(None);
         }
@@ -169,7 +194,7 @@ impl Request<'_> {
     }
 }
 
-fn ask(fetch: &mut Fetch<'_>, token: u64) -> Result<Option<OwnedFd>> {
+pub(crate) fn ask(fetch: &mut Fetch<'_>, token: u64) -> Result<Option<OwnedFd>> {
     match fetch(token) {
         Poll::Pending => Ok(None),
         Poll::Ready(Ok(descriptor)) => Ok(Some(descriptor)),
@@ -188,10 +213,11 @@ fn measure(driver: &dyn Driver, address: u64) -> Result<Span> {
 }
 
 /// Marks the failures that come from how the two processes are set up: an unknown device or
-/// context, no peer access, too many peers, and whatever is forbidden or unsupported.
+/// context, no peer access, too many peers, and whatever is forbidden or unsupported. HIP's
+/// code 17 is not among them, since it gives that for every cause.
 fn blame(error: Error) -> Error {
     match error.code() {
-        Some(17 | 100 | 101 | 201 | 217 | 500 | 711 | 800 | 801) => error.about_pair(),
+        Some(100 | 101 | 201 | 217 | 500 | 711 | 800 | 801) => error.holding_for(Extent::Pair),
         _ => error,
     }
 }

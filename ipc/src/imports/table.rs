@@ -1,19 +1,17 @@
 //! The bookkeeping of imports. Nothing here opens or closes anything.
 
-use std::collections::VecDeque;
+use std::mem;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::ImportOptions;
+use super::lease::{Lease, Leases};
 use super::mapping::{Mapping, Opened, Unfinished};
 use crate::backend::Life;
 use crate::driver::Span;
-use crate::handle::Form;
 use crate::{Handle, Place};
-
-/// Bounds the half-opened VMM ranges that cancelled transfers leave behind.
-const MAX_UNFINISHED: usize = 1024;
 
 /// Names a mapping by identity, never by address: addresses come back with other contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,10 +34,12 @@ impl Key {
 struct Slot {
     mapping: Arc<Mapping>,
     used: u64,
-    /// For a pool, the id and length of each allocation seen, by the exporter's address. The pool
-    /// keeps their memory mapped after the pointers are closed.
+    /// For a pool, the length and last use of each allocation seen, by the exporter's address. The
+    /// pool keeps their memory mapped after the pointers are closed.
     members: FxHashMap<u64, (u64, u64)>,
     bytes: u64,
+    /// `None` until the table first ages with it.
+    lease: Option<Lease>,
 }
 
 #[derive(Debug, Default)]
@@ -50,9 +50,8 @@ pub(super) struct Table {
     uncached: FxHashMap<Key, Weak<Mapping>>,
     /// With whether it was only evicted, and so may serve again.
     retired: Vec<(Arc<Mapping>, bool)>,
-    /// The exporter and origin of the mappings that are being closed.
-    closing: Vec<(u128, Span)>,
-    unfinished: VecDeque<(Key, Unfinished)>,
+    leases: Leases,
+    unfinished: Vec<(Key, Unfinished)>,
 }
 
 impl Table {
@@ -101,7 +100,7 @@ impl Table {
         self.clock += 1;
         let (members, bytes) = (FxHashMap::default(), mapping.span.len);
         self.cached_bytes += bytes;
-        let slot = Slot { mapping: mapping.clone(), used: self.clock, members, bytes };
+        let slot = Slot { mapping: mapping.clone(), used: self.clock, members, bytes, lease: None };
         self.cached.insert(mapping.key, slot);
         self.evict(options);
     }
@@ -109,12 +108,42 @@ impl Table {
     /// Charges a pool for one of its allocations, which the driver has confirmed to be `len` long.
     pub fn add_member(&mut self, pool: &Key, handle: &Handle, len: u64, options: &ImportOptions) {
         if let Some(slot) = self.cached.get_mut(pool) {
-            let before = slot.members.insert(handle.extent.start, (handle.allocation, len));
-            let before = before.map_or(0, |(_, len)| len);
+            let before = slot.members.insert(handle.extent.start, (len, self.clock));
+            let before = before.map_or(0, |(len, _)| len);
             slot.bytes = slot.bytes - before + len;
             self.cached_bytes = self.cached_bytes - before + len;
             self.evict(options);
         }
+    }
+
+    /// Whether `len` more bytes can be opened without anything having to close.
+    pub fn has_room(&self, len: u64, options: &ImportOptions) -> bool {
+        let retired = self.retired.iter().map(|(mapping, _)| mapping.span.len).sum::<u64>();
+        options.cache
+            && self.cached.len() + self.retired.len() < options.max_entries
+            && (self.cached_bytes + retired).saturating_add(len) <= options.max_bytes
+    }
+
+    /// A number that grows with each use of a cached mapping.
+    pub fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    /// Retires the mappings whose lease has run out.
+    pub fn expire(&mut self, now: Duration) {
+        let mut expired = Vec::new();
+        for (key, slot) in &mut self.cached {
+            // Only closing a pool lets go of its allocations, so the least used one counts.
+            let used = slot.members.values().map(|(_, used)| *used).min().unwrap_or(slot.used);
+            let is_pool = matches!(slot.mapping.opened, Opened::Pool(_));
+            let in_use = !is_pool && Arc::strong_count(&slot.mapping) > 1;
+            let lease = slot.lease.get_or_insert_with(|| self.leases.grant(key, now));
+            if lease.has_run_out(used, in_use, now) {
+                self.leases.note_end(*key, lease);
+                expired.push((*key, !is_pool));
+            }
+        }
+        expired.iter().for_each(|(key, may_serve_again)| self.retire(key, *may_serve_again));
     }
 
     fn evict(&mut self, options: &ImportOptions) {
@@ -133,7 +162,7 @@ impl Table {
         }
     }
 
-    fn retire_where(&mut self, stale: impl Fn(&Mapping) -> bool) {
+    pub fn retire_where(&mut self, stale: impl Fn(&Mapping) -> bool) {
         for (_, slot) in self.cached.extract_if(|_, slot| stale(&slot.mapping)) {
             self.cached_bytes -= slot.bytes;
             self.retired.push((slot.mapping, false));
@@ -143,39 +172,31 @@ impl Table {
         }
     }
 
-    /// Retires what a handle replaces, and says whether a close must finish before it opens.
+    /// Retires what a handle replaces, and says whether any of that is still open.
     pub fn make_way(&mut self, exporter: u128, handle: &Handle) -> bool {
         let replaced = |mapping: &Mapping| mapping.is_replaced_by(exporter, handle);
         self.retire_where(replaced);
-        // Descriptors map at addresses of our choosing, so only legacy handles can collide.
-        let in_the_way =
-            |(from, origin): &(u128, Span)| *from == exporter && origin.overlaps(handle.extent);
-        matches!(handle.form, Form::Legacy(_))
-            && (self.retired.iter().any(|(mapping, _)| replaced(mapping))
-                || self.closing.iter().any(in_the_way))
+        self.retired.iter().any(|(mapping, _)| replaced(mapping))
     }
 
-    /// Retires an exporter's mappings of the ids that are `gone`, and its pools that have no other
-    /// allocations. Returns the half-opened ranges, for the caller to drop outside the lock.
-    pub fn forget(&mut self, exporter: u128, gone: &dyn Fn(u64) -> bool) -> Vec<Unfinished> {
-        self.retire_where(|mapping| mapping.key.exporter == exporter && mapping.has_id(gone));
-        let mut emptied = Vec::new();
-        for (key, slot) in &mut self.cached {
-            if key.exporter == exporter && matches!(slot.mapping.opened, Opened::Pool(_)) {
-                for (_, (_, len)) in slot.members.extract_if(|_, (id, _)| gone(*id)) {
-                    slot.bytes -= len;
-                    self.cached_bytes -= len;
-                }
-                emptied.extend(slot.members.is_empty().then_some(*key));
-            }
-        }
-        emptied.iter().for_each(|key| self.retire(key, false));
-        let (dropped, kept): (VecDeque<_>, _) =
-            self.unfinished.drain(..).partition(|(key, range)| {
-                key.exporter == exporter && range.pieces.iter().any(|piece| gone(piece.id))
-            });
-        self.unfinished = kept;
-        dropped.into_iter().map(|(_, range)| range).collect()
+    /// Retires what is open of the allocation at an exporter's address. Returns whether any was.
+    pub fn release(&mut self, exporter: u128, address: u64) -> bool {
+        let has_member = |slot: &Slot| {
+            let mut members = slot.members.iter();
+            members.any(|(&start, &(len, _))| Span { start, len }.holds(address, 1))
+        };
+        let pools =
+            self.cached.iter().filter(|(key, it)| key.exporter == exporter && has_member(it));
+        let pools: Vec<_> = pools.map(|(key, _)| *key).collect();
+        self.retire_where(|mapping| {
+            pools.contains(&mapping.key)
+                || mapping.key.exporter == exporter && mapping.reservation.holds(address, 1)
+        });
+        self.has_retired()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.cached.is_empty() && self.retired.is_empty() && self.unfinished.is_empty()
     }
 
     pub fn has_retired(&self) -> bool {
@@ -194,28 +215,26 @@ impl Table {
     }
 
     /// Hands over the last references to the unused retired mappings that `wanted` picks.
-    pub fn start_closing(&mut self, wanted: impl Fn(&Mapping) -> bool) -> Vec<Arc<Mapping>> {
+    pub fn take_unused(&mut self, wanted: impl Fn(&Mapping) -> bool) -> Vec<Arc<Mapping>> {
         let unused = self
             .retired
             .extract_if(.., |(mapping, _)| Arc::strong_count(mapping) == 1 && wanted(mapping));
-        let unused: Vec<_> = unused.map(|(mapping, _)| mapping).collect();
-        self.closing.extend(unused.iter().map(|mapping| (mapping.key.exporter, mapping.origin)));
-        unused
+        unused.map(|(mapping, _)| mapping).collect()
     }
 
-    pub fn finish_closing(&mut self) {
-        self.closing.clear();
+    /// Hands over the half-opened ranges that nobody has worked on since the last call, or all.
+    pub fn take_abandoned(&mut self, all: bool) -> Vec<(Key, Unfinished)> {
+        let is_abandoned = |(_, range): &mut (Key, Unfinished)| all | !mem::take(&mut range.used);
+        self.unfinished.extract_if(.., is_abandoned).collect()
     }
 
     pub fn take_unfinished(&mut self, key: &Key) -> Option<Unfinished> {
         let at = self.unfinished.iter().position(|(other, _)| other == key)?;
-        self.unfinished.remove(at).map(|(_, range)| range)
+        Some(self.unfinished.swap_remove(at).1)
     }
 
-    /// Keeps a half-opened range. Returns the oldest, to be dropped, if there are too many.
-    pub fn keep_unfinished(&mut self, key: Key, range: Unfinished) -> Option<Unfinished> {
-        self.unfinished.push_back((key, range));
-        let too_many = self.unfinished.len() > MAX_UNFINISHED;
-        self.unfinished.pop_front_if(|_| too_many).map(|(_, range)| range)
+    pub fn keep_unfinished(&mut self, key: Key, mut range: Unfinished) {
+        range.used = true;
+        self.unfinished.push((key, range));
     }
 }

@@ -27,6 +27,24 @@ impl State {
         key.ok_or_else(|| Error::new("the selected GPU has no such stream"))
     }
 
+    fn add_app_stream(&mut self, blocking: bool) -> Stream {
+        let key = self.new_handle();
+        self.streams.add(key, self.selected, Owner::App, blocking);
+        Stream(key)
+    }
+
+    fn spin(
+        &mut self,
+        stream: Stream,
+        address: u64,
+        byte: Option<u8>,
+        limit: Duration,
+    ) -> Result<()> {
+        let (key, until) = (self.app_stream(stream)?, Instant::now().checked_add(limit));
+        self.streams.push(key, Task::Spin { address, byte, until }, 0);
+        Ok(())
+    }
+
     fn app_alloc(&mut self, allocator: Allocator, len: u64, piece: u64) -> Result<u64> {
         let (ordinal, kind) = (self.selected, allocator.kind());
         if self.config.rocm && !on_rocm(allocator) {
@@ -88,18 +106,17 @@ impl SimDriver {
         }
         state.config.initialised = true;
         let selected = state.selected;
+        state.cards[selected as usize].started = true;
         state.current.insert(thread::current().id(), selected);
         Ok(state)
     }
 
     /// Queues a blocking copy, which is late unless the library has asked otherwise.
-    fn plain(&self, mut state: MutexGuard<'_, State>, to: u64, task: Task) {
+    fn plain(&self, mut state: MutexGuard<'_, State>, ends: &[u64], task: Task) {
         let (key, polls) = (state.selected.into(), state.slowness());
         state.streams.push(key, task, polls);
-        let region = state.memory.find(to);
-        if state.cards[key as usize].blocking
-            || region.is_some_and(|region| region.blocking || region.kind == Kind::Pinned)
-        {
+        let mut regions = ends.iter().filter_map(|end| state.memory.find(*end));
+        if regions.any(|region| region.blocking || region.kind == Kind::Pinned) {
             drop(state);
             drop(self.drain(lock(&self.state), key));
         }
@@ -158,6 +175,15 @@ impl App for SimDriver {
         for key in own.map(|(key, _)| *key).collect::<Vec<_>>() {
             state.advance(key, true);
         }
+        let (time, span) =
+            (state.config.free_time, state.memory.find(address).map(|it| it.reservation));
+        if let Some(span) = span.filter(|_| !time.is_zero()) {
+            state.freeing.push(span);
+            drop(state);
+            thread::sleep(time);
+            state = lock(&self.state);
+            state.freeing.retain(|other| *other != span);
+        }
         let freed = state.memory.unmap(address, |region| region.owner == Owner::App);
         freed
             .then_some(())
@@ -190,14 +216,18 @@ impl App for SimDriver {
     fn write_plain(&self, address: u64, bytes: &[u8]) -> Result<()> {
         let state = self.as_app()?;
         state.check(address, bytes.len() as u64)?;
-        self.plain(state, address, Task::Write { to: address, bytes: bytes.to_vec() });
+        self.plain(state, &[address], Task::Write { to: address, bytes: bytes.to_vec() });
         Ok(())
     }
 
     fn copy_plain(&self, to: u64, from: u64, len: u64) -> Result<()> {
         let state = self.as_app()?;
         state.check(to, len).and(state.check(from, len))?;
-        self.plain(state, to, Task::Copy { to: Side::Device(to), from: Side::Device(from), len });
+        self.plain(
+            state,
+            &[to, from],
+            Task::Copy { to: Side::Device(to), from: Side::Device(from), len },
+        );
         Ok(())
     }
 
@@ -208,10 +238,32 @@ impl App for SimDriver {
     }
 
     fn create_stream(&self) -> Result<Stream> {
+        Ok(self.as_app()?.add_app_stream(false))
+    }
+
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        Ok(self.as_app()?.add_app_stream(true))
+    }
+
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
         let mut state = self.as_app()?;
-        let (key, ordinal) = (state.new_handle(), state.selected);
-        state.streams.add(key, ordinal, Owner::App);
-        Ok(Stream(key))
+        let key = state.app_stream(stream)?;
+        state.captures.streams.insert(key, None);
+        Ok(())
+    }
+
+    fn end_capture(&self, stream: Stream) -> Result<()> {
+        let mut state = self.as_app()?;
+        let key = state.app_stream(stream)?;
+        match state.captures.streams.remove(&key) {
+            Some(None) => Ok(()),
+            Some(Some(call)) => Err(Error::new(format!("{} has spoilt the capture", call.name()))),
+            None => Err(Error::new("that stream is not being captured")),
+        }
+    }
+
+    fn unmark(&self, address: u64) -> Result<()> {
+        self.as_app()?.memory.mark(address, false).then_some(()).ok_or_else(|| unmapped(address, 1))
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -233,16 +285,30 @@ impl App for SimDriver {
         Ok(())
     }
 
-    fn spin_while(&self, address: u64, byte: u8, limit: Duration) -> Result<()> {
+    fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()> {
         let mut state = self.as_app()?;
-        state.check(address, 1)?;
-        let (key, until) = (state.selected.into(), Instant::now().checked_add(limit));
-        state.streams.push(key, Task::Spin { address, byte, until }, 0);
+        state.check(to, len).and(state.check(from, len))?;
+        let (key, polls) = (state.app_stream(stream)?, state.slowness());
+        state.streams.push(
+            key,
+            Task::Copy { to: Side::Device(to), from: Side::Device(from), len },
+            polls,
+        );
         Ok(())
     }
 
-    fn finish_spin(&self) -> Result<bool> {
-        App::synchronize(self, Stream::DEFAULT)?;
+    fn keep_busy(&self, stream: Stream, time: Duration) -> Result<()> {
+        self.as_app()?.spin(stream, 0, None, time)
+    }
+
+    fn spin_while(&self, stream: Stream, address: u64, byte: u8, limit: Duration) -> Result<()> {
+        let mut state = self.as_app()?;
+        state.check(address, 1)?;
+        state.spin(stream, address, Some(byte), limit)
+    }
+
+    fn finish_spin(&self, stream: Stream) -> Result<bool> {
+        App::synchronize(self, stream)?;
         Ok(lock(&self.state).streams.spin_saw_change)
     }
 }

@@ -11,7 +11,7 @@ use super::streams::Task;
 use super::work::{Kernel, ends};
 use super::{PeerAccess, SimDriver};
 use crate::driver::{
-    Attributes, Blocking, Context, CopyKernel, Driver, Event, Opaque, Patience, Span,
+    Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Patience, Span,
 };
 use crate::error::Result;
 use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
@@ -38,11 +38,15 @@ unsafe impl Driver for SimDriver {
             Err(_) if state.gone || !state.config.initialised => return Ok(None),
             outcome => outcome?,
         }
+        if state.freeing.iter().any(|span| span.holds(address, 1)) {
+            return Err(state.misuse(Call::Query));
+        }
         Ok(state.memory.find(address).map(|region| {
             let has_context = !matches!(region.kind, Kind::Pool | Kind::Vmm);
             Attributes {
                 kind: region.kind,
                 exportable: region.exportable().is_some(),
+                copies_block: region.blocking,
                 context: if has_context { context_of(region.ordinal) } else { Context(0) },
                 ordinal: region.ordinal,
                 id: region.id,
@@ -60,7 +64,10 @@ unsafe impl Driver for SimDriver {
     }
 
     fn primary_context(&self, ordinal: u32) -> Result<Context> {
-        lock(&self.state).begin(Call::PrimaryContext).map(|()| context_of(ordinal))
+        let mut state = lock(&self.state);
+        state.begin(Call::PrimaryContext)?;
+        state.cards.get_mut(ordinal as usize).into_iter().for_each(|card| card.started = true);
+        Ok(context_of(ordinal))
     }
 
     fn epoch(&self, context: Context) -> Option<u64> {
@@ -76,6 +83,33 @@ unsafe impl Driver for SimDriver {
     fn can_reach(&self, _ordinal: u32, _peer: u32) -> Result<bool> {
         let mut state = lock(&self.state);
         state.begin(Call::CanReach).map(|()| state.config.peer_access != PeerAccess::Absent)
+    }
+
+    fn has_pageable_access(&self) -> bool {
+        let config = &lock(&self.state).config;
+        config.pageable_access && config.initialised
+    }
+
+    fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
+        let mut state = lock(&self.state);
+        let current = state.current_ordinal();
+        if state.gone || !state.config.initialised || stream.is_default() && current.is_none() {
+            return Ok(None);
+        }
+        state.begin(Call::LocateStream)?;
+        let key =
+            state.streams.key(stream, current).ok_or_else(|| state.misuse(Call::LocateStream))?;
+        let ordinal = state.streams.all[&key].ordinal;
+        Ok(Some((context_of(ordinal), ordinal)))
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        let (modes, thread) = (&mut lock(&self.state).captures.modes, thread::current().id());
+        match mode {
+            CaptureMode(0) => modes.remove(&thread),
+            _ => modes.insert(thread, mode),
+        }
+        .unwrap_or(CaptureMode(0))
     }
 
     fn patience(&self) -> Patience {
@@ -130,30 +164,9 @@ unsafe impl Driver for SimDriver {
         })
     }
 
-    fn is_quiet(&self) -> bool {
+    fn make_copies_block(&self, address: u64) -> bool {
         let mut state = lock(&self.state);
-        state.tick();
-        state.streams.is_quiet()
-    }
-
-    fn make_copies_block(&self, address: u64) -> Blocking {
-        let mut state = lock(&self.state);
-        let Ok(ordinal) = state.begin_in_context(Call::MakeCopiesBlock) else {
-            return Blocking::Nothing;
-        };
-        if !state.config.rocm {
-            let quiet = state.streams.is_quiet();
-            let card = &mut state.cards[ordinal as usize];
-            card.blocking |= quiet;
-            return if card.blocking { Blocking::Context } else { Blocking::Nothing };
-        }
-        match state.memory.regions.range_mut(..=address).next_back() {
-            Some((_, region)) if region.kind == Kind::Device && region.span.holds(address, 1) => {
-                region.blocking = true;
-                Blocking::Allocation
-            }
-            _ => Blocking::Nothing,
-        }
+        state.begin_in_context(Call::MakeCopiesBlock).is_ok() && state.memory.mark(address, true)
     }
 
     fn export_legacy(&self, address: u64) -> Result<Opaque> {
@@ -226,10 +239,11 @@ unsafe impl Driver for SimDriver {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        let mut state = lock(&self.state);
-        let (ordinal, key) = (state.begin_in_context(Call::CreateStream)?, state.new_handle());
-        state.streams.add(key, ordinal, Owner::Library);
-        Ok(Stream(key))
+        lock(&self.state).create_stream(false)
+    }
+
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        lock(&self.state).create_stream(true)
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
@@ -237,12 +251,20 @@ unsafe impl Driver for SimDriver {
             .give_back(Call::DestroyStream, |state| state.streams.all.remove(&stream.0).is_some())
     }
 
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let mut state = lock(&self.state);
+        state.begin_work(Call::IsCapturing)?;
+        let key = state.streams.key(stream, state.current_ordinal());
+        let key = key.ok_or_else(|| state.misuse(Call::IsCapturing))?;
+        Ok(state.is_captured(key))
+    }
+
     fn is_idle(&self, stream: Stream) -> Result<bool> {
         let mut state = lock(&self.state);
         state.begin_work(Call::QueryStream)?;
         let key = state.stream_key(Call::QueryStream, stream)?;
-        let mark = state.streams.mark(key);
-        state.poll(Call::QueryStream, Some(mark))
+        let marks = state.streams.marks(key);
+        state.poll(Call::QueryStream, &marks)
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -254,7 +276,7 @@ unsafe impl Driver for SimDriver {
     fn create_event(&self) -> Result<Event> {
         let mut state = lock(&self.state);
         let (ordinal, key) = (state.begin_in_context(Call::CreateEvent)?, state.new_handle());
-        state.streams.events.insert(key, (ordinal, None));
+        state.streams.events.insert(key, (ordinal, Vec::new()));
         Ok(Event(key))
     }
 
@@ -267,9 +289,10 @@ unsafe impl Driver for SimDriver {
         let mut state = lock(&self.state);
         state.begin_work(Call::RecordEvent)?;
         let key = state.stream_key(Call::RecordEvent, stream)?;
-        let (ordinal, mark) = (state.streams.all[&key].ordinal, state.streams.mark(key));
+        let (ordinal, marks) =
+            (state.streams.all[&key].ordinal, state.streams.marks_for_event(key));
         match state.streams.events.get_mut(&event.0) {
-            Some((on, behind)) if *on == ordinal => *behind = Some(mark),
+            Some((on, behind)) if *on == ordinal => *behind = marks,
             Some(_) => return Err(state.error(Call::RecordEvent, 400)),
             None => return Err(state.misuse(Call::RecordEvent)),
         }
@@ -279,9 +302,9 @@ unsafe impl Driver for SimDriver {
     fn has_fired(&self, event: Event) -> Result<bool> {
         let mut state = lock(&self.state);
         state.begin_work(Call::QueryEvent)?;
-        let found = state.streams.events.get(&event.0).copied();
-        let (_, mark) = found.ok_or_else(|| state.misuse(Call::QueryEvent))?;
-        state.poll(Call::QueryEvent, mark)
+        let found = state.streams.events.get(&event.0).cloned();
+        let (_, marks) = found.ok_or_else(|| state.misuse(Call::QueryEvent))?;
+        state.poll(Call::QueryEvent, &marks)
     }
 
     unsafe fn write_word(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
@@ -319,6 +342,10 @@ unsafe impl Driver for SimDriver {
         let rows = (0..2)
             .map(|row| (Side::Device(to + row * width), Side::Pinned(from + row * pitch), width));
         lock(&self.state).enqueue(Call::CopyRows, stream, rows).map(drop)
+    }
+
+    fn has_kernel(&self) -> bool {
+        !lock(&self.state).config.rocm
     }
 
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {

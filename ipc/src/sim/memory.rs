@@ -73,6 +73,16 @@ impl Memory {
         region.span.holds(address, 1).then_some(region)
     }
 
+    /// Sets or clears `SYNC_MEMOPS`. Pool memory accepts it to no effect.
+    pub fn mark(&mut self, address: u64, on: bool) -> bool {
+        let found = self.regions.range_mut(..=address).next_back();
+        let Some((_, region)) = found.filter(|(_, it)| it.span.holds(address, 1)) else {
+            return false;
+        };
+        region.blocking = on && matches!(region.kind, Kind::Device | Kind::Managed);
+        region.kind != Kind::Vmm
+    }
+
     /// The bytes allocated on a GPU, with those that were freed but are still open elsewhere.
     pub fn used(&mut self, ordinal: u32) -> u64 {
         self.freed.retain(|(name, _, len)| name.is_held(*len));

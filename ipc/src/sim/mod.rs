@@ -2,7 +2,8 @@
 //!
 //! Its device memory faults when the CPU or the kernel touches it. Addresses are reused, stale
 //! mappings stay readable and hold the exporter's memory, copies finish late and in two halves, and
-//! any call can be made to fail. Handles work between real processes, and between several drivers
+//! any call can be made to fail. Careless calls spoil graph captures, a close waits for running
+//! kernels and holds up copies, and a query that meets a free is a misuse. Handles work between real processes, and between several drivers
 //! in one process, each of which acts as a process of its own. Work advances only when its driver
 //! is polled, so a run can be repeated exactly.
 //!
@@ -21,6 +22,7 @@
 
 mod app;
 mod backing;
+mod captures;
 mod driver;
 mod faults;
 mod memory;
@@ -30,6 +32,7 @@ mod streams;
 mod work;
 
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 pub use self::faults::Call;
 use self::state::State;
@@ -59,6 +62,8 @@ pub struct Builder {
     memory: u64,
     rocm: bool,
     mps: bool,
+    pageable_access: bool,
+    free_time: Duration,
     initialised: bool,
 }
 
@@ -98,6 +103,17 @@ impl Builder {
         Builder { mps: true, ..self }
     }
 
+    /// Says that kernels can use memory from `malloc`.
+    pub fn pageable_access(self) -> Builder {
+        Builder { pageable_access: true, ..self }
+    }
+
+    /// Has each free of the application take this long. A query of that memory meanwhile, which can
+    /// crash a real driver, counts among the [misuses](Live::misuses).
+    pub fn free_time(self, time: Duration) -> Builder {
+        Builder { free_time: time, ..self }
+    }
+
     /// Leaves the driver uninitialised until its first use as an [`App`](crate::app::App).
     pub fn uninitialised(self) -> Builder {
         Builder { initialised: false, ..self }
@@ -135,7 +151,8 @@ pub struct Live {
     pub allocations: usize,
     /// Loaded kernels.
     pub kernels: usize,
-    /// Calls that could have crashed a real driver: dead handles, or device memory as host memory.
+    /// Calls that could have crashed a real driver: dead handles, device memory as host memory, or
+    /// a query of memory that is being freed.
     pub misuses: usize,
 }
 
@@ -149,6 +166,8 @@ impl SimDriver {
             memory: 4 << 30,
             rocm: false,
             mps: false,
+            pageable_access: false,
+            free_time: Duration::ZERO,
             initialised: true,
         }
     }
@@ -185,6 +204,17 @@ impl SimDriver {
     /// Withdraws the faults that are waiting. A sticky error stays.
     pub fn clear_faults(&self) {
         lock(&self.state).faults.clear();
+    }
+
+    /// Changes how GPUs reach each other, also for copies that have been queued.
+    pub fn set_peer_access(&self, peer_access: PeerAccess) {
+        lock(&self.state).config.peer_access = peer_access;
+    }
+
+    /// The GPUs on which the application or the library has made a context, by ordinal.
+    pub fn contexts(&self) -> Vec<u32> {
+        let state = lock(&self.state);
+        (0..).zip(&state.cards).filter(|(_, card)| card.started).map(|(at, _)| at).collect()
     }
 
     /// Makes the driver go away, as it does while a process exits.

@@ -81,8 +81,7 @@ impl State {
     /// Attaches a segment that the GPU `ordinal` can reach.
     fn attach(&self, call: Call, name: Name, ordinal: u32) -> Result<Arc<Backing>> {
         let backing = Backing::open(name).ok_or_else(|| self.error(call, INVALID))?;
-        let reachable = self.config.peer_access != PeerAccess::Absent
-            && self.config.visible.contains(&backing.gpu);
+        let reachable = self.config.peer_access != PeerAccess::Absent;
         if backing.gpu != self.config.visible[ordinal as usize] && !reachable {
             return Err(self.error(call, 217));
         }

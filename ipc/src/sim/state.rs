@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use super::backing::{self, Backing};
+use super::captures::Captures;
 use super::faults::{Call, Faults};
 use super::memory::{Memory, Owner};
 use super::sharing::Pool;
 use super::streams::Streams;
 use super::{Builder, Live};
-use crate::driver::Context;
+use crate::driver::{Context, Span};
 use crate::error::Result;
 use crate::{Error, Kind};
 
@@ -18,8 +19,8 @@ use crate::{Error, Kind};
 #[derive(Debug, Default)]
 pub(super) struct Card {
     pub epoch: u64,
-    /// Whether blocking copies finish before they return.
-    pub blocking: bool,
+    /// Whether anybody has made its context.
+    pub started: bool,
     /// The pool of `cudaMallocAsync`, and the application's exportable one. Zero until needed.
     pub current_pool: u64,
     pub exportable_pool: u64,
@@ -40,6 +41,9 @@ pub(super) struct State {
     pub current: HashMap<ThreadId, u32>,
     pub memory: Memory,
     pub streams: Streams,
+    pub captures: Captures,
+    /// What the application is in the middle of freeing.
+    pub freeing: Vec<Span>,
     pub pools: BTreeMap<u64, Pool>,
     pub pieces: BTreeMap<u64, Arc<Backing>>,
     handles: u64,
@@ -65,6 +69,8 @@ impl State {
             current: HashMap::new(),
             memory: Memory::new(addresses),
             streams: Streams::new(config.visible.len() as u32),
+            captures: Captures::default(),
+            freeing: Vec::new(),
             pools: BTreeMap::new(),
             pieces: BTreeMap::new(),
             handles: 0x10000,
@@ -100,7 +106,7 @@ impl State {
             None if self.gone => 4,
             None if !self.config.initialised => 3,
             None if self.config.rocm && call.names().len() == 1 => 801,
-            None => return Ok(()),
+            None => return self.check_capture_mode(call),
         };
         let error = self.error(call, code);
         if error.is_sticky() {
@@ -172,6 +178,7 @@ impl State {
     pub fn reset(&mut self, ordinal: u32) {
         self.sticky = None;
         self.streams.reset(ordinal);
+        self.captures.streams.retain(|key, _| self.streams.all.contains_key(key));
         self.memory.unmap_where(|region| region.ordinal == ordinal);
         self.pools.retain(|_, pool| pool.ordinal != ordinal);
         let card = &mut self.cards[ordinal as usize];

@@ -13,22 +13,37 @@ use super::{PeerAccess, SimDriver};
 use crate::driver::Span;
 use crate::{Side, Stream, lock};
 
-/// The handles up to this mean a default stream.
-const LAST_SPECIAL: u64 = 2;
 const ILLEGAL_ADDRESS: u32 = 700;
 
 #[derive(Debug)]
 pub(super) enum Task {
-    Copy { to: Side, from: Side, len: u64 },
-    Write { to: u64, bytes: Vec<u8> },
-    Word { address: u64, value: u32 },
-    Spin { address: u64, byte: u8, until: Option<Instant> },
+    Copy {
+        to: Side,
+        from: Side,
+        len: u64,
+    },
+    Write {
+        to: u64,
+        bytes: Vec<u8>,
+    },
+    Word {
+        address: u64,
+        value: u32,
+    },
+    /// With no byte to watch, it only takes its time.
+    Spin {
+        address: u64,
+        byte: Option<u8>,
+        until: Option<Instant>,
+    },
 }
 
 #[derive(Debug)]
 pub(super) struct Line {
     pub ordinal: u32,
     pub owner: Owner,
+    /// Whether it takes turns with its GPU's default stream.
+    blocking: bool,
     /// Each task, with the polls that it still takes.
     tasks: VecDeque<(Task, u32)>,
     finished: u64,
@@ -42,25 +57,32 @@ pub(super) struct Streams {
     /// A GPU's default stream has its ordinal for a key.
     pub all: BTreeMap<u64, Line>,
     /// Each event's GPU, and what it was last recorded behind.
-    pub events: BTreeMap<u64, (u32, Option<Mark>)>,
+    pub events: BTreeMap<u64, (u32, Vec<Mark>)>,
     pub spin_saw_change: bool,
+    /// The threads in a call that waits for running kernels. No copy of the library's moves meanwhile.
+    pub stalls: usize,
 }
 
 impl Streams {
     pub fn new(gpus: u32) -> Streams {
-        let mut streams =
-            Streams { all: BTreeMap::new(), events: BTreeMap::new(), spin_saw_change: false };
-        (0..gpus).for_each(|ordinal| streams.add(ordinal.into(), ordinal, Owner::App));
+        let mut streams = Streams {
+            all: BTreeMap::new(),
+            events: BTreeMap::new(),
+            spin_saw_change: false,
+            stalls: 0,
+        };
+        (0..gpus).for_each(|ordinal| streams.add(ordinal.into(), ordinal, Owner::App, false));
         streams
     }
 
-    pub fn add(&mut self, key: u64, ordinal: u32, owner: Owner) {
-        self.all.insert(key, Line { ordinal, owner, tasks: VecDeque::new(), finished: 0 });
+    pub fn add(&mut self, key: u64, ordinal: u32, owner: Owner, blocking: bool) {
+        self.all
+            .insert(key, Line { ordinal, owner, blocking, tasks: VecDeque::new(), finished: 0 });
     }
 
     /// The key of a live stream, given the thread's GPU.
     pub fn key(&self, stream: Stream, current: Option<u32>) -> Option<u64> {
-        let key = if stream.0 <= LAST_SPECIAL { current?.into() } else { stream.0 };
+        let key = if stream.is_default() { current?.into() } else { stream.0 };
         self.all.contains_key(&key).then_some(key)
     }
 
@@ -72,6 +94,26 @@ impl Streams {
 
     pub fn mark(&self, key: u64) -> Mark {
         (key, self.all.get(&key).map_or(0, |line| line.finished + line.tasks.len() as u64))
+    }
+
+    /// The stream itself and, if it is a default stream, the blocking streams of its GPU.
+    pub fn ordered_with(&self, key: u64) -> impl Iterator<Item = u64> {
+        let blocking =
+            self.all.iter().filter(move |(_, it)| it.blocking && key == it.ordinal.into());
+        blocking.map(|(other, _)| *other).chain([key])
+    }
+
+    /// What a query of a stream asks about.
+    pub fn marks(&self, key: u64) -> Vec<Mark> {
+        self.ordered_with(key).map(|key| self.mark(key)).collect()
+    }
+
+    /// What an event that is recorded on a stream comes after. A query does not see as much.
+    pub fn marks_for_event(&self, key: u64) -> Vec<Mark> {
+        let mut marks = self.marks(key);
+        let line = self.all.get(&key).filter(|line| line.blocking);
+        marks.extend(line.map(|line| self.mark(line.ordinal.into())));
+        marks
     }
 
     pub fn has_passed(&self, (key, count): Mark) -> bool {
@@ -86,24 +128,31 @@ impl Streams {
     pub fn reset(&mut self, ordinal: u32) {
         self.all.retain(|_, line| line.ordinal != ordinal);
         self.events.retain(|_, (on, _)| *on != ordinal);
-        self.add(ordinal.into(), ordinal, Owner::App);
+        self.add(ordinal.into(), ordinal, Owner::App, false);
     }
 
-    /// Whether the application has nothing running. The library's copies never last.
-    pub fn is_quiet(&self) -> bool {
-        self.all.values().all(|line| line.owner != Owner::App || line.tasks.is_empty())
-    }
-
-    fn is_spinning(&self, key: Option<u64>) -> bool {
+    /// Where each kernel that spins, on one stream or on any, ends.
+    fn spins(&self, key: Option<u64>) -> Vec<Mark> {
         let lines = self.all.iter().filter(|(at, _)| key.is_none_or(|key| key == **at));
-        lines.flat_map(|(_, line)| &line.tasks).any(|(task, _)| matches!(task, Task::Spin { .. }))
+        let last_spin = |(key, line): (&u64, &Line)| {
+            let at = line.tasks.iter().rposition(|(task, _)| matches!(task, Task::Spin { .. }))?;
+            Some((*key, line.finished + at as u64 + 1))
+        };
+        lines.filter_map(last_spin).collect()
+    }
+
+    /// Whether any of these is still to come.
+    fn awaits(&self, marks: &[Mark]) -> bool {
+        let is_queued = |mark: &Mark| self.all.get(&mark.0).is_some_and(|it| !it.tasks.is_empty());
+        marks.iter().any(|mark| is_queued(mark) && !self.has_passed(*mark))
     }
 }
 
 impl State {
     /// Lets one poll's worth of time pass on every stream.
     pub fn tick(&mut self) {
-        let busy = self.streams.all.iter().filter(|(_, line)| !line.tasks.is_empty());
+        let may_run = |line: &Line| line.owner == Owner::App || self.streams.stalls == 0;
+        let busy = self.streams.all.iter().filter(|(_, it)| !it.tasks.is_empty() && may_run(it));
         for key in busy.map(|(key, _)| *key).collect::<Vec<_>>() {
             self.advance(key, false);
         }
@@ -132,9 +181,10 @@ impl State {
                 }
                 &Task::Spin { address, byte, until } => {
                     let mut seen = [0];
-                    self.read(address, &mut seen).map(|()| {
-                        self.streams.spin_saw_change = seen != [byte];
-                        seen != [byte] || until.is_some_and(|until| Instant::now() >= until)
+                    byte.map_or(Some(()), |_| self.read(address, &mut seen)).map(|()| {
+                        let changed = byte.is_some_and(|byte| seen != [byte]);
+                        self.streams.spin_saw_change = changed;
+                        changed || until.is_some_and(|until| Instant::now() >= until)
                     })
                 }
                 _ => Some(false),
@@ -205,7 +255,8 @@ impl SimDriver {
         mut state: MutexGuard<'a, State>,
         key: Option<u64>,
     ) -> MutexGuard<'a, State> {
-        while state.streams.is_spinning(key) {
+        let spins = state.streams.spins(key);
+        while state.streams.awaits(&spins) {
             drop(state);
             std::thread::sleep(Duration::from_micros(200));
             state = lock(&self.state);
@@ -225,9 +276,13 @@ impl SimDriver {
         state
     }
 
-    /// Locks for a call that waits for running kernels. Copies are not waited for, so one that
-    /// still uses what such a call takes away faults.
+    /// Locks for a call that waits for running kernels, and holds up the library's copies meanwhile.
+    /// Those are not waited for, so one that still uses what such a call takes away faults.
     pub(super) fn after_kernels(&self) -> MutexGuard<'_, State> {
-        self.outwait_spins(lock(&self.state), None)
+        let mut state = lock(&self.state);
+        state.streams.stalls += 1;
+        let mut state = self.outwait_spins(state, None);
+        state.streams.stalls -= 1;
+        state
     }
 }

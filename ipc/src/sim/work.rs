@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::SimDriver;
 use super::faults::Call;
+use super::memory::Owner;
 use super::state::State;
 use super::streams::{Mark, Task};
 use crate::driver::CopyKernel;
@@ -12,8 +13,17 @@ use crate::error::Result;
 use crate::{CopyOp, Side, Stream, lock};
 
 impl State {
+    pub fn create_stream(&mut self, blocking: bool) -> Result<Stream> {
+        let (ordinal, key) = (self.begin_in_context(Call::CreateStream)?, self.new_handle());
+        self.streams.add(key, ordinal, Owner::Library, blocking);
+        Ok(Stream(key))
+    }
+
+    /// The key of a stream that a call touches.
     pub fn stream_key(&mut self, call: Call, stream: Stream) -> Result<u64> {
-        self.streams.key(stream, self.current_ordinal()).ok_or_else(|| self.misuse(call))
+        let key = self.streams.key(stream, self.current_ordinal());
+        let key = key.ok_or_else(|| self.misuse(call))?;
+        self.touch_stream(call, key).map(|()| key)
     }
 
     /// Queues copies that take the time of one.
@@ -39,9 +49,9 @@ impl State {
     }
 
     /// Lets time pass, and answers a query.
-    pub fn poll(&mut self, call: Call, mark: Option<Mark>) -> Result<bool> {
+    pub fn poll(&mut self, call: Call, marks: &[Mark]) -> Result<bool> {
         self.tick();
-        let passed = mark.is_none_or(|mark| self.streams.has_passed(mark));
+        let passed = marks.iter().all(|mark| self.streams.has_passed(*mark));
         self.sticky.map_or(Ok(passed), |code| Err(self.error(call, code)))
     }
 }

@@ -45,7 +45,6 @@ pub fn freed_memory_is_forgotten_and_its_id_never_returns(rig: &mut Rig) {
     for allocator in rig.allocators() {
         let old = rig.filled(allocator, 1, 2 * MIB);
         let exported = rig.gpus.export(&old).is_ok();
-        assert_eq!(rig.gpus.sweep(), [], "{allocator}");
         rig.app.free(old.address()).unwrap();
         let stated = rig.gpus.classify_device(old.address(), 1);
         assert!(
@@ -55,15 +54,12 @@ pub fn freed_memory_is_forgotten_and_its_id_never_returns(rig: &mut Rig) {
 
         let new = rig.filled(allocator, 2, 2 * MIB);
         assert_ne!(new.allocation(), old.allocation(), "{allocator}");
-        assert_eq!(
-            rig.gpus.sweep(),
-            Vec::from_iter(old.is_exportable().then_some(old.allocation()))
-        );
         if exported {
             rig.gpus.export(&new).unwrap();
-            assert_eq!(rig.gpus.release(new.address() + 5), [new.allocation()]);
+            [old, new].iter().for_each(|buffer| rig.gpus.release(buffer.address() + 5));
+            assert_eq!(rig.gpus.counts().exports, 0, "{allocator}");
         }
-        assert!(!rig.gpus.has_exports());
+        rig.tend(1.0);
         rig.app.free(new.address()).unwrap();
     }
 }
@@ -71,9 +67,9 @@ pub fn freed_memory_is_forgotten_and_its_id_never_returns(rig: &mut Rig) {
 pub fn the_library_allocates_and_pins(rig: &mut Rig) {
     let memory = rig.gpus.alloc(rig.place(), 1000).unwrap();
     let buffer = memory.buffer();
-    assert_eq!(rig.gpus.export(&buffer).unwrap().len(), 1000);
+    assert_eq!(rig.gpus.export(&buffer).unwrap().0.len(), 1000);
     drop(memory);
-    assert_eq!(rig.gpus.sweep(), [buffer.allocation()]);
+    assert!(rig.gpus.classify_device(buffer.address(), 1).is_err());
     assert_eq!(rig.gpus.alloc(rig.place(), 1 << 44).unwrap_err().code(), Some(2));
     assert!(rig.gpus.place(rig.app.gpu_count()).is_err());
 

@@ -77,13 +77,14 @@ pub fn a_window_of_small_copies_shares_calls(rig: &mut Rig) {
         rig.copy(&slices(&landing, &second));
         assert!(host == pattern(3, COUNT * LEN), "{allocator}");
         if rig.is_cuda() {
+            // The kernel is loaded at the 32nd copy that would suit it.
             let routes = rig.copier.routes();
             assert_eq!(
                 (routes.rows, routes.kernel, routes.launches),
-                (COUNT, COUNT, 4),
+                (COUNT, COUNT - 31, 4),
                 "{allocator}"
             );
-            assert_eq!(routes.listed + routes.plain, COUNT, "{allocator}");
+            assert_eq!(routes.listed + routes.plain, COUNT + 31, "{allocator}");
         }
     }
 }
@@ -111,7 +112,7 @@ pub fn a_thread_without_a_context_is_left_without(rig: &mut Rig) {
         for address in addresses {
             let buffer = rig.gpus.classify(address, 5000).unwrap();
             rig.gpus.export(&buffer).unwrap();
-            assert!(rig.copier.prepare(&buffer, None, 0).unwrap());
+            assert!(!rig.wait_until_ready(&buffer, nearwire_ipc::After::BlockingCopies));
             assert_eq!(rig.download(address, 5000), pattern(1, 5000));
         }
         rig.copier = Copier::new(rig.gpus.clone());

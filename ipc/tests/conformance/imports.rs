@@ -1,14 +1,15 @@
 //! Opening another process's memory.
 
 use nearwire_ipc::app::Allocator;
-use nearwire_ipc::{Handle, ImportOptions, Side};
+use nearwire_ipc::{Extent, Handle, Hold, ImportOptions, Side};
 
-use crate::peer::PEER;
 use crate::rig::{MIB, Rig, pattern};
 
 pub fn an_interior_range_is_pulled_and_pushed(rig: &mut Rig) {
     const LEN: u64 = 70_001;
     let peer = rig.peer();
+    rig.filled(Allocator::Device, 0, 1);
+    rig.copier.warm_up();
     for allocator in rig.exportable() {
         let third = peer.filled(allocator, 1, 4 * LEN) + 2 * LEN;
         let (import, kernels) = (peer.import(rig, third, LEN), rig.copier.routes().kernel);
@@ -30,7 +31,7 @@ pub fn an_interior_range_is_pulled_and_pushed(rig: &mut Rig) {
             assert!(peer.export_bytes(third, LEN).len() <= 136);
         }
     }
-    rig.gpus.forget_all(PEER);
+    rig.forget(None);
     assert_eq!((rig.gpus.counts().imports, rig.gpus.counts().imported_bytes), (0, 0));
 }
 
@@ -42,6 +43,7 @@ pub fn a_range_may_span_many_pieces(rig: &mut Rig) {
     let (base, whole) = (peer.filled_pieces(2 * MIB, 1, 22 * MIB), pattern(1, 22 * MIB));
     let sink =
         rig.gpus.classify(rig.app.alloc_pieces(22 * MIB, 2 * MIB).unwrap(), 22 * MIB).unwrap();
+    rig.copier.warm_up();
     for (offset, len) in
         [(2 * MIB - 16, 33), (3 * MIB, 3 * MIB), (MIB + 1, 20 * MIB), (21 * MIB, MIB)]
     {
@@ -53,9 +55,7 @@ pub fn a_range_may_span_many_pieces(rig: &mut Rig) {
     }
     assert_eq!(rig.copier.routes().kernel, 1, "the kernel crosses pieces");
     peer.free(base);
-    let freed = peer.sweep();
-    assert_eq!(freed.len(), 11);
-    rig.gpus.forget(PEER, &freed);
+    rig.forget(Some(base));
     assert_eq!(rig.gpus.counts().imports, 0);
 }
 
@@ -68,7 +68,7 @@ pub fn small_neighbours_are_opened_and_closed_apart(rig: &mut Rig) {
             assert_eq!(rig.download(import.address(), 1000), pattern(seed, 1000), "{allocator}");
         }
         peer.free(addresses[0]);
-        rig.gpus.forget(PEER, &peer.sweep());
+        rig.forget(Some(addresses[0]));
         let import = peer.import(rig, addresses[2], 1000);
         assert_eq!(rig.download(import.address(), 1000), pattern(2, 1000), "{allocator}");
     }
@@ -83,9 +83,13 @@ pub fn a_handle_that_lies_is_refused(rig: &mut Rig) {
         for at in [33, 49] {
             bytes[at..at + 8].copy_from_slice(&(64 * MIB).to_le_bytes());
         }
+        if allocator == Allocator::Vmm {
+            // That of its one piece, in pages and seven bits at a time.
+            bytes.splice(bytes.len() - 2.., [0x80, 0x80, 1]);
+        }
         let refusal =
             peer.import_with(rig, &Handle::decode(&bytes).unwrap(), &options).unwrap_err();
-        assert!(!refusal.is_sticky() && !refusal.is_about_pair(), "{allocator}: {refusal}");
+        assert!(!refusal.is_sticky() && refusal.extent() != Extent::Pair, "{allocator}: {refusal}");
         assert_eq!(rig.gpus.counts().imports, 0, "{allocator}");
     }
     let mut bytes = peer.export_bytes(peer.filled(Allocator::Device, 1, MIB), MIB);
@@ -94,7 +98,7 @@ pub fn a_handle_that_lies_is_refused(rig: &mut Rig) {
     assert!(refusal.call().is_some_and(|call| call.ends_with("IpcOpenMemHandle")), "{refusal}");
 }
 
-pub fn a_missing_descriptor_is_an_error(rig: &mut Rig) {
+pub fn descriptors_are_served_only_while_an_operation_holds_the_buffer(rig: &mut Rig) {
     assert!(rig.gpus.descriptor(12_345).is_err());
     let peer = rig.peer();
     for allocator in
@@ -102,10 +106,9 @@ pub fn a_missing_descriptor_is_an_error(rig: &mut Rig) {
     {
         let address = peer.filled(allocator, 1, MIB);
         let handle = peer.export(address, MIB);
-        peer.free(address);
-        peer.filled(allocator, 2, MIB);
+        peer.let_go();
         let refusal = peer.import_with(rig, &handle, &ImportOptions::default()).unwrap_err();
-        assert!(refusal.to_string().contains("has been freed"), "{allocator}: {refusal}");
+        assert!(refusal.to_string().contains(Hold::MISSING), "{allocator}: {refusal}");
     }
     assert_eq!(rig.gpus.counts().opens, 0);
 }

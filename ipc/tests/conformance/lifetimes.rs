@@ -1,9 +1,8 @@
 //! What happens when memory, mappings and contexts end.
 
 use nearwire_ipc::app::Allocator;
-use nearwire_ipc::{Copier, ImportOptions, Side};
+use nearwire_ipc::{After, Copier, ImportOptions, Side};
 
-use crate::peer::PEER;
 use crate::rig::{MIB, Rig, pattern};
 
 pub fn a_reused_address_gives_the_new_bytes(rig: &mut Rig) {
@@ -22,12 +21,45 @@ pub fn a_reused_address_gives_the_new_bytes(rig: &mut Rig) {
             }
             addresses.into_iter().for_each(|address| peer.free(address));
         }
-        rig.gpus.forget(PEER, &peer.sweep());
+        rig.tend(2.0);
         assert_eq!(rig.gpus.counts().imports, 0, "{allocator}");
     }
 }
 
-pub fn freed_memory_returns_once_it_is_forgotten(rig: &mut Rig) {
+pub fn a_mapping_that_is_needed_again_earns_a_longer_lease(rig: &mut Rig) {
+    let peer = rig.peer();
+    for allocator in rig.exportable() {
+        let address = peer.filled(allocator, 1, MIB);
+        let is_open_after = |rig: &mut Rig, seconds| {
+            let import = peer.import(rig, address, MIB);
+            assert_eq!(rig.download(import.address(), 100), pattern(1, 100), "{allocator}");
+            drop(import);
+            rig.tend(seconds);
+            rig.gpus.counts().imports > 0
+        };
+        let open =
+            [0.4, 0.4, 0.4, 5.0, 5.0, 9.0, 50.0, 55.0, 61.0].map(|it| is_open_after(rig, it));
+        assert_eq!(open, [true, true, true, false, true, true, false, true, false], "{allocator}");
+    }
+}
+
+pub fn a_busy_pool_lets_go_of_an_allocation_that_lies_idle(rig: &mut Rig) {
+    if !rig.app.supports(Allocator::ExportablePool) {
+        return assert!(rig.app.alloc(Allocator::ExportablePool, 1).is_err());
+    }
+    let peer = rig.peer();
+    let [idle, busy] = [1, 2].map(|seed| peer.filled(Allocator::ExportablePool, seed, 4 * MIB));
+    peer.import(rig, idle, MIB);
+    for _ in 0..15 {
+        let import = peer.import(rig, busy, MIB);
+        rig.tend(0.1);
+        assert_eq!(rig.download(import.address(), 100), pattern(2, 100));
+    }
+    let counts = rig.gpus.counts();
+    assert_eq!((counts.opens, counts.imports), (16 + 2, 1), "the pool was opened once more");
+}
+
+pub fn freed_memory_returns_once_its_lease_has_ended(rig: &mut Rig) {
     const LEN: u64 = 64 * MIB;
     let peer = rig.peer();
     rig.filled(Allocator::Device, 0, 1);
@@ -38,7 +70,7 @@ pub fn freed_memory_returns_once_it_is_forgotten(rig: &mut Rig) {
         drop(import);
         let allocated = peer.free_memory();
         peer.free(address);
-        rig.gpus.forget(PEER, &peer.sweep());
+        rig.tend(1.0);
         // A pool hands memory back to the device when it sees fit.
         if allocator != Allocator::ExportablePool {
             assert!(peer.free_memory() >= allocated + LEN / 2, "{allocator}");
@@ -59,14 +91,14 @@ pub fn the_cache_is_bounded_but_never_closes_what_is_in_use(rig: &mut Rig) {
             peer.import_with(rig, &peer.export(*address, 2 * MIB), &options).unwrap()
         };
         let held: Vec<_> = addresses.iter().map(import).collect();
-        rig.gpus.reap();
+        rig.gpus.close_retired();
         for (seed, import) in (0..).zip(held) {
             assert_eq!(rig.download(import.address(), 100), pattern(seed, 100));
         }
-        assert!(rig.gpus.has_retired() && rig.gpus.counts().closes == closes);
-        rig.gpus.reap();
-        assert_eq!((rig.gpus.counts().imports, rig.gpus.has_retired()), (3, false));
-        rig.gpus.forget_all(PEER);
+        assert_eq!(rig.gpus.counts().closes, closes);
+        rig.gpus.close_retired();
+        assert_eq!(rig.gpus.counts().imports, 3);
+        rig.forget(None);
     }
 }
 
@@ -96,7 +128,7 @@ pub fn everything_survives_a_reset(rig: &mut Rig) {
     let mut leftovers = Vec::new();
     for _ in 0..2 {
         let local = rig.filled(Allocator::Device, 2, MIB);
-        assert!(rig.copier.prepare(&local, None, 0).unwrap());
+        assert!(!rig.wait_until_ready(&local, After::BlockingCopies));
         let import = peer.import(rig, remote, MIB);
         rig.copy(&[(Side::of(&local, 0), Side::Device(import.address()), 1000)]);
         assert_eq!(rig.download(local.address(), 1000), pattern(1, 1000));
@@ -104,13 +136,14 @@ pub fn everything_survives_a_reset(rig: &mut Rig) {
         leftovers.push((import, rig.gpus.alloc(rig.place(), MIB).unwrap()));
         // SAFETY: no other thread uses the GPU, and none of its memory is used again.
         unsafe { rig.app.reset() }.unwrap();
-        assert_eq!(rig.gpus.sweep(), [local.allocation()]);
+        rig.tend(1.0);
+        assert_eq!(rig.gpus.counts().exports, 0);
     }
     // These may have the addresses of what is dropped next.
     let fresh = [3, 3].map(|seed| rig.filled(Allocator::Device, seed, MIB));
     drop(leftovers);
     rig.copier = Copier::new(rig.gpus.clone());
-    rig.gpus.forget_all(PEER);
+    rig.forget(None);
     assert_eq!(rig.gpus.counts().imports, 0);
     assert!(fresh.iter().all(|buffer| rig.download(buffer.address(), MIB) == pattern(3, MIB)));
     // SAFETY: as above. The copier is dropped with its context gone.

@@ -21,7 +21,7 @@ const ALLOC_PIECES: u64 = 1;
 const FREE: u64 = 2;
 const EXPORT: u64 = 3;
 const DESCRIPTOR: u64 = 4;
-const SWEEP: u64 = 5;
+const LET_GO: u64 = 5;
 const HOLDS: u64 = 6;
 const FREE_MEMORY: u64 = 7;
 
@@ -75,6 +75,7 @@ pub fn serve(Rig { app, gpus, .. }: &Rig) {
     let fill = |address: u64, len, seed| {
         app.write(address, &pattern(seed, len)).map(|()| to_bytes(&[address]))
     };
+    let mut holds = Vec::new();
     while let Some((request, _)) = receive(io::stdin()) {
         let mut descriptor = None;
         let answer = match to_words(&request)[..] {
@@ -84,9 +85,13 @@ pub fn serve(Rig { app, gpus, .. }: &Rig) {
             [ALLOC_PIECES, piece, len, seed] => {
                 fill(app.alloc_pieces(len, piece).unwrap(), len, seed)
             }
-            [FREE, address] => app.free(address).map(|()| Vec::new()),
+            [FREE, address] => {
+                gpus.release(address);
+                app.free(address).map(|()| Vec::new())
+            }
             [EXPORT, address, len] => {
-                gpus.export(&gpus.classify(address, len).unwrap()).map(|handle| {
+                gpus.export(&gpus.classify(address, len).unwrap()).map(|(handle, hold)| {
+                    holds.push(hold);
                     let mut bytes = [0; Handle::MAX_BYTES];
                     let len = handle.encode(&mut bytes);
                     bytes[..len].to_vec()
@@ -101,7 +106,10 @@ pub fn serve(Rig { app, gpus, .. }: &Rig) {
                     .map(|made| descriptor = Some(made))
                     .map_or_else(|error| error.to_string().into(), |()| Vec::new()))
             }
-            [SWEEP] => Ok(to_bytes(&gpus.sweep())),
+            [LET_GO] => {
+                holds.clear();
+                Ok(Vec::new())
+            }
             [HOLDS, address, len, seed] => app
                 .read_vec(address, len as usize)
                 .map(|bytes| vec![u8::from(bytes == pattern(seed, len))]),
@@ -141,7 +149,9 @@ impl Peer {
         self.ask_words(&[ALLOC_PIECES, piece, len, seed])[0]
     }
 
+    /// Ends its holds on all that it has exported, and frees one allocation.
     pub fn free(&self, address: u64) {
+        self.let_go();
         self.ask(&[FREE, address]);
     }
 
@@ -153,8 +163,8 @@ impl Peer {
         Handle::decode(&self.export_bytes(address, len)).unwrap()
     }
 
-    pub fn sweep(&self) -> Vec<u64> {
-        self.ask_words(&[SWEEP])
+    pub fn let_go(&self) {
+        self.ask(&[LET_GO]);
     }
 
     pub fn holds(&self, address: u64, seed: u64, len: u64) -> bool {

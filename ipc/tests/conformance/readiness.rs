@@ -3,19 +3,10 @@
 use std::time::Duration;
 
 use nearwire_ipc::app::Allocator;
-use nearwire_ipc::{Buffer, Copier, Side, Stream};
+use nearwire_ipc::{After, Buffer, Readiness, Side, Stream};
 
 use crate::peer::PEER;
 use crate::rig::{MIB, Rig, pattern};
-
-/// Returns whether there was anything to wait for.
-fn wait_until_ready(rig: &mut Rig, buffer: &Buffer, stream: Option<Stream>) -> bool {
-    let ready = rig.copier.prepare(buffer, stream, 99).unwrap();
-    if !ready {
-        assert_eq!(rig.next(), (99, Ok(())));
-    }
-    !ready
-}
 
 fn last_byte(rig: &mut Rig, buffer: &Buffer) -> u8 {
     let mut byte = [0];
@@ -29,9 +20,9 @@ pub fn a_named_stream_is_waited_for(rig: &mut Rig) {
         let buffer = rig.filled(allocator, 1, MIB);
         for (byte, stream) in [(7, own), (8, Stream::DEFAULT)] {
             rig.app.slow_fill(stream, buffer.address(), MIB, byte).unwrap();
-            wait_until_ready(rig, &buffer, Some(stream));
+            rig.wait_until_ready(&buffer, After::Stream(stream));
             assert_eq!(last_byte(rig, &buffer), byte, "{allocator}");
-            assert!(!wait_until_ready(rig, &buffer, Some(stream)));
+            assert!(!rig.wait_until_ready(&buffer, After::Stream(stream)));
         }
     }
 }
@@ -42,9 +33,12 @@ pub fn a_blocking_copy_that_returned_counts_as_ready(rig: &mut Rig) {
     let mut byte = 0;
     for allocator in rig.allocators().into_iter().rev() {
         let buffer = rig.filled(allocator, 3, MIB);
-        // Round 0 finds the copier new, and the others find it settled.
-        rig.copier = Copier::new(rig.gpus.clone());
-        for round in 0..4 {
+        // Round 0 finds the buffer new, and round 4 finds that its mark has been taken off.
+        rig.readiness = Readiness::new(rig.gpus.clone());
+        for round in 0..5 {
+            if round == 4 && allocator == Allocator::Device && rig.is_cuda() {
+                rig.app.unmark(buffer.address()).unwrap();
+            }
             byte += 1;
             rig.app.write(source.address() + MIB - 1, &[byte]).unwrap();
             // This keeps the copy waiting, if the driver lets the call return.
@@ -55,7 +49,8 @@ pub fn a_blocking_copy_that_returned_counts_as_ready(rig: &mut Rig) {
                 _ => rig.app.copy_plain(buffer.address(), source.address(), MIB),
             }
             .unwrap();
-            wait_until_ready(rig, &buffer, None);
+            let buffer = rig.gpus.classify(buffer.address(), MIB).unwrap();
+            rig.wait_until_ready(&buffer, After::BlockingCopies);
             assert_eq!(last_byte(rig, &buffer), byte, "{allocator}, round {round}");
         }
     }
@@ -65,16 +60,15 @@ pub fn a_blocking_copy_that_returned_counts_as_ready(rig: &mut Rig) {
 fn arrives_in_time(rig: &mut Rig, sink: &Buffer, deliver: impl FnOnce(&mut Rig)) -> bool {
     let old = !pattern(1, 1)[0];
     rig.app.write(sink.address(), &[old]).unwrap();
-    rig.app.spin_while(sink.address(), old, Duration::from_secs(4)).unwrap();
-    wait_until_ready(rig, sink, None);
-    assert!(!wait_until_ready(rig, sink, None), "the same kernel was waited for twice");
+    rig.app.spin_while(Stream::DEFAULT, sink.address(), old, Duration::from_secs(4)).unwrap();
+    assert!(!rig.wait_until_ready(sink, After::Nothing));
     deliver(rig);
-    rig.app.finish_spin().unwrap()
+    rig.app.finish_spin(Stream::DEFAULT).unwrap()
 }
 
 pub fn a_spinning_kernel_gets_its_message(rig: &mut Rig) {
     if rig.name.starts_with("hip") {
-        return assert!(rig.app.spin_while(0, 0, Duration::ZERO).is_err());
+        return assert!(rig.app.spin_while(Stream::DEFAULT, 0, 0, Duration::ZERO).is_err());
     }
     let (peer, message) = (rig.peer(), pattern(1, 1000));
     let sink = rig.filled(Allocator::Device, 2, 1000);
@@ -96,20 +90,17 @@ pub fn a_spinning_kernel_gets_its_message(rig: &mut Rig) {
                 && !arrives_in_time(rig, &sink, |rig| {
                     drop(import);
                     rig.gpus.forget_all(PEER);
-                    assert!(rig.gpus.has_retired());
+                    rig.tend(2.0);
                     rig.copy(&upload);
                 })
             {
                 late.push(format!("closing {allocator}"));
             }
         }
-        for _ in 0..10 {
-            wait_until_ready(rig, &sink, None);
-            rig.copy(&[(Side::of(&sink, 500), Side::of(&sink, 0), 100)]);
-        }
+        rig.copier.warm_up();
     }
     assert!(late.is_empty(), "the kernel timed out: {late:?}");
-    rig.gpus.reap();
+    rig.gpus.close_imports();
     assert_eq!(rig.gpus.counts().imports, 0);
 }
 
@@ -117,8 +108,27 @@ pub fn setting_up_does_not_wait_for_other_streams(rig: &mut Rig) {
     let [to, from, busy] = [1, 2, 3].map(|seed| rig.filled(Allocator::Device, seed, 1000));
     let stream = rig.app.create_stream().unwrap();
     (0..30).for_each(|_| rig.app.slow_fill(stream, busy.address(), 1, 0).unwrap());
-    wait_until_ready(rig, &to, None);
+    rig.wait_until_ready(&to, After::BlockingCopies);
     rig.copy(&[(Side::of(&to, 0), Side::of(&from, 0), 1000)]);
-    assert!(wait_until_ready(rig, &busy, Some(stream)), "the copy waited for the stream");
+    assert!(rig.wait_until_ready(&busy, After::Stream(stream)), "the copy waited for the stream");
     assert_eq!(rig.read(&to), pattern(2, 1000));
+}
+
+pub fn the_default_stream_is_waited_for_while_a_blocking_stream_is_captured(rig: &mut Rig) {
+    if rig.name.starts_with("hip") {
+        return assert!(rig.app.begin_capture(Stream::DEFAULT).is_err());
+    }
+    let (buffer, stream) =
+        (rig.filled(Allocator::Pool, 1, MIB), rig.app.create_blocking_stream().unwrap());
+    for (byte, after) in [(7, After::BlockingCopies), (8, After::Stream(Stream::DEFAULT))] {
+        rig.app.slow_fill(Stream::DEFAULT, buffer.address(), MIB, byte).unwrap();
+        rig.app.begin_capture(stream).unwrap();
+        assert!(rig.wait_until_ready(&buffer, after));
+        assert_eq!(last_byte(rig, &buffer), byte);
+        rig.app.end_capture(stream).unwrap();
+    }
+    // Otherwise the default stream stands for the blocking streams too.
+    rig.app.slow_fill(stream, buffer.address(), MIB, 9).unwrap();
+    assert!(rig.wait_until_ready(&buffer, After::Stream(Stream::DEFAULT)));
+    assert_eq!(last_byte(rig, &buffer), 9);
 }

@@ -1,14 +1,15 @@
 //! Runs a case in its own process, and gives it what it needs.
 
+use std::cell::Cell;
 use std::process::Command;
 use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use nearwire_ipc::app::{Allocator, App};
-use nearwire_ipc::{Buffer, Copier, CopyOp, Error, Gpus, Kind, Place, Side};
+use nearwire_ipc::{After, Buffer, Copier, CopyOp, Error, Gpus, Kind, Place, Readiness, Side};
 
-use crate::peer::{self, Peer};
+use crate::peer::{self, PEER, Peer};
 
 pub const MIB: u64 = 1 << 20;
 const ROLE: &str = "CONFORMANCE_ROLE";
@@ -19,6 +20,7 @@ pub struct Rig {
     pub app: Arc<dyn App>,
     pub gpus: Arc<Gpus>,
     pub copier: Copier,
+    pub readiness: Readiness,
 }
 
 /// This binary, running one test in a role.
@@ -43,7 +45,8 @@ pub fn run(name: &'static str, alone: bool, start: fn() -> Arc<dyn App>, case: f
     unsafe { libc::alarm(DEADLINE.as_secs() as u32) };
     let app = start();
     let gpus = app.gpus();
-    let mut rig = Rig { name, app, copier: Copier::new(gpus.clone()), gpus };
+    let (copier, readiness) = (Copier::new(gpus.clone()), Readiness::new(gpus.clone()));
+    let mut rig = Rig { name, app, copier, readiness, gpus };
     if role == "peer" { peer::serve(&rig) } else { case(&mut rig) }
 }
 
@@ -133,6 +136,30 @@ impl Rig {
             }
             assert!(start.elapsed() < DEADLINE / 2, "no token came back");
             thread::yield_now();
+        }
+    }
+
+    /// Returns whether there was anything to wait for.
+    pub fn wait_until_ready(&mut self, buffer: &Buffer, after: After) -> bool {
+        let Some(fence) = self.readiness.check(buffer, after).unwrap() else { return false };
+        while fence.poll().map(Result::unwrap).is_pending() {
+            thread::yield_now();
+        }
+        true
+    }
+
+    /// Closes what is open of the peer's allocation at an address, or of all its memory.
+    pub fn forget(&self, address: Option<u64>) {
+        address.map_or_else(|| self.gpus.forget_all(PEER), |it| self.gpus.forget(PEER, it));
+        self.gpus.close_retired();
+    }
+
+    /// Has this many seconds pass for the upkeep, on a clock of its own.
+    pub fn tend(&self, seconds: f64) {
+        thread_local!(static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+        for _ in 0..(seconds * 20.0).round() as u32 {
+            NOW.set(NOW.get() + Duration::from_millis(50));
+            self.gpus.tend(NOW.get());
         }
     }
 

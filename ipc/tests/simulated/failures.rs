@@ -17,9 +17,8 @@ fn transfer(
     let (place, mut host) = (sink.place().unwrap(), vec![0u8; LEN as usize]);
     let import = importer.import(exporter, &exporter.gpus.classify(source, LEN)?, place)?;
     let mut copier = Copier::new(importer.gpus.clone());
-    if !copier.prepare(&sink, None, 0)? {
-        finish(&mut copier, 1)?;
-    }
+    wait_until_ready(&mut Readiness::new(importer.gpus.clone()), &sink)?;
+    copier.warm_up();
     let host = host.as_mut_ptr() as u64;
     let on_host = |offset| Side::Host(host + offset);
     push(&mut copier, place, device(sinks[0]), device(import.address()), LEN, 3);
@@ -44,8 +43,9 @@ fn fail_one_call(allocator: Allocator, gpus: u8, failing: usize, n: u64, code: u
     importer.sim.write_plain(sinks[0], &[1; LEN as usize]).unwrap();
 
     processes[failing].sim.fail_nth(n, code);
+    let upkeeps = processes.each_ref().map(|process| process.gpus.upkeep());
     let outcome = transfer(exporter, importer, source, sinks);
-    importer.gpus.forget_all(1);
+    drop(upkeeps);
     let failed = processes[failing].sim.failed_calls();
     let case = format!("{allocator}, {gpus} GPUs, call {n} of process {failing}: {failed:?}");
     match outcome {
@@ -55,9 +55,6 @@ fn fail_one_call(allocator: Allocator, gpus: u8, failing: usize, n: u64, code: u
             assert!(error.to_string().contains(&format!("code {code}")), "{case}: {error}")
         }
     }
-    // The application's own work may have kept the device busy.
-    let _ = importer.sim.synchronize(nearwire_ipc::Stream::DEFAULT);
-    importer.gpus.reap();
     for process in &processes {
         assert_eq!(process.sim.live(), Live::default(), "{case}");
     }
@@ -67,7 +64,8 @@ fn fail_one_call(allocator: Allocator, gpus: u8, failing: usize, n: u64, code: u
 #[test]
 fn whichever_call_fails_the_bytes_arrive_or_the_cause_is_named_and_nothing_leaks() {
     for allocator in Allocator::ALL.iter().copied().filter(|allocator| allocator.is_exportable()) {
-        for (gpus, failing, code) in [(1, 0, 999), (1, 1, 999), (1, 1, 700), (2, 1, 999), (2, 1, 2)]
+        for (gpus, failing, code) in
+            [(1, 0, 999), (1, 1, 999), (1, 1, 700), (2, 0, 999), (2, 1, 999), (2, 1, 2)]
         {
             let calls =
                 (0..).take_while(|n| fail_one_call(allocator, gpus, failing, *n, code)).count();
@@ -123,7 +121,7 @@ fn a_range_of_too_many_pieces_is_refused() {
     let address = process.sim.alloc_pieces(500 * MIB, 2 * MIB).unwrap();
     let export = |len| process.gpus.export(&process.gpus.classify(address, len).unwrap());
     assert!(export(500 * MIB).unwrap_err().to_string().contains("250 VMM pieces"));
-    assert_eq!(export(400 * MIB).unwrap().len(), 400 * MIB);
+    assert_eq!(export(400 * MIB).unwrap().0.len(), 400 * MIB);
 }
 
 #[test]
@@ -142,7 +140,7 @@ fn copies_in_flight_come_back_when_the_context_is_lost() {
         end(&importer.sim);
         assert!(finish(&mut copier, 100).unwrap_err().is_sticky());
         drop((copier, import, memory));
-        importer.gpus.forget_all(1);
+        importer.gpus.close_imports();
         assert_eq!(importer.sim.live(), Live::default());
     }
 }

@@ -1,7 +1,11 @@
 //! The simulator must punish what a real driver punishes, or tests on it prove nothing.
 
-use nearwire_ipc::Kind;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nearwire_ipc::driver::CaptureMode;
 use nearwire_ipc::sim::Call;
+use nearwire_ipc::{Driver, Kind, Stream};
 
 use super::*;
 
@@ -34,12 +38,12 @@ fn the_kernel_and_the_cpu_cannot_touch_device_memory() {
 }
 
 #[test]
-fn a_stale_mapping_reads_old_bytes_until_its_successor_closes_it() {
+fn a_stale_mapping_reads_old_bytes_until_it_is_closed() {
     let [exporter, importer] = two();
     let (place, empty) = (importer.gpus.place(0).unwrap(), exporter.sim.free_memory().unwrap());
     let old = exporter.filled(Allocator::Device, 1, MIB);
     let stale = importer.import(&exporter, &old, place).unwrap().address();
-    exporter.sim.free(old.address()).unwrap();
+    App::free(&*exporter.sim, old.address()).unwrap();
     let new = exporter.filled(Allocator::Device, 2, MIB);
     assert_eq!(new.address(), old.address());
     assert!(importer.holds(stale, 1, MIB));
@@ -47,7 +51,9 @@ fn a_stale_mapping_reads_old_bytes_until_its_successor_closes_it() {
 
     let fresh = importer.import(&exporter, &new, place).unwrap();
     assert!(importer.holds(fresh.address(), 2, MIB));
-    assert_eq!((fresh.address(), importer.sim.live().opens), (stale, 1));
+    assert_eq!(importer.sim.live().opens, 2);
+    importer.gpus.close_retired();
+    assert_eq!(exporter.sim.free_memory().unwrap(), empty - MIB);
 }
 
 #[test]
@@ -66,19 +72,74 @@ fn copies_finish_late_and_dropping_the_copier_waits_for_them() {
 #[test]
 fn a_blocking_write_lands_late_until_the_library_asks_otherwise() {
     let process = start(SimDriver::builder());
-    let buffer = process.filled(Allocator::Pool, 1, 100);
-    let mut copier = Copier::new(process.gpus.clone());
-    process.sim.write_plain(buffer.address(), &[2; 100]).unwrap();
-    assert!(process.holds(buffer.address(), 1, 100));
-    assert_eq!(copier.prepare(&buffer, None, 0), Ok(false));
-    finish(&mut copier, 1).unwrap();
-    assert!(process.holds(buffer.address(), 2, 100));
+    let mut readiness = Readiness::new(process.gpus.clone());
+    for (allocator, takes_mark) in [(Allocator::Device, true), (Allocator::Pool, false)] {
+        let address = process.filled(allocator, 1, 100).address();
+        for byte in 2..5 {
+            process.sim.write_plain(address, &[byte; 100]).unwrap();
+            let is_late = byte == 2 || !takes_mark;
+            assert_eq!(process.holds(address, byte - 1, 100), is_late);
+            let buffer = process.gpus.classify(address, 100).unwrap();
+            let asked = process.sim.calls(Call::QueryStream);
+            assert_eq!(wait_until_ready(&mut readiness, &buffer), Ok(is_late));
+            assert_eq!(process.sim.calls(Call::QueryStream) > asked, is_late);
+            assert!(process.holds(address, byte, 100));
+        }
+    }
+}
 
-    assert_eq!(copier.prepare(&buffer, None, 0), Ok(true));
-    let calls = process.sim.total_calls();
-    process.sim.write_plain(buffer.address(), &[3; 100]).unwrap();
-    assert_eq!(copier.prepare(&buffer, None, 0), Ok(true));
-    assert!(process.holds(buffer.address(), 3, 100) && process.sim.total_calls() == calls);
+#[test]
+fn careless_calls_spoil_a_capture() {
+    let sim = SimDriver::builder().build();
+    let [plain, other] = [(); 2].map(|()| App::create_stream(&*sim).unwrap());
+    let blocking = App::create_blocking_stream(&*sim).unwrap();
+    for (captured, asked, mode, spoils) in [
+        (plain, other, CaptureMode(0), true),
+        (plain, other, CaptureMode::RELAXED, false),
+        (plain, plain, CaptureMode::RELAXED, true),
+        (plain, Stream::DEFAULT, CaptureMode::RELAXED, false),
+        (blocking, Stream::DEFAULT, CaptureMode::RELAXED, true),
+    ] {
+        sim.begin_capture(captured).unwrap();
+        sim.exchange_capture_mode(mode);
+        assert_eq!(sim.is_idle(asked).is_err(), spoils);
+        assert_eq!(sim.end_capture(captured).is_err(), spoils);
+    }
+}
+
+#[test]
+fn a_close_waits_for_running_kernels_and_holds_up_copies() {
+    const KERNEL: Duration = Duration::from_millis(500);
+    let [exporter, importer] = two();
+    let [to, from] = [1, 2].map(|byte| importer.filled(Allocator::Device, byte, 100));
+    let place = to.place().unwrap();
+    importer.import(&exporter, &exporter.filled(Allocator::Device, 1, 100), place).unwrap();
+    let (mut copier, start) = (Copier::new(importer.gpus.clone()), Instant::now());
+    importer.sim.keep_busy(App::create_stream(&*importer.sim).unwrap(), KERNEL).unwrap();
+    thread::scope(|threads| {
+        threads.spawn(|| importer.gpus.close_imports());
+        let mut longest = Duration::ZERO;
+        while importer.sim.live().opens > 0 {
+            let began = Instant::now();
+            push(&mut copier, place, device(to.address()), device(from.address()), 100, 1);
+            copier.flush();
+            while copier.poll().is_none() {}
+            longest = longest.max(began.elapsed());
+            thread::sleep(Duration::from_millis(20));
+        }
+        assert!(start.elapsed() >= KERNEL && longest > KERNEL / 10, "{longest:?}");
+    });
+}
+
+#[test]
+fn a_query_that_meets_a_free_is_a_misuse() {
+    let process = start(SimDriver::builder().free_time(Duration::from_millis(300)));
+    let address = process.filled(Allocator::Device, 1, 100).address();
+    thread::scope(|threads| {
+        threads.spawn(|| App::free(&*process.sim, address).unwrap());
+        while process.gpus.classify_device(address, 1).is_ok() {}
+    });
+    assert_eq!(process.sim.live().misuses, 1);
 }
 
 #[test]

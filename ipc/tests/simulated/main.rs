@@ -12,7 +12,10 @@ use std::task::Poll;
 
 use nearwire_ipc::app::{Allocator, App};
 use nearwire_ipc::sim::{Builder, SimDriver};
-use nearwire_ipc::{Buffer, Copier, CopyOp, Error, Gpus, Import, ImportOptions, Place, Side};
+use nearwire_ipc::{
+    After, Buffer, Copier, CopyOp, Error, Extent, Gpus, Import, ImportOptions, Place, Readiness,
+    Side,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -42,11 +45,21 @@ impl Process {
     }
 
     fn import(&self, from: &Process, buffer: &Buffer, place: Place) -> Result<Import, Error> {
-        let (handle, options) = (from.gpus.export(buffer)?, ImportOptions::default());
+        let ((handle, _hold), options) = (from.gpus.export(buffer)?, ImportOptions::default());
         let mut fetch = |token| Poll::Ready(from.gpus.descriptor(token).map_err(io::Error::other));
         match self.gpus.import(1, &handle, place, &options, &mut fetch) {
             Poll::Ready(outcome) => outcome,
             Poll::Pending => panic!("every descriptor was given at once"),
+        }
+    }
+}
+
+/// Returns whether there was anything to wait for.
+fn wait_until_ready(readiness: &mut Readiness, buffer: &Buffer) -> Result<bool, Error> {
+    let Some(fence) = readiness.check(buffer, After::BlockingCopies)? else { return Ok(false) };
+    loop {
+        if let Poll::Ready(outcome) = fence.poll() {
+            return outcome.map(|()| true);
         }
     }
 }

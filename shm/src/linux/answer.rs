@@ -50,8 +50,9 @@ impl Switchboard {
                 end(&mut state, key, &peer);
                 drop(state);
                 home.ring_news();
-                home.options.agent.parted(peer.greeting.process);
-                self.request_chores();
+                if home.options.agent.parted(peer.greeting.process) {
+                    self.request_chores(Duration::ZERO);
+                }
             }
         }
     }
@@ -67,9 +68,8 @@ impl Switchboard {
         let agent = &home.options.agent;
         let (token, answer) = match message {
             Message::Wake => return home.wake(Sleep::Descriptor),
-            Message::Freed(ids) => {
-                agent.freed(peer.greeting.process, &ids);
-                return self.request_chores();
+            Message::Released(address) if agent.released(peer.greeting.process, address) => {
+                return self.request_chores(Duration::ZERO);
             }
             Message::Fetch(token) => {
                 let found = heap::descriptor(token)

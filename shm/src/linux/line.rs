@@ -154,6 +154,10 @@ impl Line for PeerLine {
         self.fetch_kept(token).map_ok(Fd::into_owned)
     }
 
+    fn cancel_fetch(&self, token: u64) {
+        lock(&self.peer.fetches).retain(|fetch| fetch.token != token);
+    }
+
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
         self.fetch_kept(heap::token(segment)).map(|file| FarSegment::map(file?))
     }

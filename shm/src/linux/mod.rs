@@ -4,6 +4,7 @@
 //! ports, so an endpoint that is busy elsewhere can still be connected to.
 
 mod answer;
+mod chores;
 mod fence;
 pub mod fork;
 mod futex;

@@ -107,7 +107,7 @@ impl LinuxPort {
 
 /// Through the C library: rustix finds the vDSO by itself, which crashes under Valgrind.
 #[allow(unsafe_code, reason = "reads a clock")]
-fn clock(id: libc::clockid_t) -> Duration {
+pub(super) fn clock(id: libc::clockid_t) -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is writable. It cannot fail for the clocks used here.
     unsafe { libc::clock_gettime(id, &mut time) };
@@ -189,12 +189,12 @@ impl Port for LinuxPort {
         fence::heavy()
     }
 
-    fn request_chores(&self) {
-        self.board.request_chores();
+    fn request_chores(&self, within: Duration) {
+        self.board.request_chores(within);
     }
 
-    fn announce_freed(&self, ids: &[u64]) {
-        self.board.announce_freed(ids);
+    fn announce_release(&self, address: u64) {
+        self.board.announce_release(address);
     }
 }
 

@@ -19,8 +19,8 @@ use super::{futex, segment};
 use crate::mailbox::Doorbell;
 use crate::{Address, Arrival, Error, Job, Layout, Memory, PortOptions, Sleep, Target};
 
-/// Messages kept for a peer that does not read. Past this, notices of freed memory are dropped,
-/// which leaves that memory to the bound on its import cache.
+/// Messages kept for a peer that does not read. Past this, notices of released memory are
+/// dropped, which leaves that memory to its lease.
 const MAX_UNSENT: usize = 1024;
 
 /// Names a port, a listener or a socket. Never used twice.
@@ -189,7 +189,7 @@ impl State {
     /// Sends now, or when the peer has made room. Returns whether the service thread must retry.
     pub fn send(&mut self, key: Key, message: Message, fd: Option<Fd>) -> bool {
         let Some(socket) = self.sockets.get_mut(&key) else { return false };
-        if socket.unsent.len() < MAX_UNSENT || !matches!(message, Message::Freed(_)) {
+        if socket.unsent.len() < MAX_UNSENT || !matches!(message, Message::Released(_)) {
             socket.unsent.push_back((message, fd));
         }
         let clogged = socket.unsent.len() == 1 && !socket.flush();

@@ -2,22 +2,25 @@
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
+use super::chores::ChoreTimer;
 use super::fork::Fd;
 use super::kernel_copy::Token;
 use super::life::Life;
+use super::port::clock;
 use super::state::{Key, Stage, State};
-use super::wire::{Greeting, MAX_FREED, Message};
+use super::wire::{Greeting, Message};
 use super::{fence, futex, identity};
 use crate::{Error, Layout};
 
-/// How often the thread wakes while it has retries, chores or an event loop to look after.
+/// How often the thread wakes while it has retries or an event loop to look after.
 const TICK: Duration = Duration::from_millis(40);
 pub(super) const KICK: Key = 0;
 
@@ -31,7 +34,7 @@ pub struct Switchboard {
     epoll: Arc<Fd>,
     kick: Fd,
     stop: AtomicBool,
-    chores_due: AtomicBool,
+    chores: ChoreTimer,
     pub(super) life: Life,
     pub(super) process: u128,
     pub(super) light_fences: bool,
@@ -67,7 +70,7 @@ impl Switchboard {
                 epoll,
                 kick: new_eventfd()?,
                 stop: AtomicBool::new(false),
-                chores_due: AtomicBool::new(false),
+                chores: ChoreTimer::new(),
                 life: Life::new()?,
                 process,
                 light_fences,
@@ -83,10 +86,17 @@ impl Switchboard {
     /// before the switchboard is dropped.
     pub fn serve(self: &Arc<Self>) {
         self.life.hold();
-        let (start, mut next_tick) = (Instant::now(), None);
+        let (start, mut next_tick, mut worker) = (Instant::now(), None, None);
         // Relaxed: the kick that follows the store makes us look again.
         while !self.stop.load(Relaxed) {
-            if next_tick.is_none() && self.needs_ticks() {
+            let lacks_worker = |worker: &Option<_>| worker.is_none() && self.chores.is_set();
+            if lacks_worker(&worker) {
+                // It inherits this thread's signal mask. After a failure, each tick tries again.
+                let (board, thread) = (Arc::clone(self), thread::Builder::new());
+                worker =
+                    thread.name("nearwire-chores".into()).spawn(move || board.do_chores()).ok();
+            }
+            if next_tick.is_none() && (lacks_worker(&worker) || self.needs_ticks()) {
                 next_tick = Some(start.elapsed() + TICK);
             }
             let limit = next_tick.map(|at| futex::timespec(at.saturating_sub(start.elapsed())));
@@ -97,12 +107,26 @@ impl Switchboard {
                     key => self.answer(key, start.elapsed()),
                 }),
                 // Ending the thread would tell peers that we have died, so it only slows down.
-                Err(_) => std::thread::sleep(Duration::from_millis(1)),
+                Err(_) => thread::sleep(Duration::from_millis(1)),
             }
             if next_tick.take_if(|at| *at <= start.elapsed()).is_some() {
                 self.tick();
             }
         }
+        // A panic of the thread has been reported already.
+        drop(worker.inspect(|worker| worker.thread().unpark()).map(JoinHandle::join));
+    }
+
+    fn do_chores(&self) {
+        let round = || {
+            let state = self.lock();
+            let agents = state.ports.values().map(|port| Arc::clone(&port.home.options.agent));
+            let agents: Vec<_> = agents.collect();
+            drop(state);
+            agents.iter().filter_map(|agent| agent.chores(clock(libc::CLOCK_MONOTONIC))).min()
+        };
+        // Relaxed: the unpark that follows the store makes it look again.
+        self.chores.run(|| self.stop.load(Relaxed), round);
     }
 
     /// Makes [`serve`](Self::serve) return.
@@ -127,32 +151,26 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn request_chores(&self) {
-        // SeqCst, here and in `tick`: either the chores see the caller's new work, or the caller
-        // sees that they are no longer due.
-        std::sync::atomic::fence(SeqCst);
-        if !self.chores_due.load(SeqCst) && !self.chores_due.swap(true, SeqCst) {
+    pub(super) fn request_chores(&self, within: Duration) {
+        if self.chores.request(within) {
             self.kick();
         }
     }
 
-    pub(super) fn announce_freed(&self, ids: &[u64]) {
+    pub(super) fn announce_release(&self, address: u64) {
         let mut state = self.lock();
         let is_open = |stage: &Stage| matches!(stage, Stage::Open(_));
         let open = state.sockets.iter().filter(|(_, socket)| is_open(&socket.stage));
         for key in open.map(|(key, _)| *key).collect::<Vec<_>>() {
-            for some in ids.chunks(MAX_FREED) {
-                if state.send(key, Message::Freed(some.to_vec()), None) {
-                    self.kick();
-                }
+            if state.send(key, Message::Released(address), None) {
+                self.kick();
             }
         }
     }
 
     fn needs_ticks(&self) -> bool {
         let state = self.lock();
-        self.chores_due.load(SeqCst)
-            || !state.paused.is_empty()
+        !state.paused.is_empty()
             || !state.clogged.is_empty()
             || state.ports.values().any(|port| port.home.pollable.get().is_some())
     }
@@ -175,16 +193,6 @@ impl Switchboard {
                 && !peer.mourned.swap(true, Relaxed)
             {
                 port.home.ring_news();
-            }
-        }
-        let agents = state.ports.values().map(|port| Arc::clone(&port.home.options.agent));
-        let agents: Vec<_> = agents.collect();
-        drop(guard);
-        if self.chores_due.swap(false, SeqCst) {
-            std::sync::atomic::fence(SeqCst);
-            for chores in agents.iter().map(|agent| agent.chores()) {
-                self.announce_freed(&chores.freed);
-                self.chores_due.fetch_or(chores.again, SeqCst);
             }
         }
     }

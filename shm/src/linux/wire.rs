@@ -7,9 +7,8 @@ use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
 
 const MAGIC: [u8; 4] = *b"nwir";
 /// Covers these messages, the inbox, and the records of every layer above.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 pub(super) const MAX_MESSAGE: usize = 1024;
-pub(super) const MAX_FREED: usize = 120;
 const MAX_TEXT: usize = 512;
 
 /// What each side tells the other. It comes with the descriptors of an inbox and a life word.
@@ -54,7 +53,7 @@ pub(super) enum Message {
     /// Comes with the descriptor.
     Fetched(u64),
     FetchFailed(u64, String),
-    Freed(Vec<u64>),
+    Released(u64),
 }
 
 impl Message {
@@ -75,7 +74,7 @@ impl Message {
             Self::Fetch(token) => (9, bytes_of(token), &[]),
             Self::Fetched(token) => (10, bytes_of(token), &[]),
             Self::FetchFailed(token, why) => (11, bytes_of(token), text(why)),
-            Self::Freed(ids) => (12, bytemuck::cast_slice(ids), &[]),
+            Self::Released(address) => (12, bytes_of(address), &[]),
         };
         [&MAGIC, &VERSION.to_le_bytes(), &code.to_le_bytes(), body, more].concat()
     }
@@ -104,7 +103,7 @@ impl Message {
             9 => Self::Fetch(plain(body)?),
             10 => Self::Fetched(plain(body)?),
             11 => Self::FetchFailed(plain(body.get(..8)?)?, text(&body[8..])),
-            12 => Self::Freed(body.chunks(8).map(plain).collect::<Option<_>>()?),
+            12 => Self::Released(plain(body)?),
             _ => return None,
         })
     }

@@ -124,18 +124,18 @@ impl Machine {
         let due =
             due.filter_map(|it| std::mem::take(&mut it.chores_due).then(|| it.seat.upgrade())?);
         let due: Vec<_> = due.collect();
+        let now = world.now;
         drop(world);
         for seat in due.iter().filter(|seat| seat.process.health() == Health::Alive) {
-            let chores = seat.options.agent.chores();
-            self.lock().ports[seat.index].chores_due |= chores.again;
-            self.announce(seat, &chores.freed);
+            let again = seat.options.agent.chores(now).is_some();
+            self.lock().ports[seat.index].chores_due |= again;
         }
     }
 
-    fn announce(&self, from: &Seat, ids: &[u64]) {
-        for seat in self.open_seats().iter().filter(|_| !ids.is_empty()) {
-            seat.options.agent.freed(from.process.id(), ids);
-            self.lock().ports[seat.index].chores_due = true;
+    fn announce(&self, from: &Seat, address: u64) {
+        for seat in self.open_seats() {
+            let due = seat.options.agent.released(from.process.id(), address);
+            self.lock().ports[seat.index].chores_due |= due;
         }
     }
 

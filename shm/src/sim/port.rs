@@ -203,12 +203,12 @@ impl Port for SimPort {
         false
     }
 
-    fn request_chores(&self) {
+    fn request_chores(&self, _within: Duration) {
         self.0.machine().lock().ports[self.0.index].chores_due = true;
     }
 
-    fn announce_freed(&self, ids: &[u64]) {
-        self.0.machine().announce(&self.0, ids);
+    fn announce_release(&self, address: u64) {
+        self.0.machine().announce(&self.0, address);
     }
 }
 

@@ -19,7 +19,6 @@ const _: () = {
 
     assert!(MemoryTypes::of(5).host == hipMemoryType::hipMemoryTypeHost as u32);
     assert!(MemoryTypes::of(5).managed == hipMemoryType::hipMemoryTypeManaged as u32);
-    assert!(SYNC_MEMOPS == HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS as u32);
     assert!(BUFFER_ID == HIP_POINTER_ATTRIBUTE_BUFFER_ID as u32);
     assert!(IS_LEGACY_CAPABLE == HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE as u32);
     assert!(POOL == HIP_POINTER_ATTRIBUTE_MEMPOOL_HANDLE as u32);
