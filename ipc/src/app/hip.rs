@@ -12,7 +12,7 @@ use super::ledger::Ledger;
 use super::{Allocator, App};
 use crate::error::Result;
 use crate::hip::api::Api;
-use crate::hip::layout::{ANY_DIRECTION, NON_BLOCKING, PIN_FLAGS};
+use crate::hip::layout::{ANY_DIRECTION, BLOCKING, NON_BLOCKING, PIN_FLAGS};
 use crate::symbols::{functions, output};
 use crate::{Error, Gpus, Stream, hip, lock};
 
@@ -31,6 +31,9 @@ functions! {
         raw hipMemcpy(to: u64, from: u64, len: u64, direction: u32);
         raw hipMemsetAsync(address: u64, byte: u32, len: u64, stream: u64);
         safe hipStreamAddCallback(stream: u64, callback: extern "C" fn(u64, u32, u64), data: u64, flags: u32);
+        safe hipStreamBeginCapture(stream: u64, mode: u32);
+        safe hipStreamEndCapture(stream: u64, graph: &mut u64);
+        safe hipGraphDestroy(graph: u64);
     }
 }
 
@@ -90,6 +93,14 @@ impl HipApp {
         }
         let first = streams[0];
         Ok((state, first))
+    }
+
+    fn add_stream(&self, flags: u32) -> Result<Stream> {
+        let (mut state, _) = self.selected()?;
+        let stream = output(|stream| self.api.hipStreamCreateWithFlags(stream, flags))?;
+        let ordinal = state.selected;
+        state.streams.entry(ordinal).or_default().push(stream);
+        Ok(Stream(stream))
     }
 
     /// # Safety
@@ -213,11 +224,7 @@ impl App for HipApp {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        let (mut state, _) = self.selected()?;
-        let stream = output(|stream| self.api.hipStreamCreateWithFlags(stream, NON_BLOCKING))?;
-        let ordinal = state.selected;
-        state.streams.entry(ordinal).or_default().push(stream);
-        Ok(Stream(stream))
+        self.add_stream(NON_BLOCKING)
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -234,15 +241,19 @@ impl App for HipApp {
     }
 
     fn create_blocking_stream(&self) -> Result<Stream> {
-        lacks("blocking stream")
+        self.add_stream(BLOCKING)
     }
 
-    fn begin_capture(&self, _stream: Stream) -> Result<()> {
-        lacks("graph capture")
+    fn begin_capture(&self, stream: Stream) -> Result<()> {
+        const GLOBAL: u32 = 0;
+        self.selected()?.0.check_stream(stream)?;
+        Ok(self.own.hipStreamBeginCapture(stream.0, GLOBAL)?)
     }
 
-    fn end_capture(&self, _stream: Stream) -> Result<()> {
-        lacks("graph capture")
+    fn end_capture(&self, stream: Stream) -> Result<()> {
+        self.selected()?.0.check_stream(stream)?;
+        let graph = output(|graph| self.own.hipStreamEndCapture(stream.0, graph))?;
+        Ok(self.own.hipGraphDestroy(graph)?)
     }
 
     fn unmark(&self, _address: u64) -> Result<()> {

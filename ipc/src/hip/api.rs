@@ -31,6 +31,7 @@ functions! {
         safe hipThreadExchangeStreamCaptureMode(mode: &mut u32);
         safe hipStreamGetDevice(stream: u64, device: &mut u32);
         safe hipStreamIsCapturing(stream: u64, status: &mut u32);
+        safe hipStreamWaitEvent(stream: u64, event: u64, flags: u32);
         safe hipStreamQuery(stream: u64);
         safe hipStreamSynchronize(stream: u64);
         safe hipEventCreateWithFlags(event: &mut u64, flags: u32);

@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::api::Api;
 use super::layout::{self, IpcHandle, PointerAttributes};
-use super::{Runtime, runtime};
+use super::streams::Streams;
+use super::{Runtime, call, get, loaded, runtime};
 use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
 use crate::error::Result;
 use crate::symbols::{Failure, has_finished, is_capturing};
-use crate::{CopyOp, Error, GpuId, Kind, Side, Stream, lock};
+use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
 
 /// Ids that are made up start here, far above HIP's own.
 const MADE_UP_IDS: u64 = 1 << 59;
@@ -20,6 +21,8 @@ const MADE_UP_IDS: u64 = 1 << 59;
 #[derive(Debug, Default)]
 pub(super) struct Hip {
     witnesses: Mutex<FxHashMap<Context, Witness>>,
+    /// A reset ends a GPU's streams, so its entry goes when its witness is replaced.
+    streams: Mutex<FxHashMap<u32, Streams>>,
     counter: AtomicU64,
 }
 
@@ -31,20 +34,6 @@ struct Witness {
     allocation: Option<(u64, u64)>,
 }
 
-fn loaded() -> Result<&'static Runtime> {
-    runtime()
-        .ok_or_else(|| Error::new("HIP, not in use: the application has not loaded libamdhip64"))
-}
-
-fn call(call: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<()> {
-    Ok(loaded()?.call(call)?)
-}
-
-fn get<T: Default>(get: impl FnOnce(&Api, &mut T) -> Result<(), Failure>) -> Result<T> {
-    let mut value = T::default();
-    call(|api| get(api, &mut value)).map(|()| value)
-}
-
 fn ordinal_of(context: Context) -> u32 {
     (context.0 as u32).wrapping_sub(1)
 }
@@ -53,6 +42,11 @@ impl Hip {
     fn fresh_number(&self) -> u64 {
         // Relaxed: only uniqueness matters.
         self.counter.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn with_streams<T>(&self, act: impl FnOnce(&mut Streams) -> Result<T>) -> Result<T> {
+        let ordinal = get(Api::hipGetDevice)?;
+        act(lock(&self.streams).entry(ordinal).or_default())
     }
 }
 
@@ -88,7 +82,7 @@ unsafe impl Driver for Hip {
             Ok(()) | Err(Failure { code: 1 | 3 | 4 | 35 | 100 | 101, .. }) => return Ok(None),
             Err(failure) => return Err(failure.into()),
         }
-        let mut kind = match found.memory_type {
+        let kind = match found.memory_type {
             memory if memory == runtime.types.managed || found.is_managed != 0 => Kind::Managed,
             memory if memory == runtime.types.host => Kind::Pinned,
             _ => Kind::Device,
@@ -98,12 +92,8 @@ unsafe impl Driver for Hip {
             .call(|api| api.hipMemGetAddressRange(&mut range.start, &mut range.len, address));
         let bounded = asked.is_ok() && range.holds(address, 1);
         let id = runtime.attribute(layout::BUFFER_ID, address);
-        // Only newer versions answer these two. On older ones the export fails instead.
-        let ask = |name| (kind == Kind::Device).then(|| runtime.attribute(name, address)).flatten();
-        let (pool, legacy) = (ask(layout::POOL).unwrap_or(0), ask(layout::IS_LEGACY_CAPABLE));
-        if pool != 0 {
-            kind = Kind::Pool;
-        }
+        // Only newer versions answer this. On older ones the export fails instead.
+        let legacy = runtime.attribute(layout::IS_LEGACY_CAPABLE, address);
         let extent = if bounded { range } else { Span { start: address, len: u64::MAX - address } };
         Ok(Some(Attributes {
             kind,
@@ -116,7 +106,8 @@ unsafe impl Driver for Hip {
             id: id.unwrap_or_else(|| MADE_UP_IDS + self.fresh_number()),
             extent,
             reservation: extent,
-            pool,
+            // No version tells which pool an address belongs to.
+            pool: 0,
         }))
     }
 
@@ -143,6 +134,7 @@ unsafe impl Driver for Hip {
             let allocation = address.and_then(|address| {
                 Some((address, runtime.attribute(layout::BUFFER_ID, address)?))
             });
+            lock(&self.streams).remove(&ordinal);
             witnesses.insert(context, Witness { epoch: self.fresh_number(), allocation });
         }
         Ok(context)
@@ -231,15 +223,18 @@ unsafe impl Driver for Hip {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        get(|api, stream| api.hipStreamCreateWithFlags(stream, layout::NON_BLOCKING)).map(Stream)
+        self.with_streams(Streams::create)
     }
 
     fn create_blocking_stream(&self) -> Result<Stream> {
-        get(|api, stream| api.hipStreamCreateWithFlags(stream, 0)).map(Stream)
+        self.with_streams(Streams::follower)
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
-        call(|api| api.hipStreamDestroy(stream.0))
+        match self.with_streams(|streams| Ok(streams.give_back(stream)))? {
+            true => call(|api| api.hipStreamDestroy(stream.0)),
+            false => Ok(()),
+        }
     }
 
     fn is_capturing(&self, stream: Stream) -> Result<bool> {
@@ -252,7 +247,20 @@ unsafe impl Driver for Hip {
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
-        call(|api| api.hipStreamSynchronize(stream.0))
+        match call(|api| api.hipStreamSynchronize(stream.0)) {
+            // ROCm 5 refuses this during any capture, even in the relaxed mode.
+            Err(error) if error.code() == Some(layout::CAPTURE_UNSUPPORTED) => {}
+            answer => return answer,
+        }
+        let event = self.create_event()?;
+        let outcome = self.record(event, stream).and_then(|()| {
+            while !self.has_fired(event)? {
+                std::thread::yield_now();
+            }
+            Ok(())
+        });
+        let _ = self.destroy_event(event);
+        outcome
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -264,7 +272,7 @@ unsafe impl Driver for Hip {
     }
 
     fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        call(|api| api.hipEventRecord(event.0, stream.0))
+        self.with_streams(|streams| streams.record(event, stream))
     }
 
     fn has_fired(&self, event: Event) -> Result<bool> {

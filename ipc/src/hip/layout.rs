@@ -36,10 +36,10 @@ impl MemoryTypes {
 
 pub const BUFFER_ID: u32 = 7;
 pub const IS_LEGACY_CAPABLE: u32 = 10;
-pub const POOL: u32 = 17;
 
 /// `hipMemcpyDefault`.
 pub const ANY_DIRECTION: u32 = 4;
+pub const BLOCKING: u32 = 0;
 pub const NON_BLOCKING: u32 = 1;
 pub const NO_TIMING: u32 = 2;
 /// Portable and mapped.
@@ -47,3 +47,4 @@ pub const PIN_FLAGS: u32 = 3;
 /// `hipIpcMemLazyEnablePeerAccess` in ROCm 5.2 and in ROCm 7.
 pub const ENABLE_PEER_ACCESS: [u32; 2] = [0, 1];
 pub const PEER_ALREADY_ENABLED: u32 = 704;
+pub const CAPTURE_UNSUPPORTED: u32 = 900;

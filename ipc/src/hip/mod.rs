@@ -7,6 +7,7 @@
 pub(crate) mod api;
 mod driver;
 pub(crate) mod layout;
+mod streams;
 
 use std::ffi::{CStr, OsStr, OsString, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -50,6 +51,20 @@ pub(crate) fn runtime() -> Option<&'static Runtime> {
     static FOUND: OnceLock<Runtime> = OnceLock::new();
     let runtime = FOUND.get().or_else(|| Runtime::find().map(|found| FOUND.get_or_init(|| found)));
     runtime.filter(|_| !EXITING.load(Ordering::Relaxed))
+}
+
+fn loaded() -> Result<&'static Runtime> {
+    runtime()
+        .ok_or_else(|| Error::new("HIP, not in use: the application has not loaded libamdhip64"))
+}
+
+fn call(call: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<()> {
+    Ok(loaded()?.call(call)?)
+}
+
+fn get<T: Default>(get: impl FnOnce(&Api, &mut T) -> Result<(), Failure>) -> Result<T> {
+    let mut value = T::default();
+    call(|api| get(api, &mut value)).map(|()| value)
 }
 
 impl Runtime {

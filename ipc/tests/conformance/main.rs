@@ -37,6 +37,8 @@ suite! {
     #[ignore = "needs ROCm's headers: run ipc/scripts/test-hip"]
     hip5: || crate::rig::hip_stand_in(5);
     #[ignore = "needs ROCm's headers: run ipc/scripts/test-hip"]
+    hip6: || crate::rig::hip_stand_in(6);
+    #[ignore = "needs ROCm's headers: run ipc/scripts/test-hip"]
     hip7: || crate::rig::hip_stand_in(7);
     #[ignore = "needs an NVIDIA GPU"]
     cuda: || nearwire_ipc::app::cuda().unwrap();

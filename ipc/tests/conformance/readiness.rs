@@ -115,9 +115,6 @@ pub fn setting_up_does_not_wait_for_other_streams(rig: &mut Rig) {
 }
 
 pub fn the_default_stream_is_waited_for_while_a_blocking_stream_is_captured(rig: &mut Rig) {
-    if rig.name.starts_with("hip") {
-        return assert!(rig.app.begin_capture(Stream::DEFAULT).is_err());
-    }
     let (buffer, stream) =
         (rig.filled(Allocator::Pool, 1, MIB), rig.app.create_blocking_stream().unwrap());
     for (byte, after) in [(7, After::BlockingCopies), (8, After::Stream(Stream::DEFAULT))] {

@@ -50,12 +50,12 @@ pub fn run(name: &'static str, alone: bool, start: fn() -> Arc<dyn App>, case: f
     if role == "peer" { peer::serve(&rig) } else { case(&mut rig) }
 }
 
-/// Loads the stand-in that was built from one ROCm version's headers.
+/// Loads the stand-in that has one ROCm version's habits.
 pub fn hip_stand_in(major: u32) -> Arc<dyn App> {
     let folder = env::var("HIP_TEST_DIR").expect("ipc/scripts/test-hip runs these tests");
     // SAFETY: the stand-in has no initialisers.
     let _library =
-        unsafe { libloading::Library::new(format!("{folder}/{major}/libamdhip64-stand-in.so")) }
+        unsafe { libloading::Library::new(format!("{folder}/libamdhip64-stand-in-{major}.so")) }
             .unwrap();
     nearwire_ipc::app::hip().unwrap()
 }
@@ -81,9 +81,9 @@ impl Rig {
         self.app.supports(Allocator::Vmm)
     }
 
-    /// ROCm 5 does not tell pool memory from other device memory, until an export fails.
+    /// HIP does not tell pool memory from other device memory, until an export fails.
     pub fn kind_of(&self, allocator: Allocator) -> Kind {
-        if allocator == Allocator::Pool && self.name.starts_with("hip5") {
+        if allocator == Allocator::Pool && self.name.starts_with("hip") {
             Kind::Device
         } else {
             allocator.kind()

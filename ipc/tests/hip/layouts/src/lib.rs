@@ -21,11 +21,12 @@ const _: () = {
     assert!(MemoryTypes::of(5).managed == hipMemoryType::hipMemoryTypeManaged as u32);
     assert!(BUFFER_ID == HIP_POINTER_ATTRIBUTE_BUFFER_ID as u32);
     assert!(IS_LEGACY_CAPABLE == HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE as u32);
-    assert!(POOL == HIP_POINTER_ATTRIBUTE_MEMPOOL_HANDLE as u32);
     assert!(ANY_DIRECTION == hiprt::hipMemcpyKind::hipMemcpyDefault as u32);
+    assert!(BLOCKING == hiprt::hipStreamDefault);
     assert!(NON_BLOCKING == hiprt::hipStreamNonBlocking);
     assert!(NO_TIMING == hiprt::hipEventDisableTiming);
     assert!(PIN_FLAGS == hiprt::hipHostRegisterPortable | hiprt::hipHostRegisterMapped);
     assert!(ENABLE_PEER_ACCESS[0] == hiprt::hipIpcMemLazyEnablePeerAccess);
     assert!(PEER_ALREADY_ENABLED == hiprt::hipError_t::hipErrorPeerAccessAlreadyEnabled as u32);
+    assert!(CAPTURE_UNSUPPORTED == hiprt::hipError_t::hipErrorStreamCaptureUnsupported as u32);
 };
