@@ -79,12 +79,13 @@ pub fn a_window_of_small_copies_shares_calls(rig: &mut Rig) {
         if rig.is_cuda() {
             // The kernel is loaded at the 32nd copy that would suit it.
             let routes = rig.copier.routes();
+            let rows = if rig.gpus.shares_by_time(rig.place()) { COUNT } else { 0 };
             assert_eq!(
                 (routes.rows, routes.kernel, routes.launches),
-                (COUNT, COUNT - 31, 4),
+                (rows, COUNT - 31, 4),
                 "{allocator}"
             );
-            assert_eq!(routes.listed + routes.plain, COUNT + 31, "{allocator}");
+            assert_eq!(routes.listed + routes.plain + rows, 2 * COUNT + 31, "{allocator}");
         }
     }
 }
