@@ -12,31 +12,36 @@ fn squeeze(text: &str) -> String {
     text.chars().filter(|c| !c.is_whitespace()).flat_map(char::to_lowercase).collect()
 }
 
-/// A decimal number times the factor of the unit behind it, if that is whole and fits.
-fn scaled(text: &str, factor: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+/// A number that is not negative, as any language prints one, times the factor of its unit.
+fn scaled(text: &str, factor: impl Fn(&str) -> Option<u64>) -> Option<f64> {
     let text = squeeze(text);
-    if matches!(text.as_str(), "unlimited" | "inf") {
-        return Some(u64::MAX);
+    if matches!(text.as_str(), "unlimited" | "inf" | "infinity") {
+        return Some(f64::MAX);
     }
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scale = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
-    let value =
-        [whole, fraction].concat().parse::<u128>().ok()?.checked_mul(factor(unit)?.into())?;
-    value.is_multiple_of(scale).then(|| (value / scale).try_into().ok())?
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let number = number.parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some(number * factor(unit)? as f64)
 }
 
-pub(super) fn size(text: &str) -> Parsed<u64> {
-    let factor = |unit: &str| match unit {
+/// The nearest whole number. What is too great to count is as good as unlimited.
+fn rounded(value: f64) -> u64 {
+    value.round() as u64
+}
+
+fn size_factor(unit: &str) -> Option<u64> {
+    match unit {
         "" | "b" => Some(1),
         "k" | "kb" | "kib" => Some(1 << 10),
         "m" | "mb" | "mib" => Some(1 << 20),
         "g" | "gb" | "gib" => Some(1 << 30),
         "t" | "tb" | "tib" => Some(1 << 40),
         _ => None,
-    };
-    scaled(text, factor).ok_or_else(|| "is not a size; write 4096, 4k or 4KiB".to_owned())
+    }
+}
+
+pub(super) fn size(text: &str) -> Parsed<u64> {
+    let bytes = scaled(text, size_factor).map(rounded);
+    bytes.ok_or_else(|| "is not a size; write 4096, 4k or 4KiB".to_owned())
 }
 
 pub(super) fn size_or_auto(text: &str) -> Parsed<Option<u64>> {
@@ -45,7 +50,8 @@ pub(super) fn size_or_auto(text: &str) -> Parsed<Option<u64>> {
 }
 
 pub(super) fn count(text: &str) -> Parsed<u64> {
-    size(text).map_err(|_| "is not a count; write a whole number such as 256".to_owned())
+    let whole = scaled(text, size_factor).filter(|value| value.trunc() == *value);
+    whole.map(rounded).ok_or_else(|| "is not a count; write a whole number such as 256".to_owned())
 }
 
 pub(super) fn time(text: &str) -> Parsed<Duration> {
@@ -58,7 +64,7 @@ pub(super) fn time(text: &str) -> Parsed<Duration> {
         "h" => Some(3_600_000_000_000),
         _ => None,
     };
-    let nanos = scaled(text, factor);
+    let nanos = scaled(text, factor).map(rounded);
     nanos
         .map(Duration::from_nanos)
         .ok_or_else(|| "is not a time; write 30, 30s or 500ms".to_owned())
@@ -116,10 +122,24 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_and_overflow_are_refused() {
-        for text in ["", "k", "4 kilo", "-1", "1.5", "1.2.3k", "99999999999t", "0x10"] {
-            assert!(size(text).is_err(), "{text}");
+    fn computed_numbers_are_rounded() {
+        assert_eq!(time("3.3333333333333335"), Ok(Duration::from_nanos(3_333_333_333)));
+        assert_eq!(time("1e-05"), Ok(Duration::from_micros(10)));
+        assert_eq!(time("2.5E+2 µs"), Ok(Duration::from_micros(250)));
+        assert_eq!(size("1.3G"), Ok(1_395_864_371));
+        assert_eq!(size("1e+16"), Ok(10_000_000_000_000_000));
+        assert_eq!(count("1e3"), Ok(1000));
+        for text in ["unlimited", "Infinity", "99999999999t", "18446744073709551615", "1e999"] {
+            assert_eq!((size(text), count(text)), (Ok(u64::MAX), Ok(u64::MAX)), "{text}");
         }
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["", "k", "4 kilo", "-1", "-1e-9", "1.2.3k", "0x10", "1e", "e5", "nan"] {
+            assert!(size(text).is_err() && time(text).is_err(), "{text}");
+        }
+        assert!(count("1.5").is_err());
     }
 
     #[test]
