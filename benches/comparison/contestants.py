@@ -9,7 +9,7 @@ from . import machine
 from .results import US
 from .rows import Case
 
-# Binds the ranks of every MPI as `nearwire run` binds ours. $0 lists the cores.
+# Binds the ranks of every MPI as `nearwire run --one-cpu` binds ours. $0 lists the cores.
 _BIND = (
     "rank=${OMPI_COMM_WORLD_RANK:-$PMI_RANK}; "
     'exec taskset -c "$(echo "$0" | cut -d, -f$((rank + 1)))" "$@"'
@@ -60,7 +60,7 @@ def touchbench(name: str, program: Path, nearwire: Path) -> Contestant:
             return None
         return case if name == US else replace(case, kind="host")
 
-    start = [str(nearwire), "run", "-n"]
+    start = [str(nearwire), "run", "--one-cpu", "-n"]
     return Contestant(name, lambda ranks: [*start, str(ranks), str(program), name], runs=runs)
 
 

@@ -10,7 +10,7 @@ from . import process
 
 
 def cores() -> list[int]:
-    """The allowed CPUs in the order of `nearwire run`: physical cores before hyperthreads."""
+    """The allowed CPUs in the order of `nearwire run --one-cpu`: cores before hyperthreads."""
     seen: Counter[str] = Counter()
     order = []
     for cpu in sorted(os.sched_getaffinity(0)):

@@ -5,12 +5,14 @@ mod support;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Stdio;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, kill_process, kill_process_group};
 use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{Winsize, tcsetwinsize};
 use support::{NEARWIRE, Running, is_gone, launcher, ranks, shell, state, until};
 
 /// Prints the pids of a rank, of a child, and of a grandchild that left both its parent and its session.
@@ -89,6 +91,20 @@ fn ranks_are_bound_only_when_they_fit() {
 }
 
 #[test]
+fn the_ranks_share_out_every_cpu() {
+    let counts = |ranks: u32, flags: &[&str]| -> u32 {
+        let mut command = launcher();
+        command.env_remove("OMP_NUM_THREADS").args(["-n", &ranks.to_string()]).args(flags);
+        let lines = Running::start(command.arg("nproc")).finish().sorted_lines();
+        lines.iter().map(|line| line.parse::<u32>().unwrap()).sum()
+    };
+    let count = rustix::thread::sched_getaffinity(None).unwrap().count();
+    assert_eq!(counts(1, &[]), count);
+    assert_eq!(counts(count.min(2), &[]), count);
+    assert_eq!(counts(1, &["--one-cpu"]), 1);
+}
+
+#[test]
 fn the_descriptor_limit_is_raised_or_explained() {
     let ended = shell("ulimit -Sn 64; exec \"$0\" run -n 200 sh -c 'ulimit -Sn'").finish();
     assert_eq!(ended.sorted_lines(), vec!["328"; 200], "{}", ended.stderr);
@@ -140,12 +156,55 @@ fn a_prompt_shows_before_its_answer() {
     assert_eq!(job.finish().stdout, b"name? hello you\n");
 }
 
-#[test]
-fn a_terminal_feeds_rank_zero_and_interrupts_all() {
+/// A new terminal's master, and the path of its other end.
+fn terminal() -> (File, String) {
     let master =
         pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
     pty::unlockpt(&master).unwrap();
     let name = pty::ptsname(&master, Vec::new()).unwrap().into_string().unwrap();
+    (master.into(), name)
+}
+
+/// What two ranks of a script show on a terminal of 91 columns.
+fn shown_by(script: &str) -> String {
+    let (mut master, name) = terminal();
+    let size = Winsize { ws_row: 17, ws_col: 91, ws_xpixel: 0, ws_ypixel: 0 };
+    tcsetwinsize(&master, size).unwrap();
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let screen = rustix::fs::open(name, flags, Mode::empty()).unwrap();
+    let job = Running::start(launcher().args(["-n", "2", "sh", "-c", script]).stdout(screen));
+    let reader = std::thread::spawn(move || {
+        let mut shown = Vec::new();
+        // A terminal ends with an error.
+        let _ = master.read_to_end(&mut shown);
+        String::from_utf8(shown).unwrap()
+    });
+    job.finish();
+    until("the terminal closes", || reader.is_finished());
+    reader.join().unwrap()
+}
+
+#[test]
+fn on_a_terminal_what_killed_ranks_printed_is_not_lost() {
+    // `sed` writes through the C library, which holds lines back unless they go to a terminal.
+    // It has printed the first line once it has read more than a pipe holds.
+    let script = "mkfifo $0; sed -n 1p <$0 & exec >$0; rm $0; seq 100000; kill -KILL $!";
+    let folder = tempfile::tempdir().unwrap();
+    let fifo = format!("'{}'/$NEARWIRE_RANK", folder.path().display());
+    assert_eq!(shown_by(&script.replace("$0", &fifo)), "1\r\n1\r\n");
+}
+
+#[test]
+fn a_ranks_terminal_has_our_size_and_passes_every_line_unchanged() {
+    assert_eq!(shown_by("stty size <&1"), "17 91\r\n17 91\r\n");
+    let shown = shown_by("yes rank$NEARWIRE_RANK | head -n 20000");
+    let count = |line| shown.split("\r\n").filter(|it| *it == line).count();
+    assert_eq!((count("rank0"), count("rank1"), shown.len()), (20_000, 20_000, 7 * 40_000));
+}
+
+#[test]
+fn a_terminal_feeds_rank_zero_and_interrupts_all() {
+    let (mut master, name) = terminal();
     let script = "trap 'echo interrupted; exit 0' INT; test -t 0 && read word; echo ready $word; while :; do sleep 0.1; done";
     // A session leader that opens a terminal makes it its controlling one.
     let mut command = support::command("setsid");
@@ -158,7 +217,6 @@ fn a_terminal_feeds_rank_zero_and_interrupts_all() {
         &name,
     ]);
     let job = Running::start(&mut command);
-    let mut master = File::from(master);
     job.wait_for("ready", 1);
     master.write_all(b"typed\n").unwrap();
     job.wait_for("ready", 2);

@@ -23,9 +23,12 @@ pub struct Job {
     /// Let the other ranks run on when one fails
     #[arg(long)]
     pub keep_going: bool,
-    /// Do not bind each rank to a core of its own
+    /// Do not bind each rank to its share of the cores
     #[arg(long)]
     pub no_bind: bool,
+    /// Bind each rank to one CPU, as for timing
+    #[arg(long, conflicts_with = "no_bind")]
+    pub one_cpu: bool,
     /// The program and its arguments, passed as they are, with no shell
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -37,7 +40,7 @@ impl Job {
         let mut command: Vec<_> = std::env::args_os().collect();
         command[0] = std::env::current_exe().context("cannot find this program's file")?.into();
         command.insert(2, "--as-rank".into());
-        Ok(Self { ranks, keep_going: false, no_bind: false, command })
+        Ok(Self { ranks, keep_going: false, no_bind: false, one_cpu: true, command })
     }
 
     /// Runs the job, and returns when none of its processes is left: zero, or the first failure as
@@ -77,6 +80,7 @@ impl Job {
             .arg(format!("--ranks={}", self.ranks))
             .args(self.keep_going.then_some("--keep-going"))
             .args(self.no_bind.then_some("--no-bind"))
+            .args(self.one_cpu.then_some("--one-cpu"))
             .arg("--")
             .args(&self.command);
         command

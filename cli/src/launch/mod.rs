@@ -22,6 +22,7 @@ mod output;
 mod rank;
 mod signals;
 mod supervisor;
+mod terminal;
 
 pub use job::{Job, parse_ranks};
 pub use supervisor::{SUPERVISE, Supervise, supervise};
