@@ -35,6 +35,8 @@ enum Membership {
 pub struct Builder {
     chosen: Vec<(String, OsString)>,
     membership: Membership,
+    /// The rank and size that a simulation gives, in a launcher's stead.
+    simulated_place: Option<(usize, usize)>,
     known_as: Option<usize>,
     gpus: Option<Arc<Gpus>>,
     system: Option<Arc<dyn System>>,
@@ -53,14 +55,15 @@ impl Builder {
         self
     }
 
-    /// Joins the ranks that this process's launcher started on this machine: `nearwire run`,
-    /// `mpirun`, `mpiexec`, `srun` or `torchrun`. A process's second such join meets the second
-    /// of the others, and so on.
+    /// Joins the ranks that this process's innermost launcher started on this machine:
+    /// `nearwire run`, `mpirun`, `mpiexec`, `srun`, `flux run` or `torchrun`. With no launcher it
+    /// is a job of one. A process's second such join meets the second of the others, and so on.
     pub fn launch(self) -> Self {
         Self { membership: Membership::Launch, ..self }
     }
 
-    /// Joins the `size` endpoints of this user that give this `name`, as number `rank`.
+    /// Joins the `size` endpoints of this user that give this `name`, as number `rank`. Two jobs
+    /// with one name can take each other's ranks, so draw a new name for each run.
     pub fn job(self, name: &str, rank: usize, size: usize) -> Self {
         Self { membership: Membership::Named(name.to_owned(), rank, size), ..self }
     }
@@ -83,6 +86,11 @@ impl Builder {
     #[doc(hidden)]
     pub fn simulated_process(self, process: crate::sim::Process) -> Self {
         Self { system: Some(Arc::new(process)), ..self }
+    }
+
+    #[cfg(feature = "sim")]
+    pub(crate) fn simulated_place(self, rank: usize, size: usize) -> Self {
+        Self { simulated_place: Some((rank, size)), ..self }
     }
 
     /// Opens an endpoint. In a job this returns once every rank is connected.
@@ -122,10 +130,13 @@ impl Builder {
             core.counters.tracer.rank = self.known_as.unwrap_or(core.rank);
             Ok(core)
         };
-        match &self.membership {
-            Membership::None => open(None),
-            Membership::Named(name, rank, size) => open(Some(Job::new(name, *rank, *size))),
-            Membership::Launch => {
+        match (&self.membership, self.simulated_place) {
+            (Membership::None, _) => open(None),
+            (Membership::Named(name, rank, size), _) => open(Some(Job::new(name, *rank, *size))),
+            (Membership::Launch, Some((rank, size))) => {
+                open(Some(Job::new("simulation", rank, size)))
+            }
+            (Membership::Launch, None) => {
                 let mut joins = JOINS.get().lock().unwrap_or_else(PoisonError::into_inner);
                 let job = Launch::from_env().and_then(|job| match *joins {
                     0 => Ok(job),

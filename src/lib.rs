@@ -5,10 +5,11 @@
 //!
 //! ```
 //! use nearwire::{Endpoint, from, to};
+//! use std::hash::{BuildHasher, RandomState};
 //!
 //! # fn main() -> nearwire::Result<()> {
 //! // Each rank is usually a process that calls `Endpoint::join()` under `nearwire run`.
-//! let job = format!("doc-{}", std::process::id());
+//! let job = format!("doc-{:x}", RandomState::new().hash_one(0)); // new for each run
 //! std::thread::scope(|threads| {
 //!     let sender = threads.spawn(|| {
 //!         Endpoint::join_job(&job, 0, 2)?.send(&[1.5_f64, 2.5], to(1).tag(7))

@@ -9,7 +9,7 @@ use nearwire_shm::Launch;
 
 use crate::input::Input;
 
-const LAUNCH: [&str; 15] = [
+const LAUNCH: [&str; 17] = [
     "NEARWIRE_RANK",
     "NEARWIRE_SIZE",
     "NEARWIRE_JOB",
@@ -22,9 +22,11 @@ const LAUNCH: [&str; 15] = [
     "MPI_LOCALRANKID",
     "MPI_LOCALNRANKS",
     "SLURM_LOCALID",
-    "SLURM_STEP_TASKS_PER_NODE",
-    "SLURM_NODEID",
+    "SLURM_GTIDS",
+    "SLURM_STEP_ID",
     "SLURM_JOB_ID",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_ERROR_FILE",
 ];
 
 /// After the first byte, each line is one byte that picks a variable, and then its value.
@@ -41,7 +43,7 @@ fn launch(lines: &[(usize, &[u8])]) {
         let line = lines.iter().find(|(pick, _)| LAUNCH[pick % LAUNCH.len()] == name)?;
         Some(String::from_utf8_lossy(line.1).into_owned())
     };
-    if let Ok(job) = Launch::from_vars(&var, || "launcher".into()) {
+    if let Ok(job) = Launch::from_vars(&var) {
         assert!(job.rank() < job.size() && job.size() <= nearwire::MAX_RANKS);
     }
 }

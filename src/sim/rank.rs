@@ -35,12 +35,12 @@ impl Rank {
 
     /// Joins the other ranks, in place of [`Endpoint::join`].
     pub fn join(&self) -> Result<Endpoint> {
-        self.builder().job("simulation", self.index, self.size).open()
+        self.builder().launch().open()
     }
 
     /// In place of [`Endpoint::builder`]: for links, settings of its own, other jobs or none.
     pub fn builder(&self) -> Builder {
-        self.builder.clone()
+        self.builder.clone().simulated_place(self.index, self.size)
     }
 
     /// Its GPU driver, to allocate from as a [`GpuRuntime`](super::GpuRuntime).

@@ -14,11 +14,6 @@ fn a_place_that_no_job_has_is_refused() {
 }
 
 #[test]
-fn joining_with_no_launcher_says_what_to_do() {
-    Cast::new(1).run(|_| drop(fails(Endpoint::join(), InvalidInput, &["nearwire run", "mpirun"])));
-}
-
-#[test]
 fn a_peer_that_is_out_of_range_is_named() {
     ranks(2, |me| {
         let mut endpoint = me.join();
@@ -96,7 +91,7 @@ fn a_bad_name_or_folder_given_to_the_builder_is_named() {
     let open = |name, value: &str| Builder::new().set(name, value).open();
     fails(open("eagre_limit", "1"), InvalidInput, &["eagre_limit", "NEARWIRE_EAGER_LIMIT"]);
     fails(open("dir", "/no/such/folder"), System, &["/no/such/folder", "NEARWIRE_DIR"]);
-    fails(open("dir", &"/long".repeat(30)), Limit, &["NEARWIRE_DIR", "too long"]);
+    fails(open("dir", &"/long".repeat(1000)), System, &["NEARWIRE_DIR", "too long"]);
 }
 
 #[test]

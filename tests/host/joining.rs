@@ -78,30 +78,6 @@ fn what_a_peer_sent_before_it_exited_is_there_for_one_that_connects_afterwards()
 }
 
 #[test]
-fn join_takes_the_local_place_from_each_launcher() {
-    let launchers = [
-        "NEARWIRE_RANK={rank} NEARWIRE_SIZE=2 NEARWIRE_JOB={job}",
-        "LOCAL_RANK={rank} LOCAL_WORLD_SIZE=2 RANK=1{rank} WORLD_SIZE=16 TORCHELASTIC_RUN_ID={job}",
-        "OMPI_COMM_WORLD_LOCAL_RANK={rank} OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_COMM_WORLD_SIZE=16 \
-         OMPI_COMM_WORLD_RANK=1{rank} PMIX_NAMESPACE={job}",
-        "MPI_LOCALRANKID={rank} MPI_LOCALNRANKS=2 PMI_RANK=1{rank} PMI_SIZE=16",
-        "SLURM_LOCALID={rank} SLURM_STEP_TASKS_PER_NODE=5(x2),2,4 SLURM_NODEID=2 SLURM_NTASKS=16 \
-         SLURM_PROCID=1{rank} SLURM_JOB_ID={job} SLURM_STEP_ID=0",
-    ];
-    for vars in launchers {
-        let vars = vars.split(' ').map(|var| var.split_once('=').unwrap());
-        vars.fold(Cast::new(2), |cast, (name, value)| cast.env(name, value)).run(|me| {
-            let [mut first, mut second] = [(); 2].map(|()| Endpoint::join().unwrap());
-            assert_eq!((first.rank(), first.size()), (me.rank, 2));
-            give(&mut second, me.other(), 2, 10);
-            give(&mut first, me.other(), 1, 10);
-            expect(&mut first, from_any(), 1, 10);
-            expect(&mut second, from_any(), 2, 10);
-        });
-    }
-}
-
-#[test]
 fn two_jobs_side_by_side_never_meet() {
     ranks(4, |me| {
         let (job, rank) = (me.rank / 2, me.rank % 2);
@@ -129,6 +105,30 @@ fn sockets_in_a_folder_are_removed_at_close() {
         drop(endpoint);
         me.meet("closed");
         assert_eq!(sockets_in(&me.board), 0);
+    });
+}
+
+#[test]
+fn a_folder_may_have_a_path_of_any_length() {
+    Cast::new(3).mortal(2).run(|me| {
+        let dir = me.board.join("kubelet/pods/0123456789abcdef/volumes/".repeat(20));
+        fs::create_dir_all(&dir).unwrap();
+        if me.rank == 2 {
+            let _stale = Builder::new().job(&me.job, 0, 1).set("dir", &dir).open().unwrap();
+            me.die();
+        }
+        me.await_exit(2);
+        // The other rank has the same folder under a short name.
+        let short = me.board.join(format!("short-{}", me.rank));
+        std::os::unix::fs::symlink(&dir, &short).unwrap();
+        for (round, dirs) in [[&dir, &dir], [&dir, &short], [&short, &dir]].iter().enumerate() {
+            let name = if round == 0 { me.job.clone() } else { format!("{}-{round}", me.job) };
+            let builder = Builder::new().job(&name, me.rank, 2).set("dir", dirs[me.rank]);
+            swap_every_way(&mut builder.open().unwrap(), 1 - me.rank);
+        }
+        me.tell(&format!("closed-{}", me.rank));
+        me.take(&format!("closed-{}", 1 - me.rank));
+        assert_eq!(sockets_in(&dir), 1, "only the killed endpoint's own address is left");
     });
 }
 

@@ -17,6 +17,7 @@ mod futures;
 mod giving_up;
 mod heap;
 mod joining;
+mod launchers;
 mod matching;
 mod pace;
 mod pressure;

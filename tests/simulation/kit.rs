@@ -30,6 +30,15 @@ fn seeds_differ_and_each_replays() {
 }
 
 #[test]
+fn the_launch_is_the_simulated_job() {
+    let place = |rank: &Rank| {
+        let link = rank.builder().launch().open_link().unwrap();
+        (link.rank(), link.size())
+    };
+    assert_eq!(Simulation::new(2).run(0, place).unwrap().results, [Some((0, 2)), Some((1, 2))]);
+}
+
+#[test]
 fn a_panic_is_reported_with_a_seed_that_replays_it() {
     let code = |rank: &Rank| assert_ne!(race(rank), 2, "the wrong order");
     let failure = Simulation::new(3).check(0..100, code).unwrap_err();

@@ -48,9 +48,7 @@ pub fn check(prober: Prober, given: &BTreeMap<String, String>) -> (Prober, Vec<F
         let Some(failure) = failure_with(Some(name)) else { continue };
         if anyway.is_none() || failure.cause.contains(name) {
             let cure = match name {
-                "NEARWIRE_DIR" => {
-                    "name a folder with a short path that you may write to, or unset it"
-                }
+                "NEARWIRE_DIR" => "name a folder that you may write to, or unset it",
                 _ => "correct it, or unset it",
             };
             let reason =

@@ -312,7 +312,7 @@ const char *nw_version(void);
 // The name of a rung in settings and messages, such as "kernel-copy". "none" for any other number.
 const char *nw_rung_name(int rung);
 
-// Joins the ranks that `nearwire run`, mpirun, mpiexec, srun or torchrun started on this machine.
+// Joins the ranks that its launcher started on this machine. With none, it is a job of one.
 int nw_join(struct nw_endpoint **endpoint);
 
 // Opens an endpoint; in a job, once every rank is connected. `config` may be null.

@@ -35,7 +35,7 @@ impl nw_endpoint {
     }
 }
 
-/// Joins the ranks that `nearwire run`, mpirun, mpiexec, srun or torchrun started on this machine.
+/// Joins the ranks that its launcher started on this machine. With none, it is a job of one.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_join(endpoint: Option<&mut MaybeUninit<*mut nw_endpoint>>) -> c_int {
     open(endpoint, "endpoint", || nw_endpoint::open(Builder::new().launch()))

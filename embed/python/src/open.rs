@@ -17,7 +17,8 @@ fn builder() -> Builder {
 }
 
 /// Joins the ranks that this process's launcher started on this machine, or those that give the
-/// same `job`, and returns once all are connected. Other keywords are settings.
+/// same `job`, which must be new for each run. With neither it is a job of one. Returns once all
+/// are connected. Other keywords are settings.
 #[pyfunction]
 #[pyo3(signature = (job = None, rank = None, size = None, **settings))]
 pub fn join(

@@ -4,10 +4,10 @@ use std::fs;
 use std::io;
 
 use rustix::io::retry_on_intr;
-use rustix::process::{geteuid, getppid};
+use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-pub(super) fn random() -> io::Result<u128> {
+pub(crate) fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     // Reads of up to 256 bytes are never short.
     retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
@@ -41,34 +41,4 @@ pub(super) fn check_user(uid: u32) -> Result<(), String> {
 fn every_user_is_mapped() -> bool {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     map.split_whitespace().eq(["0", "0", "4294967295"])
-}
-
-/// Names the process that launched this one: Hydra's proxy if that is among our ancestors, so
-/// that wrapper scripts do not matter, and otherwise our parent.
-pub(crate) fn launcher_identity() -> String {
-    let parent = getppid().map_or(0, |pid| pid.as_raw_nonzero().get());
-    let mut ancestors = std::iter::successors(Process::read(parent), |p| Process::read(p.parent));
-    let proxy = ancestors.by_ref().take(32).find(|p| p.command.contains("pmi_proxy"));
-    match proxy.or_else(|| Process::read(parent)) {
-        Some(launcher) => format!("launcher-{}-{}", launcher.pid, launcher.started),
-        None => format!("launcher-{parent}"),
-    }
-}
-
-struct Process {
-    pid: i32,
-    command: String,
-    parent: i32,
-    started: u64,
-}
-
-impl Process {
-    fn read(pid: i32) -> Option<Self> {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        let (command, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        // `rest` starts at the third field of proc_pid_stat(5).
-        let field = |number: usize| rest.split_whitespace().nth(number - 3);
-        let (parent, started) = (field(4)?.parse().ok()?, field(22)?.parse().ok()?);
-        Some(Self { pid, command: command.to_owned(), parent, started })
-    }
 }

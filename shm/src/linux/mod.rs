@@ -18,13 +18,15 @@ mod kernel_copy;
 mod life;
 mod line;
 mod port;
+mod process;
 mod segment;
 mod socket;
 mod state;
 mod switchboard;
 mod wire;
 
-pub(crate) use identity::launcher_identity;
+pub(crate) use identity::random;
+pub(crate) use process::Process;
 pub use switchboard::Switchboard;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

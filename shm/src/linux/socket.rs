@@ -19,8 +19,8 @@ use crate::Error;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(2));
-/// What a socket's path leaves for the folder, after the longest name.
-const MAX_DIR: usize = 107 - "/nw-00112233445566778899aabbccddeeff-4095".len();
+/// The bytes of a path that a socket's address holds.
+const MAX_PATH: usize = 107;
 
 /// Where sockets are named: in a folder, or in the abstract namespace.
 #[derive(Clone, Debug)]
@@ -33,32 +33,38 @@ impl Names {
             |error| Error::system(format!("use {} for NEARWIRE_DIR", dir.display()), error);
         // The process may change its working directory later.
         let absolute = std::path::absolute(dir).map_err(failed)?;
-        if absolute.as_os_str().len() > MAX_DIR {
-            return Err(Error::Limit(format!(
-                "NEARWIRE_DIR={} is too long for a socket's path; it may have {MAX_DIR} bytes",
-                absolute.display()
-            )));
-        }
         std::fs::read_dir(&absolute).map_err(failed)?;
         Ok(Self(Some(absolute)))
     }
 
-    fn address(&self, name: &str) -> rustix::io::Result<SocketAddrUnix> {
-        match &self.0 {
-            Some(dir) => SocketAddrUnix::new(dir.join(name)),
-            None => SocketAddrUnix::new_abstract_name(name.as_bytes()),
+    /// Calls `act` with the address of `name`, which is good only for that call.
+    fn at(
+        &self,
+        name: &str,
+        act: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
+    ) -> rustix::io::Result<()> {
+        let Some(dir) = &self.0 else {
+            return act(&SocketAddrUnix::new_abstract_name(name.as_bytes())?);
+        };
+        let path = dir.join(name);
+        if path.as_os_str().len() <= MAX_PATH {
+            return act(&SocketAddrUnix::new(path)?);
         }
+        // A descriptor gives any folder a short path.
+        let folder = open_folder(dir)?;
+        let fd = folder.as_fd().as_raw_fd();
+        act(&SocketAddrUnix::new(format!("/proc/thread-self/fd/{fd}/{name}"))?)
     }
 
     pub fn connect(&self, name: &str) -> rustix::io::Result<Fd> {
         let socket = open()?;
-        net::connect(&socket, &self.address(name)?)?;
+        self.at(name, |address| net::connect(&socket, address))?;
         Ok(socket)
     }
 
     /// Fails with `ADDRINUSE` or `WOULDBLOCK` if somebody else has the name or is taking it.
     pub fn listen(&self, name: &str) -> rustix::io::Result<Listener> {
-        let (socket, address) = (open()?, self.address(name)?);
+        let socket = open()?;
         let path = self.0.as_ref().map(|dir| dir.join(name));
         // A file that refuses connections was left by a killed process, unless its maker is
         // between `bind` and `listen`. Makers share the folder's lock, so that a stopped one holds
@@ -78,15 +84,19 @@ impl Names {
             }
         }
         let _shared = lock(FlockOperation::NonBlockingLockShared)?;
-        net::bind(&socket, &address)?;
+        self.at(name, |address| net::bind(&socket, address))?;
         let listener = Listener { socket, path };
         net::listen(&listener.socket, i32::MAX)?;
         Ok(listener)
     }
 }
 
+fn open_folder(dir: &Path) -> rustix::io::Result<Fd> {
+    Fd::new(|| fs::open(dir, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))
+}
+
 fn lock_folder(dir: &Path, how: FlockOperation) -> rustix::io::Result<Fd> {
-    let folder = Fd::new(|| fs::open(dir, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))?;
+    let folder = open_folder(dir)?;
     match fs::flock(&folder, how) {
         Err(Errno::WOULDBLOCK) => Err(Errno::WOULDBLOCK),
         // A file system with no locks leaves only the narrow race.
