@@ -73,13 +73,13 @@ impl HipApp {
         let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"];
         // SAFETY: these are HIP, which an application may load.
         let load = || names.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
-        let runtime = hip::runtime().or_else(|| load().and_then(|_loaded| hip::runtime()));
-        let runtime = runtime.ok_or_else(|| Error::new("no HIP: libamdhip64 cannot be loaded"))?;
+        let hip = hip::loaded().or_else(|| load().and_then(|_library| hip::loaded()));
+        let hip = hip.ok_or_else(|| Error::new("no HIP: libamdhip64 cannot be loaded"))?;
         // SAFETY: this is HIP, and it is never unloaded.
-        let own = unsafe { AppApi::load(&runtime.library) };
+        let own = unsafe { AppApi::load(&hip.library) };
         own.hipInit(0)?;
-        let count = output(|count| runtime.api.hipGetDeviceCount(count))?;
-        Ok(HipApp { api: &runtime.api, own, count, state: Mutex::default() })
+        let count = output(|count| hip.api.hipGetDeviceCount(count))?;
+        Ok(HipApp { api: &hip.api, own, count, state: Mutex::default() })
     }
 
     /// Makes the selected GPU current, and returns the locked state and that GPU's first stream.

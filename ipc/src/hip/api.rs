@@ -1,4 +1,4 @@
-//! The part of `hip_runtime_api.h` that is used.
+//! The parts of `hip_runtime_api.h` and `hsa_ext_amd.h` that are used.
 
 use super::layout::{IpcHandle, PointerAttributes};
 use crate::symbols::functions;
@@ -12,6 +12,8 @@ functions! {
         safe hipGetDeviceCount(count: &mut u32);
         safe hipGetDevice(device: &mut u32);
         safe hipSetDevice(device: u32);
+        safe hipDevicePrimaryCtxGetState(device: u32, flags: &mut u32, active: &mut u32);
+        safe hipDeviceGetAttribute(value: &mut u32, name: u32, device: u32);
         safe hipDeviceGetUuid(uuid: &mut [u8; 16], device: u32);
         raw hipDeviceGetPCIBusId(text: *mut u8, len: u32, device: u32);
         safe hipDeviceCanAccessPeer(can: &mut u32, device: u32, peer: u32);
@@ -29,7 +31,8 @@ functions! {
         safe hipStreamCreateWithFlags(stream: &mut u64, flags: u32);
         safe hipStreamDestroy(stream: u64);
         safe hipThreadExchangeStreamCaptureMode(mode: &mut u32);
-        safe hipStreamGetDevice(stream: u64, device: &mut u32);
+        // Its "code" is the GPU, or -1. It neither starts HIP nor touches the last error.
+        safe hipGetStreamDeviceId(stream: u64);
         safe hipStreamIsCapturing(stream: u64, status: &mut u32);
         safe hipStreamWaitEvent(stream: u64, event: u64, flags: u32);
         safe hipStreamQuery(stream: u64);
@@ -39,5 +42,14 @@ functions! {
         safe hipEventRecord(event: u64, stream: u64);
         safe hipEventQuery(event: u64);
         raw hipMemcpyAsync(to: u64, from: u64, len: u64, direction: u32, stream: u64);
+    }
+}
+
+functions! {
+    /// The functions of `libhsa-runtime64`, which HIP runs on. None of them starts it.
+    Rocr {
+        safe hsa_system_get_info(name: u32, value: &mut u64);
+        raw hsa_amd_pointer_info(address: u64, info: &mut [u32; 14], allocate: u64, count: u64, agents: u64);
+        safe hsa_amd_vmem_get_access(address: u64, access: &mut u32, agent: u64);
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::api::Api;
 use super::layout::{self, IpcHandle, PointerAttributes};
 use super::streams::Streams;
-use super::{Runtime, call, get, loaded, runtime};
+use super::{Runtime, call, get, loaded, not_in_use, runtime, runtime_if};
 use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
 use crate::error::Result;
 use crate::symbols::{Failure, has_finished, is_capturing};
@@ -61,9 +61,9 @@ impl Witness {
 // is taken for device memory.
 unsafe impl Driver for Hip {
     fn describe(&self) -> String {
-        let version = match loaded() {
-            Ok(runtime) => runtime.version,
-            Err(error) => return error.to_string(),
+        let version = match runtime_if(|_| false) {
+            Some(runtime) => runtime.version,
+            None => return not_in_use().to_string(),
         };
         let name = format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100);
         match get(Api::hipGetDeviceCount) {
@@ -74,7 +74,7 @@ unsafe impl Driver for Hip {
     }
 
     fn query(&self, address: u64) -> Result<Option<Attributes>> {
-        let Some(runtime) = runtime() else { return Ok(None) };
+        let Some(runtime) = runtime_if(|hip| hip.may_know(address)) else { return Ok(None) };
         let mut found = PointerAttributes::default();
         match runtime.call(|api| api.hipPointerGetAttributes(&mut found, address)) {
             Ok(()) if Some(found.memory_type) != runtime.types.unregistered => {}
@@ -125,7 +125,7 @@ unsafe impl Driver for Hip {
     }
 
     fn primary_context(&self, ordinal: u32) -> Result<Context> {
-        let (runtime, context) = (loaded()?, Context(u64::from(ordinal) + 1));
+        let (runtime, context) = (runtime()?, Context(u64::from(ordinal) + 1));
         let mut witnesses = lock(&self.witnesses);
         if !witnesses.get(&context).is_some_and(|witness| witness.is_alive(runtime)) {
             let previous = self.enter(context)?;
@@ -142,7 +142,7 @@ unsafe impl Driver for Hip {
 
     fn epoch(&self, context: Context) -> Option<u64> {
         let witness = *lock(&self.witnesses).get(&context)?;
-        witness.is_alive(runtime()?).then_some(witness.epoch)
+        witness.is_alive(runtime().ok()?).then_some(witness.epoch)
     }
 
     fn shares_by_time(&self, _ordinal: u32) -> bool {
@@ -155,13 +155,22 @@ unsafe impl Driver for Hip {
     }
 
     fn has_pageable_access(&self) -> bool {
-        false
+        let has = |device| {
+            get(|api, has| api.hipDeviceGetAttribute(has, layout::PAGEABLE_ACCESS, device))
+        };
+        (0..get(Api::hipGetDeviceCount).unwrap_or(0)).any(|device| has(device) == Ok(1))
     }
 
     fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
-        let named = || get(|api, device| api.hipStreamGetDevice(stream.0, device)).ok();
-        let ordinal = (!stream.is_default()).then(named).flatten();
-        Ok(ordinal.or_else(|| get(Api::hipGetDevice).ok()).map(|ordinal| (Context(0), ordinal)))
+        let ordinal = loaded().and_then(|hip| hip.gpu_of(stream));
+        let Some(ordinal) = ordinal.filter(|_| runtime_if(|_| true).is_some()) else {
+            return Ok(None);
+        };
+        // A thread that has chosen no GPU has the first. If the process has neither allocated nor
+        // queued anything there, its default stream is idle, and our witness must stay away.
+        let is_used = !stream.is_default()
+            || get(|api, active| api.hipDevicePrimaryCtxGetState(ordinal, &mut 0, active)) != Ok(0);
+        Ok(is_used.then_some((Context(0), ordinal)))
     }
 
     fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
@@ -238,12 +247,12 @@ unsafe impl Driver for Hip {
     }
 
     fn is_capturing(&self, stream: Stream) -> Result<bool> {
-        let runtime = loaded()?;
+        let runtime = runtime()?;
         is_capturing(|status| runtime.call(|api| api.hipStreamIsCapturing(stream.0, status)))
     }
 
     fn is_idle(&self, stream: Stream) -> Result<bool> {
-        has_finished(loaded()?.call(|api| api.hipStreamQuery(stream.0)))
+        has_finished(runtime()?.call(|api| api.hipStreamQuery(stream.0)))
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -276,7 +285,7 @@ unsafe impl Driver for Hip {
     }
 
     fn has_fired(&self, event: Event) -> Result<bool> {
-        has_finished(loaded()?.call(|api| api.hipEventQuery(event.0)))
+        has_finished(runtime()?.call(|api| api.hipEventQuery(event.0)))
     }
 
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {

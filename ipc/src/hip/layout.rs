@@ -36,6 +36,8 @@ impl MemoryTypes {
 
 pub const BUFFER_ID: u32 = 7;
 pub const IS_LEGACY_CAPABLE: u32 = 10;
+/// `hipDeviceAttributePageableMemoryAccess`.
+pub const PAGEABLE_ACCESS: u32 = 65;
 
 /// `hipMemcpyDefault`.
 pub const ANY_DIRECTION: u32 = 4;

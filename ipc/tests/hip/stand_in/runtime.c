@@ -46,6 +46,8 @@ hipError_t hipGetDevice(int *device) { begin(); *device = current; return hipSuc
 hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) { begin(); memset(uuid, 'a', sizeof *uuid); return hipSuccess; }
 hipError_t hipDeviceGetPCIBusId(char *text, int len, int device) { begin(); snprintf(text, len, "0000:%02x:00.0", visible[device]); return hipSuccess; }
 hipError_t hipDeviceGetName(char *name, int len, hipDevice_t device) { begin(); snprintf(name, len, "stand-in %d", visible[device]); return hipSuccess; }
+hipError_t hipDeviceCanAccessPeer(int *can, int device, int peer) { begin(); *can = device != peer; return hipSuccess; }
+hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) { begin(); return hipSuccess; }
 hipError_t hipDeviceReset(void) { begin(); reset_streams(); reset_memory(); return hipSuccess; }
 
 /* The application calls this before everything, so it is where a stray error would surface. */

@@ -21,6 +21,10 @@ const _: () = {
     assert!(MemoryTypes::of(5).managed == hipMemoryType::hipMemoryTypeManaged as u32);
     assert!(BUFFER_ID == HIP_POINTER_ATTRIBUTE_BUFFER_ID as u32);
     assert!(IS_LEGACY_CAPABLE == HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE as u32);
+    assert!(
+        PAGEABLE_ACCESS
+            == hiprt::hipDeviceAttribute_t::hipDeviceAttributePageableMemoryAccess as u32
+    );
     assert!(ANY_DIRECTION == hiprt::hipMemcpyKind::hipMemcpyDefault as u32);
     assert!(BLOCKING == hiprt::hipStreamDefault);
     assert!(NON_BLOCKING == hiprt::hipStreamNonBlocking);
