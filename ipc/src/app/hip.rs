@@ -1,6 +1,8 @@
 //! An application on HIP. No code for AMD GPUs ships with the crate, so there are no kernels:
 //! `touch` and `slow_fill` use the runtime's copies and fills, and nothing can spin.
 
+mod pieces;
+
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -8,8 +10,9 @@ use std::time::Duration;
 
 use libloading::Library;
 
+use self::pieces::Pieces;
 use super::ledger::Ledger;
-use super::{Allocator, App};
+use super::{Allocator, App, VMM_GRANULE};
 use crate::error::Result;
 use crate::hip::api::Api;
 use crate::hip::layout::{ANY_DIRECTION, BLOCKING, NON_BLOCKING, PIN_FLAGS};
@@ -41,6 +44,7 @@ functions! {
 pub(super) struct HipApp {
     api: &'static Api,
     own: AppApi,
+    pieces: Option<Pieces>,
     count: u32,
     state: Mutex<State>,
 }
@@ -79,7 +83,10 @@ impl HipApp {
         let own = unsafe { AppApi::load(&hip.library) };
         own.hipInit(0)?;
         let count = output(|count| hip.api.hipGetDeviceCount(count))?;
-        Ok(HipApp { api: &hip.api, own, count, state: Mutex::default() })
+        let has_pieces = output(|version| hip.api.hipRuntimeGetVersion(version))? >= 60_000_000;
+        // SAFETY: as above.
+        let pieces = has_pieces.then(|| unsafe { Pieces::load(&hip.library) });
+        Ok(HipApp { api: &hip.api, own, pieces, count, state: Mutex::default() })
     }
 
     /// Makes the selected GPU current, and returns the locked state and that GPU's first stream.
@@ -147,10 +154,13 @@ impl App for HipApp {
         matches!(
             allocator,
             Allocator::Pinned | Allocator::Managed | Allocator::Device | Allocator::Pool
-        )
+        ) || allocator == Allocator::VmmPrivate && self.pieces.is_some()
     }
 
     fn alloc(&self, allocator: Allocator, len: u64) -> Result<u64> {
+        if allocator == Allocator::VmmPrivate {
+            return self.alloc_pieces(len, len);
+        }
         let (mut state, stream) = self.selected()?;
         let (mut address, len, ordinal) = (0, len.max(1), state.selected);
         match allocator {
@@ -164,13 +174,22 @@ impl App for HipApp {
         Ok(state.ledger.add(address, len, allocator, ordinal))
     }
 
-    fn alloc_pieces(&self, _len: u64, _piece: u64) -> Result<u64> {
-        lacks("vmm memory")
+    /// These pieces cannot be exported.
+    fn alloc_pieces(&self, len: u64, piece: u64) -> Result<u64> {
+        let Some(pieces) = &self.pieces else { return lacks("vmm memory") };
+        let (mut state, _) = self.selected()?;
+        let (ordinal, piece) = (state.selected, piece.max(1).next_multiple_of(VMM_GRANULE));
+        let span = pieces.map(ordinal, len.max(1), piece)?;
+        Ok(state.ledger.add(span.start, span.len, Allocator::VmmPrivate, ordinal))
     }
 
     fn free(&self, address: u64) -> Result<()> {
         let (mut state, stream) = self.selected()?;
-        match state.ledger.remove(address)?.allocator {
+        let entry = state.ledger.remove(address)?;
+        if let (Allocator::VmmPrivate, Some(pieces)) = (entry.allocator, &self.pieces) {
+            return pieces.unmap(entry.span);
+        }
+        match entry.allocator {
             // SAFETY: it came from `hipHostMalloc`, and only its address was handed out.
             Allocator::Pinned => unsafe { self.own.hipHostFree(address) },
             Allocator::Pool => self.own.hipFreeAsync(address, stream),

@@ -1,6 +1,6 @@
 //! The parts of `hip_runtime_api.h` and `hsa_ext_amd.h` that are used.
 
-use super::layout::{IpcHandle, PointerAttributes};
+use super::layout::{IpcHandle, Location, PointerAttributes};
 use crate::symbols::functions;
 
 functions! {
@@ -21,6 +21,7 @@ functions! {
         safe hipPointerGetAttributes(attributes: &mut PointerAttributes, address: u64);
         safe hipPointerGetAttribute(value: &mut u64, name: u32, address: u64);
         safe hipMemGetAddressRange(start: &mut u64, len: &mut u64, address: u64);
+        safe hipMemGetAccess(access: &mut u64, location: &Location, address: u64);
         safe hipMalloc(address: &mut u64, len: u64);
         safe hipFree(address: u64);
         raw hipHostRegister(address: u64, len: u64, flags: u32);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustc_hash::FxHashMap;
 
 use super::api::Api;
-use super::layout::{self, IpcHandle, PointerAttributes};
+use super::layout::{self, IpcHandle, Location, PointerAttributes};
 use super::streams::Streams;
 use super::{Runtime, call, get, loaded, not_in_use, runtime, runtime_if};
 use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
@@ -36,6 +36,38 @@ struct Witness {
 
 fn ordinal_of(context: Context) -> u32 {
     (context.0 as u32).wrapping_sub(1)
+}
+
+/// Whether `hipMemMap` put the memory there. Only such memory has access rights to ask about, and
+/// ROCm 5 answers nothing. `hipMemRetainAllocationHandle` would crash on any other memory.
+fn is_piece(ordinal: u32, address: u64) -> bool {
+    let access =
+        get(|api, access| api.hipMemGetAccess(access, &Location::device(ordinal), address));
+    access.is_ok_and(|access| access != 0)
+}
+
+/// Queues as much of a copy, from `offset` on, as lies in one piece at each end, and returns how
+/// much that is. Not every version lets a copy cross pieces.
+///
+/// # Safety
+/// As for [`Driver::copy`].
+unsafe fn copy_part(stream: Stream, copy: &CopyOp, offset: u64) -> Result<u64> {
+    let mut len = copy.len - offset;
+    // HIP also takes an address that it does not know for host memory, whatever direction is
+    // named, and would crash on a freed device pointer.
+    for side in [copy.to, copy.from] {
+        if let Side::Device(start) = side {
+            let (address, mut piece) = (start + offset, Span::default());
+            call(|api| api.hipMemGetAddressRange(&mut piece.start, &mut piece.len, address))?;
+            if piece.holds(address, 1) {
+                len = len.min(piece.end() - address);
+            }
+        }
+    }
+    let (to, from) = (copy.to.address() + offset, copy.from.address() + offset);
+    // SAFETY: the caller vouches for both ends.
+    call(|api| unsafe { api.hipMemcpyAsync(to, from, len, layout::ANY_DIRECTION, stream.0) })?;
+    Ok(len)
 }
 
 impl Hip {
@@ -82,7 +114,7 @@ unsafe impl Driver for Hip {
             Ok(()) | Err(Failure { code: 1 | 3 | 4 | 35 | 100 | 101, .. }) => return Ok(None),
             Err(failure) => return Err(failure.into()),
         }
-        let kind = match found.memory_type {
+        let mut kind = match found.memory_type {
             memory if memory == runtime.types.managed || found.is_managed != 0 => Kind::Managed,
             memory if memory == runtime.types.host => Kind::Pinned,
             _ => Kind::Device,
@@ -94,6 +126,10 @@ unsafe impl Driver for Hip {
         let id = runtime.attribute(layout::BUFFER_ID, address);
         // Only newer versions answer this. On older ones the export fails instead.
         let legacy = runtime.attribute(layout::IS_LEGACY_CAPABLE, address);
+        let ordinal = found.device.max(0) as u32;
+        if kind == Kind::Device && legacy != Some(1) && is_piece(ordinal, address) {
+            kind = Kind::Vmm;
+        }
         let extent = if bounded { range } else { Span { start: address, len: u64::MAX - address } };
         Ok(Some(Attributes {
             kind,
@@ -102,7 +138,7 @@ unsafe impl Driver for Hip {
             // HIP has the mark, but its blocking copies ignore it.
             copies_block: false,
             context: Context(0),
-            ordinal: found.device.max(0) as u32,
+            ordinal,
             id: id.unwrap_or_else(|| MADE_UP_IDS + self.fresh_number()),
             extent,
             reservation: extent,
@@ -289,17 +325,16 @@ unsafe impl Driver for Hip {
     }
 
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {
-        // HIP takes an address that it does not know for host memory, whatever direction is named,
-        // and would crash on a freed device pointer.
-        for side in [copy.to, copy.from] {
-            if let Side::Device(address) = side {
-                get(|api, start| api.hipMemGetAddressRange(start, &mut 0, address))?;
-            }
+        let mut queued = 0;
+        while queued < copy.len {
+            // SAFETY: the caller's promise.
+            queued += unsafe { copy_part(stream, copy, queued) }.inspect_err(|_| {
+                // The caller may let go of the buffers of a copy that has failed.
+                if queued > 0 {
+                    let _ = self.synchronize(stream);
+                }
+            })?;
         }
-        let (to, from) = (copy.to.address(), copy.from.address());
-        // SAFETY: the caller vouches for both ends.
-        call(|api| unsafe {
-            api.hipMemcpyAsync(to, from, copy.len, layout::ANY_DIRECTION, stream.0)
-        })
+        Ok(())
     }
 }

@@ -17,6 +17,20 @@ pub struct PointerAttributes {
 #[derive(Clone, Copy, Debug)]
 pub struct IpcHandle(pub [u8; 64]);
 
+/// `hipMemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Location {
+    kind: u32,
+    id: u32,
+}
+
+impl Location {
+    pub const fn device(id: u32) -> Location {
+        Location { kind: 1, id }
+    }
+}
+
 /// The values of `hipMemoryType`, which ROCm 6 renumbered.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryTypes {

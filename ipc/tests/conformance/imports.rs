@@ -37,7 +37,11 @@ pub fn an_interior_range_is_pulled_and_pushed(rig: &mut Rig) {
 
 pub fn a_range_may_span_many_pieces(rig: &mut Rig) {
     if !rig.app.supports(Allocator::Vmm) {
-        return assert!(rig.app.alloc_pieces(MIB, MIB).is_err());
+        // HIP's pieces cannot be exported.
+        let pieces = rig.app.alloc_pieces(4 * MIB, 2 * MIB);
+        assert_eq!(pieces.is_ok(), rig.app.supports(Allocator::VmmPrivate));
+        let whole = pieces.map(|start| rig.gpus.classify(start, 4 * MIB).unwrap());
+        return assert!(whole.and_then(|whole| rig.gpus.export(&whole)).is_err());
     }
     let peer = rig.peer();
     let (base, whole) = (peer.filled_pieces(2 * MIB, 1, 22 * MIB), pattern(1, 22 * MIB));

@@ -14,6 +14,7 @@ macro_rules! cases {
     };
 }
 
+mod pieces;
 mod real;
 mod rig;
 mod starting;

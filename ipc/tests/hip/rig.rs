@@ -6,7 +6,7 @@ use std::{env, thread};
 
 use libloading::Library;
 use nearwire_ipc::app::App;
-use nearwire_ipc::{After, Buffer, Fence, Gpus, Readiness};
+use nearwire_ipc::{After, Buffer, Copier, CopyOp, Error, Fence, Gpus, Readiness, Side};
 
 const CHILD: &str = "HIP_TEST_CHILD";
 
@@ -84,6 +84,14 @@ pub fn host_buffer() -> Buffer {
 
 pub fn fence(buffer: &Buffer, after: After) -> Option<Arc<Fence>> {
     Readiness::new(Gpus::system()).check(buffer, after).unwrap()
+}
+
+pub fn copy(copier: &mut Copier, to: Side, from: Side, len: u64) -> Result<(), Error> {
+    let place = Gpus::system().place(0).unwrap();
+    // SAFETY: the caller's buffers outlive the wait below.
+    unsafe { copier.push(CopyOp { to, from, len, place, token: 0 }) };
+    copier.flush();
+    std::iter::repeat_with(|| copier.poll()).flatten().next().unwrap().1
 }
 
 pub fn wait(fence: &Fence) {

@@ -202,5 +202,8 @@ hipError_t hipMemSetAccess(void *address, size_t len, const hipMemAccessDesc *ac
     return hipSuccess;
 }
 
-hipError_t hipMemUnmap(void *address, size_t len) { return release(address, PIECE, PIECE); }
+hipError_t hipMemUnmap(void *address, size_t len) {
+    size_t first = find(address)->len;
+    return release(address, PIECE, PIECE) ?: first < len ? hipMemUnmap((char *)address + first, len - first) : hipSuccess;
+}
 #endif
