@@ -19,7 +19,7 @@ functions! {
         safe hipDeviceCanAccessPeer(can: &mut u32, device: u32, peer: u32);
         safe hipDeviceEnablePeerAccess(peer: u32, flags: u32);
         safe hipPointerGetAttributes(attributes: &mut PointerAttributes, address: u64);
-        safe hipPointerGetAttribute(value: &mut u64, name: u32, address: u64);
+        raw hipDrvPointerGetAttributes(count: u32, names: &u32, values: &*mut u32, address: u64);
         safe hipMemGetAddressRange(start: &mut u64, len: &mut u64, address: u64);
         safe hipMemGetAccess(access: &mut u64, location: &Location, address: u64);
         safe hipMalloc(address: &mut u64, len: u64);

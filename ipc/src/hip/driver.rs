@@ -84,8 +84,7 @@ impl Hip {
 
 impl Witness {
     fn is_alive(&self, runtime: &Runtime) -> bool {
-        self.allocation
-            .is_none_or(|(address, id)| runtime.attribute(layout::BUFFER_ID, address) == Some(id))
+        self.allocation.is_none_or(|(address, id)| runtime.id_at(address) == Some(id))
     }
 }
 
@@ -123,7 +122,7 @@ unsafe impl Driver for Hip {
         let asked = runtime
             .call(|api| api.hipMemGetAddressRange(&mut range.start, &mut range.len, address));
         let bounded = asked.is_ok() && range.holds(address, 1);
-        let id = runtime.attribute(layout::BUFFER_ID, address);
+        let id = runtime.id_at(address);
         // Only newer versions answer this. On older ones the export fails instead.
         let legacy = runtime.attribute(layout::IS_LEGACY_CAPABLE, address);
         let ordinal = found.device.max(0) as u32;
@@ -167,9 +166,7 @@ unsafe impl Driver for Hip {
             let previous = self.enter(context)?;
             let address = self.alloc(1).ok();
             self.leave(previous);
-            let allocation = address.and_then(|address| {
-                Some((address, runtime.attribute(layout::BUFFER_ID, address)?))
-            });
+            let allocation = address.and_then(|address| Some((address, runtime.id_at(address)?)));
             lock(&self.streams).remove(&ordinal);
             witnesses.insert(context, Witness { epoch: self.fresh_number(), allocation });
         }

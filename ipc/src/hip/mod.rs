@@ -85,19 +85,33 @@ impl Runtime {
     }
 
     /// Makes a call. HIP keeps a failure as the thread's last error, where the application would
-    /// take ours for its own, so it is cleared.
+    /// take ours for its own, so it is cleared. But if it has replaced one of the application's, it
+    /// stays in its stead. Before ROCm 7 even a success replaces that, and nothing can put it back.
     fn call(&self, call: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<(), Failure> {
-        call(&self.api).inspect_err(|failure| {
-            if self.api.hipPeekAtLastError().is_err_and(|last| last.code == failure.code) {
+        let was_pending = self.version >= 70_000_000 && self.api.hipPeekAtLastError().is_err();
+        call(self.api).inspect_err(|failure| {
+            if !was_pending
+                && self.api.hipPeekAtLastError().is_err_and(|last| last.code == failure.code)
+            {
                 let _ = self.api.hipGetLastError();
             }
         })
     }
 
-    /// One attribute of an address, or `None` if this version does not give it.
-    fn attribute(&self, name: u32, address: u64) -> Option<u64> {
-        let mut value = 0;
-        self.call(|api| api.hipPointerGetAttribute(&mut value, name, address)).ok().map(|()| value)
+    /// One attribute of an address, of 32 bits, or `None` if this version does not give it.
+    fn attribute(&self, name: u32, address: u64) -> Option<u32> {
+        let mut value = u32::MAX;
+        // Unlike the call for one attribute, this does not fail, and so spares a pending error.
+        // SAFETY: each list has one entry, and the value is as wide as the attribute.
+        let _ = self.call(|api| unsafe {
+            api.hipDrvPointerGetAttributes(1, &name, &(&raw mut value), address)
+        });
+        (value != u32::MAX).then_some(value)
+    }
+
+    /// The id of the allocation or piece at an address. HIP counts from one.
+    fn id_at(&self, address: u64) -> Option<u64> {
+        self.attribute(layout::BUFFER_ID, address).filter(|id| *id != 0).map(u64::from)
     }
 }
 

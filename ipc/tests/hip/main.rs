@@ -14,6 +14,7 @@ macro_rules! cases {
     };
 }
 
+mod errors;
 mod pieces;
 mod real;
 mod rig;
