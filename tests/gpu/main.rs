@@ -46,6 +46,7 @@ mod matrix;
 mod put_get;
 mod readiness;
 mod refusals;
+mod rocm;
 mod several_gpus;
 mod shutdown;
 #[cfg(feature = "cudarc")]
