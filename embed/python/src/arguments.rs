@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nearwire::{Match, To, from, from_any, to};
-use pyo3::exceptions::{PyOverflowError, PyTimeoutError, PyValueError};
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::hub::Hub;
@@ -15,18 +15,20 @@ pub struct Number(pub u64);
 impl FromPyObject<'_, '_> for Number {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        object.extract().map(Self).map_err(|error: PyErr| {
-            if !error.is_instance_of::<PyOverflowError>(object.py()) {
-                return error;
-            }
-            PyValueError::new_err(format!(
-                "{} is out of range: ranks and tags go from 0 to 2**64 - 1, and None receives any",
-                *object
-            ))
-        })
+        object.extract().map(Self).map_err(|error| explain(&object, error))
     }
+}
+
+#[cold]
+fn explain(number: &Bound<'_, PyAny>, error: PyErr) -> PyErr {
+    if !error.is_instance_of::<PyOverflowError>(number.py()) {
+        return error;
+    }
+    PyValueError::new_err(format!(
+        "{number} is out of range: ranks and tags go from 0 to 2**64 - 1, and None receives any"
+    ))
 }
 
 /// Seconds. What no `Duration` holds is as good as for ever.
@@ -74,11 +76,11 @@ impl Wanted {
         self.source.is_none() && hub.size > 1
     }
 
-    pub fn timed_out(self, call: &str) -> PyErr {
+    pub fn timed_out(self, call: &str) -> String {
         let name = |what: &str, number: Option<Number>| {
             number.map_or_else(|| format!("any {what}"), |number| format!("{what} {}", number.0))
         };
         let (source, tag) = (name("rank", self.source), name("tag", self.tag));
-        PyTimeoutError::new_err(format!("{call} {source} ({tag}) failed: its timeout ran out"))
+        format!("{call} {source} ({tag}) failed: its timeout ran out")
     }
 }

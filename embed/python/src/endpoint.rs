@@ -1,4 +1,5 @@
 //! The class `Endpoint`.
+#![allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
-use crate::arrays::{self, ArrayReceive};
+use crate::arrays::{ArrayReceive, Outgoing};
 use crate::bell::finish;
 use crate::errand::Errand;
 use crate::failure::Failure;
@@ -18,8 +19,9 @@ use crate::operation::Operation;
 use crate::quick::{self, Spare};
 use crate::request::Request;
 use crate::status::Status;
-use crate::view::{Access, View};
+use crate::view::{Access, Readiness, Terms, View, address_of};
 use crate::wait::{Pending, in_company, in_slices, in_time};
+use crate::work::Work;
 
 /// Sends and receives messages. `join` and `open` make one, and any thread may use it.
 #[pyclass(frozen, weakref, module = "nearwire")]
@@ -47,6 +49,28 @@ impl Endpoint {
     ) -> PyResult<T> {
         self.hub.reap(py);
         Ok(self.hub.call(py, action)?.map_err(Failure::Core)?)
+    }
+
+    #[inline(always)]
+    fn view(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        access: Access,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<View> {
+        View::of(buffer, access, Terms { hub: &self.hub, readiness: Readiness::of(ready, stream)? })
+    }
+
+    #[inline(always)]
+    fn start(
+        &self,
+        py: Python<'_>,
+        mut view: View,
+        start: impl FnOnce(View) -> Result<Operation, Failure>,
+    ) -> PyResult<Request> {
+        let work = Work::on(py, &self.hub, std::slice::from_mut(&mut view))?;
+        Ok(Request::new(&self.hub, start(view)?.with_work(work)))
     }
 
     /// Repeats a call of the core that is given a slice of time.
@@ -81,77 +105,104 @@ impl Endpoint {
     }
 
     /// Sends a buffer's bytes, and returns once the receiver can get them without this process.
-    #[pyo3(signature = (buffer, dest, tag = Number(0), *, timeout = None))]
-    #[pyo3(text_signature = "($self, buffer, dest, tag=0, *, timeout=None)")]
+    #[pyo3(signature = (buffer, dest, tag = Number(0), *, timeout = None, ready = false, stream = None))]
+    #[pyo3(
+        text_signature = "($self, buffer, dest, tag=0, *, timeout=None, ready=False, stream=None)"
+    )]
     fn send(
         &self,
         buffer: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
         timeout: Option<Timeout>,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
-        let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
-        self.spare.hold(py, quick::send(py, &self.hub, view, destination(dest, tag, timeout))?)
+        let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
+        self.spare.hold(py, quick::send(py, &self.hub, view, (dest, tag), timeout)?)
     }
 
     /// Receives a message into the start of a buffer. None takes any source, or any tag.
-    #[pyo3(signature = (buffer, source = None, tag = None, *, timeout = None))]
+    #[pyo3(signature = (buffer, source = None, tag = None, *, timeout = None, ready = false, stream = None))]
     fn recv(
         &self,
         buffer: &Bound<'_, PyAny>,
         source: Option<Number>,
         tag: Option<Number>,
         timeout: Option<Timeout>,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
-        let (py, view) = (buffer.py(), View::of(buffer, Access::Write)?);
+        let (py, view) = (buffer.py(), self.view(buffer, Access::Write, ready, stream)?);
         self.spare.hold(py, quick::receive(py, &self.hub, view, Wanted { source, tag }, timeout)?)
     }
 
     /// Starts a `send`.
-    #[pyo3(signature = (buffer, dest, tag = Number(0)))]
-    #[pyo3(text_signature = "($self, buffer, dest, tag=0)")]
-    fn isend(&self, buffer: &Bound<'_, PyAny>, dest: Number, tag: Number) -> PyResult<Request> {
-        let (py, view) = (buffer.py(), View::of(buffer, Access::Read)?);
-        let operation = Operation::send(py, &self.hub, view, destination(dest, tag, None))?;
-        Ok(Request::new(&self.hub, operation))
+    #[pyo3(signature = (buffer, dest, tag = Number(0), *, ready = false, stream = None))]
+    #[pyo3(text_signature = "($self, buffer, dest, tag=0, *, ready=False, stream=None)")]
+    fn isend(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Request> {
+        let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
+        self.start(py, view, |view| {
+            Operation::send(py, &self.hub, view, destination(dest, tag, None))
+        })
     }
 
     /// Starts a `recv`.
-    #[pyo3(signature = (buffer, source = None, tag = None))]
+    #[pyo3(signature = (buffer, source = None, tag = None, *, ready = false, stream = None))]
     fn irecv(
         &self,
         buffer: &Bound<'_, PyAny>,
         source: Option<Number>,
         tag: Option<Number>,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
-        let (view, wanted) = (View::of(buffer, Access::Write)?, Wanted { source, tag });
-        let operation = Operation::receive(buffer.py(), &self.hub, view, wanted, None, false)?;
-        Ok(Request::new(&self.hub, operation))
+        let (view, wanted) =
+            (self.view(buffer, Access::Write, ready, stream)?, Wanted { source, tag });
+        let py = buffer.py();
+        self.start(py, view, |view| Operation::receive(py, &self.hub, view, wanted, None, false))
     }
 
     /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
-    #[pyo3(signature = (value, dest, tag = Number(0), *, timeout = None))]
-    #[pyo3(text_signature = "($self, value, dest, tag=0, *, timeout=None)")]
+    #[pyo3(signature = (value, dest, tag = Number(0), *, timeout = None, ready = false, stream = None))]
+    #[pyo3(
+        text_signature = "($self, value, dest, tag=0, *, timeout=None, ready=False, stream=None)"
+    )]
     fn send_array(
         &self,
         value: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
         timeout: Option<Timeout>,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Status> {
-        arrays::send(&self.hub, value, dest, tag)?.run(value.py(), &self.hub, timeout)
+        let (py, hub) = (value.py(), &self.hub);
+        let mut message = Outgoing::of(hub, value, Readiness::of(ready, stream)?)?;
+        let timeout = message.work.outwait(py, hub, &mut message.arrays, timeout)?;
+        message.start(hub, dest, tag)?.run(py, hub, timeout)
     }
 
     /// Starts a `send_array`.
-    #[pyo3(signature = (value, dest, tag = Number(0)))]
-    #[pyo3(text_signature = "($self, value, dest, tag=0)")]
+    #[pyo3(signature = (value, dest, tag = Number(0), *, ready = false, stream = None))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0, *, ready=False, stream=None)")]
     fn isend_array(
         &self,
         value: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
+        ready: bool,
+        stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
-        Ok(Request::new(&self.hub, arrays::send(&self.hub, value, dest, tag)?))
+        let message = Outgoing::of(&self.hub, value, Readiness::of(ready, stream)?)?;
+        Ok(Request::new(&self.hub, message.start(&self.hub, dest, tag)?))
     }
 
     /// Receives what `send_array` sent into new arrays, on `device` or else where they were.
@@ -198,7 +249,9 @@ impl Endpoint {
             let wanted = wanted.within(Some(Timeout(limit)));
             in_company(endpoint, wanted, || in_time(endpoint.peek(wanted)))
         })?;
-        found.map(Status::received).ok_or_else(|| wanted.timed_out("probe of"))
+        found
+            .map(Status::received)
+            .ok_or_else(|| PyTimeoutError::new_err(wanted.timed_out("probe of")))
     }
 
     /// `probe` as a coroutine.
@@ -276,6 +329,14 @@ impl Endpoint {
     /// by `gpu-ipc`. It replaces the GPU's current pool, for the whole process.
     fn make_pool_exportable(&self, py: Python<'_>, gpu: u32) -> PyResult<()> {
         self.call(py, |endpoint| endpoint.make_pool_exportable(gpu))
+    }
+
+    /// Has peers close what they keep open of the GPU allocation that holds a buffer or an address,
+    /// and closes what this process keeps open of theirs.
+    #[pyo3(signature = (buffer = None))]
+    fn release_device(&self, py: Python<'_>, buffer: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let address = buffer.map_or(Ok(0), |buffer| address_of(buffer, &self.hub))?;
+        self.call(py, |endpoint| endpoint.release_device(address as *const _))
     }
 
     /// Withdraws what is pending, and ends every connection. Completed sends can still be received.

@@ -11,6 +11,8 @@ use crate::status::Status;
 #[derive(Clone, Debug)]
 pub enum Failure {
     Core(nearwire::Error),
+    /// A question to a GPU's driver, or the work that a buffer waits for, has failed.
+    Gpu(nearwire_ipc::Error),
     Closed,
     Forked,
     Cancelled,
@@ -42,6 +44,10 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Core(error) => of_core(&error),
+            Failure::Gpu(error) if error.is_bad_buffer() || error.is_about_capture() => {
+                PyValueError::new_err(error.to_string())
+            }
+            Failure::Gpu(error) => ours("Error", &error.to_string(), None),
             // A daemon thread then ends without a traceback.
             Failure::Closed if crate::hub::is_left_behind() => PySystemExit::new_err(()),
             Failure::Closed => ours("Error", "the endpoint is closed", None),

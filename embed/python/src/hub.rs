@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, Weak};
 use std::thread::ThreadId;
 
 use nearwire::SharedEndpoint;
+use nearwire_ipc::Gpus;
 use nearwire_shm::linux::fork;
 use pyo3::prelude::*;
 
@@ -36,6 +37,8 @@ pub struct Hub {
     epoch: u32,
     pub rank: usize,
     pub size: usize,
+    /// For questions about buffers and streams, which need no turn at the core.
+    pub gpus: Arc<Gpus>,
     serial: AtomicU64,
     /// Pending operations that nobody waits for, with their buffers.
     orphans: Mutex<VecDeque<Operation>>,
@@ -51,6 +54,10 @@ impl Hub {
         let hub = Arc::new(Self {
             rank: endpoint.rank(),
             size: endpoint.size(),
+            #[cfg(feature = "sim")]
+            gpus: crate::sim::gpus(),
+            #[cfg(not(feature = "sim"))]
+            gpus: Gpus::system(),
             endpoint: RwLock::new(Some(endpoint)),
             closed: AtomicBool::new(false),
             epoch: fork::epoch(),
@@ -102,7 +109,10 @@ impl Hub {
     ) -> Result<T, Failure> {
         self.check_process()?;
         match self.endpoint.try_read() {
-            Ok(endpoint) => endpoint.as_ref().map(action).ok_or(Failure::Closed),
+            Ok(endpoint) => match &*endpoint {
+                Some(endpoint) => Ok(action(endpoint)),
+                None => Err(Failure::Closed),
+            },
             Err(_) => self.call(py, action),
         }
     }

@@ -18,6 +18,7 @@ mod sim;
 mod status;
 mod view;
 mod wait;
+mod work;
 
 use pyo3::prelude::*;
 
@@ -30,7 +31,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<bell::Bell>()?;
     module.add_function(wrap_pyfunction!(open::join, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
-    module.add_function(wrap_pyfunction!(view::dlpack::describe, module)?)?;
     module.add_function(wrap_pyfunction!(view::refuse_objects, module)?)?;
     #[cfg(feature = "sim")]
     module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;

@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
 
 use nearwire::{RawBuffer, Receipt, Request, SharedEndpoint, To, from, to};
-use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::arguments::{Timeout, Wanted};
@@ -12,6 +11,7 @@ use crate::hub::Hub;
 use crate::status::Status;
 use crate::view::View;
 use crate::wait::{Pace, SLICE, in_slices};
+use crate::work::{SEND_TIMED_OUT, Work};
 
 /// Starting a host send up to this long keeps the GIL.
 const BRIEF: usize = 64 << 10;
@@ -66,12 +66,19 @@ pub struct Operation {
     receipt: Option<Receipt>,
     /// See [`Wanted::needs_company`].
     pub needs_company: bool,
+    /// For a timeout that is not the core's.
+    pub work: Work,
 }
 
 impl Operation {
     #[inline]
     pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
-        Self { kind, main, others, receipt: None, needs_company: false }
+        Self { kind, main, others, receipt: None, needs_company: false, work: Work::default() }
+    }
+
+    #[inline]
+    pub fn with_work(self, work: Work) -> Self {
+        Self { work, ..self }
     }
 
     #[inline]
@@ -79,7 +86,7 @@ impl Operation {
         hub.reap(py);
         let raw = view.raw();
         let start = |endpoint: &SharedEndpoint| endpoint.isend(raw, to);
-        let request = match view.is_on_host() && view.len() <= BRIEF {
+        let request = match view.is_plain() && view.len() <= BRIEF {
             true => hub.call_briefly(py, start)?,
             false => hub.call(py, start)?,
         };
@@ -240,6 +247,7 @@ impl Operation {
 
     #[cold]
     fn give_up(mut self, py: Python<'_>, hub: &Hub, raised: Option<PyErr>) -> PyResult<Status> {
+        let timed_out = self.work.timed_out(SEND_TIMED_OUT);
         self.cancel(py, hub);
         // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
         let ended = self.wait(py, hub, None);
@@ -252,7 +260,7 @@ impl Operation {
             return Err(error);
         }
         self.conclude(py, hub).map_err(|failure| match failure.is_cancelled() {
-            true => PyTimeoutError::new_err("the send's timeout ran out, and it was withdrawn"),
+            true => timed_out,
             false => failure.into(),
         })
     }
@@ -276,8 +284,11 @@ pub fn put_back(
             bytes.extend_from_slice(&landed[..len]);
         } else {
             bytes.resize(len, 0);
-            // SAFETY: the view holds the message. Its stream is left out, since that may be gone.
-            let landed = unsafe { RawBuffer::new(view.raw().as_ptr(), len) };
+            let landed = match view.stream() {
+                // SAFETY: the view holds the message. Its stream is left out, as that may be gone.
+                Some(_) => unsafe { RawBuffer::new(view.raw().as_ptr(), len) },
+                None => view.raw().slice(0..len)?,
+            };
             let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(tag));
             endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(tag)).ok()?;
             endpoint.wait(&mut copy).ok()?;

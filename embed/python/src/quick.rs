@@ -3,16 +3,16 @@
 
 use std::sync::OnceLock;
 
-use nearwire::To;
 use pyo3::prelude::*;
 
-use crate::arguments::{Timeout, Wanted};
+use crate::arguments::{Number, Timeout, Wanted, destination};
 use crate::arrays::is_plain;
 use crate::failure::Failure;
 use crate::hub::Hub;
 use crate::operation::{Operation, put_back};
 use crate::status::Status;
 use crate::view::View;
+use crate::work::{Work, is_short};
 
 /// A status object that is used again whenever nobody else has it, as `zip` does with its tuple.
 #[derive(Default)]
@@ -34,15 +34,37 @@ impl Spare {
 }
 
 #[inline(always)]
-pub fn send(py: Python<'_>, hub: &Hub, view: View, to: To) -> PyResult<Status> {
+pub fn send(
+    py: Python<'_>,
+    hub: &Hub,
+    view: View,
+    (dest, tag): (Number, Number),
+    timeout: Option<Timeout>,
+) -> PyResult<Status> {
     hub.reap(py);
-    let raw = view.raw();
-    if view.is_on_host()
+    let (raw, to) = (view.raw(), destination(dest, tag, timeout));
+    if view.is_plain()
         && let Some(status) = hub.call_briefly(py, |endpoint| endpoint.send_quickly(raw, to))?
     {
         return Ok(Status::from(hub.rank, status));
     }
-    Operation::send(py, hub, view, to)?.run(py, hub, None)
+    send_slowly(py, hub, view, (dest, tag), timeout)
+}
+
+#[inline(never)]
+fn send_slowly(
+    py: Python<'_>,
+    hub: &Hub,
+    view: View,
+    (dest, tag): (Number, Number),
+    mut timeout: Option<Timeout>,
+) -> PyResult<Status> {
+    let mut views = [view];
+    if is_short(&views) {
+        timeout = Work::on(py, hub, &mut views)?.outwait(py, hub, &mut views, timeout)?;
+    }
+    let [view] = views;
+    Operation::send(py, hub, view, destination(dest, tag, timeout))?.run(py, hub, None)
 }
 
 #[inline(always)]
@@ -55,7 +77,7 @@ pub fn receive(
 ) -> PyResult<Status> {
     hub.reap(py);
     let (raw, from) = (view.raw(), wanted.within(None));
-    if view.is_on_host()
+    if view.is_plain()
         && let Some((status, receipt)) =
             hub.call_briefly(py, |endpoint| endpoint.recv_quickly(raw, from, is_plain))?
     {

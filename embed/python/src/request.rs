@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
-use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
@@ -17,6 +16,7 @@ use crate::hub::{Hub, lock};
 use crate::operation::Operation;
 use crate::status::Status;
 use crate::wait::{Pace, SLICE, in_slices};
+use crate::work::Work;
 
 /// A send or a receive in progress, which keeps its buffer alive. It can be awaited.
 ///
@@ -33,11 +33,13 @@ pub struct Request {
     awaiter: Mutex<Option<Waker>>,
     #[pyo3(get, name = "_needs_company")]
     needs_company: bool,
+    work: Work,
 }
 
 impl Request {
-    pub fn new(hub: &Arc<Hub>, operation: Operation) -> Self {
+    pub fn new(hub: &Arc<Hub>, mut operation: Operation) -> Self {
         Self {
+            work: std::mem::take(&mut operation.work),
             hub: Arc::clone(hub),
             needs_company: operation.needs_company,
             operation: Mutex::new(Some(operation)),
@@ -96,7 +98,7 @@ impl Request {
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Status> {
         in_slices(py, timeout, |limit| Ok(self.step(py, Pace::Block(limit)).transpose()?))?
-            .ok_or_else(|| PyTimeoutError::new_err("the timeout ran out, and the request goes on"))
+            .ok_or_else(|| self.work.timed_out("the request goes on, but the timeout ran out"))
     }
 
     /// Gives its status if it has ended, and otherwise None.

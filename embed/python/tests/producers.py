@@ -1,6 +1,7 @@
 """Stand-ins for libraries that have one protocol only."""
 
 import ctypes
+import struct
 
 
 class DLPack:
@@ -26,8 +27,9 @@ class OldDLPack(DLPack):
 class DeviceDLPack(DLPack):
     """An array's shape and dtype, said to lie at `address` on a device of some type."""
 
-    def __init__(self, array, address, device_type=2, flags=0):
+    def __init__(self, array, address, device_type=2, flags=0, dtype=None):
         super().__init__(array)
+        self.code_bits_lanes = dtype
         self.address, self.device_type, self.flags, self.streams = address, device_type, flags, []
 
     def __dlpack_device__(self):
@@ -42,6 +44,8 @@ class DeviceDLPack(DLPack):
         ctypes.c_uint64.from_address(at + 32).value = self.address - 16
         ctypes.c_int32.from_address(at + 40).value = self.device_type
         ctypes.c_uint64.from_address(at + 72).value = 16
+        if self.code_bits_lanes:
+            ctypes.memmove(at + 52, struct.pack("BBH", *self.code_bits_lanes), 4)
         return capsule
 
 

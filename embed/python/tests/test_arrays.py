@@ -247,7 +247,7 @@ def kind(dtype="uint8", shape=(LONG,)):
 def test_a_bad_header_drops_that_message_alone(description, words):
     def sender(ep):
         text = description if isinstance(description, bytes) else json.dumps(description).encode()
-        flatten, _arrays.flatten = _arrays.flatten, lambda value: (text, [(value, ())])
+        flatten, _arrays.flatten = _arrays.flatten, lambda value, _: (text, [(value, ())])
         ep.send_array(pattern(LONG), 1)
         _arrays.flatten = flatten
         ep.send_array(np.arange(3), 1)

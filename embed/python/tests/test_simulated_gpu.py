@@ -1,35 +1,12 @@
 """The device protocols, on the simulated driver, whose memory faults when the CPU touches it."""
 
-import sys
-import types
-
 import numpy as np
 import pytest
 from producers import CudaArray, DeviceDLPack
-from ranks import LONG, hear, job_name, pattern, run_processes, same, tell
+from ranks import LONG, hear, pattern, same, tell
+from simulated import holding, needs_simulator, run, stand_in_for_cupy
 
-import nearwire
-
-Gpu = getattr(nearwire._native, "_SimulatedGpu", None)
-pytestmark = pytest.mark.skipif(Gpu is None, reason="the module was built without the feature sim")
-
-
-def run(*works):
-    def rank(work, at):
-        gpu = Gpu()
-        with nearwire.join(job, at, len(works)) as ep:
-            work(ep, gpu)
-            ep.barrier()
-
-    job = job_name()
-    run_processes([(rank, work, at) for at, work in enumerate(works)])
-
-
-def holding(gpu, array):
-    address = gpu.alloc(array.nbytes)
-    gpu.write(address, array.tobytes())
-    return address
-
+pytestmark = needs_simulator
 
 PRODUCERS = {
     "cuda_array": lambda address, n: CudaArray(address, (n // 8, 2), "<f4", strides=(8, 4)),
@@ -55,7 +32,9 @@ def test_device_memory_goes_by_gpu_ipc(producer):
 def test_a_send_waits_for_its_producers_stream():
     def sender(ep, gpu):
         address = holding(gpu, pattern(4096))
-        ep.send(CudaArray(address, (4096,), stream=gpu.slow_fill(address, 4096, 7)), 1)
+        ep.send(
+            CudaArray(address, (4096,), stream=gpu.slow_fill(gpu.stream(), address, 4096, 7)), 1
+        )
 
     def receiver(ep, gpu):
         ep.recv(out := bytearray(4096))
@@ -68,7 +47,7 @@ def test_a_receive_waits_for_earlier_work_on_its_target():
     def receiver(ep, gpu):
         address = gpu.alloc(4096)
         ep.probe()
-        stream = gpu.slow_fill(address, 4096, 9)
+        stream = gpu.slow_fill(gpu.stream(), address, 4096, 9)
         ep.recv(CudaArray(address, (4096,), stream=stream))
         # This waits for the fill, which would by now have overwritten a message that had not.
         request = ep.isend(CudaArray(address, (4096,), stream=stream), 1)
@@ -94,25 +73,42 @@ def test_a_message_that_has_landed_on_the_gpu_is_put_back():
     run(sender, receiver)
 
 
-def stand_in_for_cupy(gpu):
-    """What `recv_array` needs of CuPy."""
+def test_malloc_memory_behind_an_interface_goes_on_a_gpu_with_pageable_access():
+    def rank(ep, gpu):
+        values, out = pattern(LONG), np.zeros(LONG, np.uint8)
+        gpu.free(freed := gpu.alloc(LONG))
+        with pytest.raises(ValueError, match="no driver knows"):
+            ep.recv(CudaArray(freed, (LONG,)), timeout=0)
+        sending = ep.isend(CudaArray(values.ctypes.data, (LONG,)), 0)
+        ep.recv(CudaArray(out.ctypes.data, (LONG,)))
+        sending.wait()
+        same(out, values)
 
-    class Device:
-        def __init__(self, id):
-            self.id = id
+    run(rank, pageable_access=True)
 
-        def __enter__(self):
-            pass
 
-        def __exit__(self, *_):
-            pass
+def test_release_device_returns_freed_memory_after_ready():
+    def exporter(ep, gpu):
+        before = gpu.free_memory()
+        array = CudaArray(address := gpu.alloc(64 * LONG), (LONG,))
+        assert ep.send(array, 1).rung == "gpu-ipc"
+        for name in (array, address, np.uint64(address)):
+            ep.release_device(name)
+        gpu.free(address)
+        assert before - gpu.free_memory() >= 64 * LONG
+        tell(ep, 1)
+        hear(ep, 1)
+        assert before - gpu.free_memory() < 64 * LONG
 
-    def empty(shape, dtype):
-        return CudaArray(gpu.alloc(int(np.prod(shape)) * dtype.itemsize), shape, dtype.str)
+    def importer(ep, gpu):
+        ep.recv(CudaArray(gpu.alloc(LONG), (LONG,)), ready=True)
+        hear(ep, 0)
+        with pytest.raises(TypeError, match="str is not a buffer"):
+            ep.release_device("all")
+        ep.release_device()
+        tell(ep, 0)
 
-    sys.modules["cupy"] = types.SimpleNamespace(
-        empty=empty, cuda=types.SimpleNamespace(Device=Device)
-    )
+    run(exporter, importer)
 
 
 def test_arrays_go_to_and_from_the_gpu():

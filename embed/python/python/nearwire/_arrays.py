@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._libraries import Kind, Unusable, describe, maker
+from ._libraries import DescribeDlpack, Kind, Unusable, describe, maker
 
 _MAX_DEPTH = 32
 _MAX_AXES = 64
@@ -17,14 +17,14 @@ _MAX_AXES = 64
 Place = tuple[str | int, ...]
 
 
-def flatten(value: object) -> tuple[bytes, list[tuple[object, Place]]]:
+def flatten(value: object, dlpack: DescribeDlpack) -> tuple[bytes, list[tuple[object, Place]]]:
     """Describes a value, and lists its arrays with their places in it."""
     arrays: list[tuple[object, Place]] = []
     tree = _walk(value, (), arrays)
     kinds = []
     for array, place in arrays:
         try:
-            kinds.append(describe(array))
+            kinds.append(describe(array, dlpack))
         except TypeError as error:
             locate(error, place)
             raise

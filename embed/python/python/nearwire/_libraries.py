@@ -3,15 +3,32 @@
 import functools
 import importlib
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ._native import _describe_dlpack
+# Gives an array's shape, its type's code, bits and lanes, and whether it is on a GPU.
+DescribeDlpack = Callable[[object], tuple[list[int], tuple[int, int, int], bool]]
 
-_DLPACK_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_DLPACK_BOOL = (6, 8, 1)
+_DLPACK_GPUS = (2, 10, 13)
+_DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_TYPES = {
+    (6, 8, 1): "bool",
+    (7, 8, 1): "float8_e3m4",
+    (8, 8, 1): "float8_e4m3",
+    (9, 8, 1): "float8_e4m3b11fnuz",
+    (10, 8, 1): "float8_e4m3fn",
+    (11, 8, 1): "float8_e4m3fnuz",
+    (12, 8, 1): "float8_e5m2",
+    (13, 8, 1): "float8_e5m2fnuz",
+    (14, 8, 1): "float8_e8m0fnu",
+    (15, 6, 1): "float6_e2m3fn",
+    (16, 6, 1): "float6_e3m2fn",
+    (17, 4, 1): "float4_e2m1fn",
+    (17, 4, 2): "float4_e2m1fn_x2",
+}
 
 
 class Kind(NamedTuple):
@@ -36,7 +53,7 @@ def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def describe(array: Any) -> Kind:
+def describe(array: Any, dlpack: DescribeDlpack) -> Kind:
     if _is(array, "torch", "Tensor"):
         if array.is_quantized or array.is_nested:
             raise TypeError("a quantized or nested tensor is more than a shape and a dtype")
@@ -45,13 +62,17 @@ def describe(array: Any) -> Kind:
         raise TypeError("a masked array would lose its mask; send its data and its mask")
     if _is(array, "numpy", "ndarray") or _is(array, "numpy", "generic"):
         return Kind("numpy", False, _numpy().name_of(array.dtype), [*array.shape])
+    # The protocols name fewer types than a dtype does.
+    dtype: Any = getattr(array, "dtype", None)
+    has_dtype = _is(dtype, "numpy", "dtype")
+    if has_dtype and hasattr(array, "__dlpack_device__") and hasattr(array, "shape"):
+        on_gpu = array.__dlpack_device__()[0] in _DLPACK_GPUS
+        return Kind("numpy", on_gpu, _numpy().name_of(dtype), [*map(int, array.shape)])
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        dtype = getattr(array, "dtype", None)
-        if not isinstance(dtype, _numpy().numpy.dtype):
-            dtype = _numpy().numpy.dtype(interface["typestr"])
+        dtype = dtype if has_dtype else _numpy().numpy.dtype(interface["typestr"])
         return Kind("numpy", True, _numpy().name_of(dtype), [*map(int, interface["shape"])])
     if hasattr(array, "__dlpack__"):
-        shape, code, on_gpu = _describe_dlpack(array)
+        shape, code, on_gpu = dlpack(array)
         return Kind("numpy", on_gpu, _name_dlpack_type(*code), shape)
     try:
         view = memoryview(array)
@@ -61,15 +82,25 @@ def describe(array: Any) -> Kind:
             "give a number as np.array(number)"
         ) from None
     with view:
-        return describe(_numpy().numpy.asarray(view))
+        return describe(_numpy().numpy.asarray(view), dlpack)
 
 
 def _name_dlpack_type(code: int, bits: int, lanes: int) -> str:
-    if (code, bits, lanes) == _DLPACK_BOOL:
-        return "bool"
-    if code not in _DLPACK_TYPES or lanes != 1:
+    if name := _DLPACK_TYPES.get((code, bits, lanes)):
+        return name
+    if code not in _DLPACK_FAMILIES or lanes != 1:
         raise TypeError(f"DLPack's type {code}, of {lanes} x {bits} bits, has no dtype")
-    return f"{_DLPACK_TYPES[code]}{bits}"
+    return f"{_DLPACK_FAMILIES[code]}{bits}"
+
+
+def current_streams() -> list[int]:
+    """The handles of the current streams of the libraries that the program uses."""
+    streams = []
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        streams.append(torch.cuda.current_stream().cuda_stream)
+    if (cupy := sys.modules.get("cupy")) is not None:
+        streams.append(cupy.cuda.get_current_stream().ptr)
+    return streams
 
 
 def _has(library: str) -> bool:
@@ -83,21 +114,32 @@ def _parse_device(text: str) -> tuple[bool, int | None]:
     return found[1] is not None, None if found[2] is None else int(found[2])
 
 
+def _torch_dtype(name: str) -> Any:
+    torch = importlib.import_module("torch")
+    return dtype if isinstance(dtype := vars(torch).get(name), torch.dtype) else None
+
+
+def _knows(library: str, name: str) -> bool:
+    return (_torch_dtype(name) if library == "torch" else _numpy().dtype_of(name)) is not None
+
+
 def _choose(kind: Kind, device: Any) -> tuple[str, bool, int | None]:
     """The library to make an array with, whether on a GPU, and on which if not the current."""
     if _is(device, "cupy.cuda", "Device"):
         return "cupy", True, device.id
     on_gpu, gpu = (kind.on_gpu, None) if device is None else _parse_device(str(device))
-    if _is(device, "torch", "device") or (kind.library == "torch" and _has("torch")):
+    if _is(device, "torch", "device"):
         return "torch", on_gpu, gpu
-    if not on_gpu:
-        return "numpy", False, None
-    if kind.on_gpu:
-        order = ["cupy", "torch"]
-    else:
+    order = ["cupy" if on_gpu else "numpy", "torch"]
+    if kind.library == "torch":
+        order.reverse()
+    elif on_gpu and not kind.on_gpu:
         order = sorted(["torch", "cupy"], key=lambda library: library not in sys.modules)
+    for library in order:
+        if (library == "numpy" or _has(library)) and _knows(library, kind.dtype):
+            return library, on_gpu, gpu
     for library in filter(_has, order):
-        return library, True, gpu
+        return library, on_gpu, gpu
     raise ModuleNotFoundError(
         'an array on a GPU needs PyTorch or CuPy; install one, or give device="cpu"'
     )
@@ -106,14 +148,16 @@ def _choose(kind: Kind, device: Any) -> tuple[str, bool, int | None]:
 def maker(kind: Kind, device: Any) -> tuple[int, Callable[[], Any]]:
     """The bytes of an element, and what makes an empty array of this kind on `device`."""
     library, on_gpu, gpu = _choose(kind, device)
-    if library == "torch":
+    if library == "torch" and (dtype := _torch_dtype(kind.dtype)) is not None:
         torch = importlib.import_module("torch")
-        dtype = vars(torch).get(kind.dtype)
-        if isinstance(dtype, torch.dtype):
-            where = torch.device("cuda", gpu) if on_gpu else "cpu"
-            return dtype.itemsize, lambda: torch.empty(kind.shape, dtype=dtype, device=where)
+        where = torch.device("cuda", gpu) if on_gpu else "cpu"
+        return dtype.itemsize, lambda: torch.empty(kind.shape, dtype=dtype, device=where)
     dtype = _numpy().dtype_of(kind.dtype)
     if dtype is None:
+        if library == "cupy" and _has("torch") and _knows("torch", kind.dtype):
+            raise TypeError(
+                f'only PyTorch has the dtype {kind.dtype}; device="cuda" gives a tensor'
+            )
         raise Unusable(f"its dtype {kind.dtype} is unknown here; PyTorch or ml_dtypes may have it")
     if library == "torch":
         raise TypeError(f'PyTorch has no dtype {dtype}; device="cpu" gives a NumPy array')
@@ -124,6 +168,8 @@ def maker(kind: Kind, device: Any) -> tuple[int, Callable[[], Any]]:
 
     def make() -> Any:
         with cupy.cuda.Device(gpu):
-            return cupy.empty(kind.shape, dtype)
+            # CuPy allocates only for the dtypes that it computes with, but holds any.
+            memory = cupy.cuda.alloc(math.prod(kind.shape) * dtype.itemsize)
+            return cupy.ndarray(kind.shape, dtype, memory)
 
     return dtype.itemsize, make

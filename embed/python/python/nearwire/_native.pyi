@@ -8,7 +8,6 @@ __all__ = [
     "Status",
     "_Bell",
     "__version__",
-    "_describe_dlpack",
     "_refuse_objects",
     "join",
     "open",
@@ -19,6 +18,8 @@ __version__: str
 # An object with the buffer protocol, DLPack or `__cuda_array_interface__`. Before Python 3.12 no
 # type can name the first of those.
 _Buffer: TypeAlias = object
+# A handle, a stream of PyTorch, CuPy or Numba, or an object with `__cuda_stream__`.
+_Stream: TypeAlias = object
 _Setting: TypeAlias = str | int | float | bool | PathLike[str] | None
 
 def join(
@@ -43,7 +44,14 @@ class Endpoint:
     @property
     def closed(self) -> bool: ...
     def send(
-        self, buffer: _Buffer, dest: int, tag: int = 0, *, timeout: float | None = None
+        self,
+        buffer: _Buffer,
+        dest: int,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        ready: bool = False,
+        stream: _Stream = None,
     ) -> Status: ...
     def recv(
         self,
@@ -52,15 +60,40 @@ class Endpoint:
         tag: int | None = None,
         *,
         timeout: float | None = None,
+        ready: bool = False,
+        stream: _Stream = None,
     ) -> Status: ...
-    def isend(self, buffer: _Buffer, dest: int, tag: int = 0) -> Request: ...
+    def isend(
+        self,
+        buffer: _Buffer,
+        dest: int,
+        tag: int = 0,
+        *,
+        ready: bool = False,
+        stream: _Stream = None,
+    ) -> Request: ...
     def irecv(
-        self, buffer: _Buffer, source: int | None = None, tag: int | None = None
+        self,
+        buffer: _Buffer,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        ready: bool = False,
+        stream: _Stream = None,
     ) -> Request: ...
     def send_array(
-        self, value: object, dest: int, tag: int = 0, *, timeout: float | None = None
+        self,
+        value: object,
+        dest: int,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        ready: bool = False,
+        stream: _Stream = None,
     ) -> Status: ...
-    def isend_array(self, value: object, dest: int, tag: int = 0) -> Request: ...
+    def isend_array(
+        self, value: object, dest: int, tag: int = 0, *, ready: bool = False, stream: _Stream = None
+    ) -> Request: ...
     @overload
     def recv_array(
         self,
@@ -113,6 +146,7 @@ class Endpoint:
     def peers(self) -> list[int]: ...
     def alloc(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: Any = None) -> Any: ...
     def make_pool_exportable(self, gpu: int) -> None: ...
+    def release_device(self, buffer: _Buffer | int | None = None) -> None: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
@@ -150,5 +184,4 @@ class _Bell:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
 
-def _describe_dlpack(array: object) -> tuple[list[int], tuple[int, int, int], bool]: ...
 def _refuse_objects() -> NoReturn: ...

@@ -20,7 +20,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 pub use receive::{ArrayReceive, Incoming};
-pub use send::send;
+pub use send::Outgoing;
 
 pub const PARTS_SPACE: u32 = 0x6e77_0001;
 /// For copies that an endpoint makes by sending to itself.

@@ -18,14 +18,16 @@ use crate::failure::Failure;
 use crate::hub::{Hub, lock};
 use crate::operation::{Flight, Kind, Operation, carrier};
 use crate::status::Status;
-use crate::view::{Access, View, reserve};
+use crate::view::{Access, Readiness, Terms, View, reserve};
 use crate::wait::{Pace, Probe, in_slices};
+use crate::work::Work;
 
 /// The arrays that are being filled, in the shape that the caller gets.
 struct Target {
     value: Py<PyAny>,
     device: Py<PyAny>,
     nbytes: usize,
+    work: Work,
 }
 
 /// An array message whose marker has come.
@@ -99,8 +101,11 @@ impl Incoming {
             return Ok(Err(Failure::Unusable(why)));
         }
         let (value, arrays): (Py<PyAny>, Vec<Bound<'_, PyAny>>) = made.extract()?;
-        let views = arrays.iter().map(|array| View::of(array, Access::Write));
-        let views = views.collect::<PyResult<Vec<_>>>()?;
+        let terms = Terms { hub, readiness: Readiness::Implied };
+        let views = arrays.iter().map(|array| View::of(array, Access::Write, terms));
+        let mut views = views.collect::<PyResult<Vec<_>>>()?;
+        // The core would refuse a capturing stream only once the message could not go back.
+        let work = Work::on(py, hub, &mut views)?;
 
         let (mut fetched, mut uploaded) = (Vec::new(), Vec::new());
         for (mut view, (_, packed)) in views.into_iter().zip(&header.arrays) {
@@ -126,7 +131,7 @@ impl Incoming {
         }
         self.parts.clear();
         let nbytes = lens.iter().sum();
-        self.target = Some(Target { value, device: device.clone().unbind(), nbytes });
+        self.target = Some(Target { value, device: device.clone().unbind(), nbytes, work });
         Ok(Ok(()))
     }
 
@@ -257,7 +262,11 @@ impl ArrayReceive {
 
     pub fn run(mut self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
         let status = in_slices(py, timeout, |limit| self.step(py, Pace::Block(limit)))?;
-        let status = status.ok_or_else(|| self.wanted.timed_out("receive from"))?;
+        let status = status.ok_or_else(|| {
+            let target = self.incoming.as_ref().and_then(|incoming| incoming.target.as_ref());
+            let text = self.wanted.timed_out("receive from");
+            target.map_or(&Work::default(), |target| &target.work).timed_out(&text)
+        })?;
         // A handler that raised as the call returns would take the message with it.
         py.check_signals()?;
         self.take(py, status)

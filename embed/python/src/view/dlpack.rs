@@ -3,13 +3,17 @@
 //! The capsule is kept and never marked as used, so its own destructor lets go of the array.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
+use nearwire_ipc::{After, Buffer, Stream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 
-use super::{Access, Owner, Place, View, dense_len, read_only};
+use super::readiness::DEFAULT_STREAM;
+use super::{Access, Owner, Place, Readiness, Terms, View, dense_len, jax, read_only};
+use crate::failure::Failure;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -18,8 +22,12 @@ const ROCM: i32 = 10;
 const ROCM_HOST: i32 = 11;
 const CUDA_MANAGED: i32 = 13;
 
+const NO_STREAM: i64 = -1;
+
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+/// Elements of less than a byte take a byte each.
+const IS_PADDED: u64 = 4;
 
 /// `DLTensor`, which is also the start of `DLManagedTensor`.
 #[derive(Clone, Copy)]
@@ -48,28 +56,71 @@ struct Versioned {
     tensor: Tensor,
 }
 
-struct Export<'py> {
+/// What `__dlpack_device__` says.
+#[derive(Clone, Copy)]
+pub(super) struct Device {
+    kind: i32,
+}
+
+impl Device {
+    /// `None` for an object without DLPack.
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let Some(ask) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
+            return Ok(None);
+        };
+        let (kind, _): (i32, Bound<'_, PyAny>) = ask.call0()?.extract()?;
+        Ok(Some(Self { kind }))
+    }
+
+    pub fn is_cpu(self) -> bool {
+        self.kind == CPU
+    }
+
+    /// The stream that the producer is to put behind its work, in DLPack's numbers.
+    fn stream(self, object: &Bound<'_, PyAny>, readiness: Readiness) -> Option<i64> {
+        let default = match self.kind {
+            CUDA | CUDA_MANAGED => 1,
+            ROCM => 0,
+            _ => return None,
+        };
+        match readiness {
+            Readiness::Implied | Readiness::After(DEFAULT_STREAM) => Some(default),
+            Readiness::After(stream) => Some(stream as i64),
+            // JAX takes that number for a handle. With none, it waits for the array alone.
+            Readiness::Ready => (!jax::is_array(object)).then_some(NO_STREAM),
+        }
+    }
+}
+
+pub(super) struct Export<'py> {
     capsule: Bound<'py, PyCapsule>,
+    device: Device,
     tensor: Tensor,
     flags: u64,
 }
 
 impl<'py> Export<'py> {
-    /// The producer makes the default stream wait for its own work on the array.
-    fn of(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+    /// The producer puts the stream that the transfer will wait for behind its own work on the
+    /// array. The inner error is the producer's refusal.
+    pub fn of(
+        object: &Bound<'py, PyAny>,
+        device: Device,
+        terms: Terms<'_>,
+    ) -> PyResult<PyResult<Self>> {
+        let stream = device.stream(object, terms.readiness);
+        if stream.is_some_and(|stream| stream != NO_STREAM) {
+            check_captures(object, terms)?;
+        }
+        Ok(Self::ask(object, device, stream))
+    }
+
+    fn ask(object: &Bound<'py, PyAny>, device: Device, stream: Option<i64>) -> PyResult<Self> {
         let py = object.py();
-        let (device, _): (i32, Bound<'_, PyAny>) =
-            object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
-        let default_stream = match device {
-            CUDA => Some(1),
-            ROCM => Some(0),
-            _ => None,
-        };
         let ask = |versioned: bool| {
             let options = PyDict::new(py);
-            options.set_item(intern!(py, "stream"), default_stream)?;
+            options.set_item(intern!(py, "stream"), stream)?;
             if versioned {
-                options.set_item(intern!(py, "max_version"), (1, 0))?;
+                options.set_item(intern!(py, "max_version"), (1, 1))?;
                 options.set_item(intern!(py, "copy"), false)?;
             }
             object.call_method(intern!(py, "__dlpack__"), (), Some(&options))
@@ -97,7 +148,7 @@ impl<'py> Export<'py> {
         if tensor.ndim < 0 || tensor.ndim > 0 && tensor.shape.is_null() {
             return Err(refuse("gave an array with no shape"));
         }
-        Ok(Self { capsule, tensor, flags })
+        Ok(Self { capsule, device, tensor, flags })
     }
 
     fn axes(&self, numbers: *const i64) -> Option<&[i64]> {
@@ -114,47 +165,76 @@ impl<'py> Export<'py> {
     fn place(&self) -> PyResult<Place> {
         match self.tensor.device_type {
             CPU | CUDA_HOST | ROCM_HOST => Ok(Place::Host),
-            CUDA | ROCM | CUDA_MANAGED => Ok(Place::Gpu(Some(0))),
+            CUDA | ROCM | CUDA_MANAGED => Ok(Place::Gpu),
             other => {
                 Err(refuse(&format!("has device type {other}, which is not CPU, CUDA or ROCm")))
             }
         }
     }
+
+    fn item_size(&self) -> PyResult<i64> {
+        let (bits, lanes) = (i64::from(self.tensor.bits), i64::from(self.tensor.lanes));
+        let bits = lanes * if self.flags & IS_PADDED != 0 { bits.max(8) } else { bits };
+        if bits % 8 != 0 {
+            return Err(refuse(&format!(
+                "packs elements of {bits} bits, which are not whole bytes; give a view of its bytes"
+            )));
+        }
+        Ok(bits / 8)
+    }
+
+    pub fn into_owner(self, object: &Bound<'_, PyAny>) -> Owner {
+        Owner::Objects(object.clone().unbind(), Some(self.capsule.into_any().unbind()))
+    }
+
+    pub fn view(self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<View> {
+        let (tensor, place, item) = (self.tensor, self.place()?, self.item_size()?);
+        if access == Access::Write && self.flags & READ_ONLY != 0 {
+            return Err(read_only());
+        }
+        if access == Access::Write && self.flags & IS_COPIED != 0 {
+            return Err(refuse("gave a copy, so nothing can be received into the array"));
+        }
+        let len = dense_len(self.shape(), self.axes(tensor.strides), item, item)?;
+        let address = (tensor.data as usize).wrapping_add(tensor.byte_offset as usize);
+        // PyTorch's capsule calls a pinned tensor CPU memory.
+        let is_plain = tensor.device_type == CPU && self.device.is_cpu();
+        // SAFETY: the capsule keeps the bytes.
+        let view = unsafe { View::new(address, len, place, self.into_owner(object)) };
+        Ok(if is_plain { view } else { view.after(DEFAULT_STREAM) })
+    }
+}
+
+/// The producer will record an event on its own stream and have ours wait for it, which spoils a
+/// capture of either. Its stream may be the current one of a library whose array it wraps.
+fn check_captures(object: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<()> {
+    let py = object.py();
+    let mut streams: Vec<usize> = match jax::is_array(object) {
+        true => Vec::new(),
+        false => py.import("nearwire._libraries")?.call_method0("current_streams")?.extract()?,
+    };
+    if let Readiness::After(stream) = terms.readiness {
+        streams.push(stream);
+    }
+    let mut readiness = nearwire_ipc::Readiness::new(Arc::clone(&terms.hub.gpus));
+    for stream in streams.into_iter().filter(|stream| *stream != DEFAULT_STREAM) {
+        // SAFETY: the caller or its library has just named it.
+        let after = After::Stream(unsafe { Stream::from_raw(stream as _) });
+        readiness.check(&Buffer::host(0, 0), after).map_err(Failure::Gpu)?;
+    }
+    Ok(())
 }
 
 fn refuse(why: &str) -> PyErr {
     PyValueError::new_err(format!("the DLPack producer {why}"))
 }
 
-pub(super) fn view(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Option<View>> {
-    if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
-        return Ok(None);
-    }
-    let export = Export::of(object)?;
-    let (tensor, place) = (export.tensor, export.place()?);
-    if access == Access::Write && export.flags & READ_ONLY != 0 {
-        return Err(read_only());
-    }
-    if access == Access::Write && export.flags & IS_COPIED != 0 {
-        return Err(refuse("gave a copy, so nothing can be received into the array"));
-    }
-    let bits = i64::from(tensor.bits) * i64::from(tensor.lanes);
-    if bits % 8 != 0 {
-        return Err(refuse(&format!("has elements of {bits} bits, which are not whole bytes")));
-    }
-    let len = dense_len(export.shape(), export.axes(tensor.strides), bits / 8, bits / 8)?;
-    let address = (tensor.data as usize).wrapping_add(tensor.byte_offset as usize);
-    let owner = Owner::Objects(object.clone().unbind(), Some(export.capsule.into_any().unbind()));
-    // SAFETY: the capsule keeps the bytes, and the default stream is always there.
-    Ok(Some(unsafe { View::new(address, len, place, owner) }))
-}
-
 /// An array's shape, its type's code, bits and lanes, and whether it is on a GPU.
-#[pyfunction]
-#[pyo3(name = "_describe_dlpack")]
-#[expect(clippy::type_complexity, reason = "a tuple for Python")]
-pub fn describe(array: &Bound<'_, PyAny>) -> PyResult<(Vec<i64>, (u8, u8, u16), bool)> {
-    let export = Export::of(array)?;
+pub type Description = (Vec<i64>, (u8, u8, u16), bool);
+
+pub fn describe(array: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<Description> {
+    let device = Device::of(array)?.ok_or_else(|| refuse("has no __dlpack_device__"))?;
+    let export = Export::of(array, device, terms)??;
     let Tensor { code, bits, lanes, .. } = export.tensor;
-    Ok((export.shape().to_vec(), (code, bits, lanes), matches!(export.place()?, Place::Gpu(_))))
+    Ok((export.shape().to_vec(), (code, bits, lanes), matches!(export.place()?, Place::Gpu)))
 }

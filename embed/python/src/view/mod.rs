@@ -1,24 +1,39 @@
 //! The bytes of a Python object, and whatever keeps them where they are.
 #![allow(unsafe_code, reason = "turns what a producer says into a raw buffer")]
 
+mod choose;
 mod cuda_array;
 pub mod dlpack;
+mod jax;
 mod numpy;
 mod protocol;
+mod readiness;
 mod torch;
 
 use std::ffi::c_void;
 
 use nearwire::RawBuffer;
+use nearwire_ipc::Stream;
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
+use crate::hub::Hub;
+pub use choose::address_of;
+pub use readiness::Readiness;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
     Write,
+}
+
+/// The endpoint that a buffer is for, and what the call says of it.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub hub: &'a Hub,
+    pub readiness: Readiness,
 }
 
 #[expect(dead_code, reason = "most owners are only there to be dropped")]
@@ -37,74 +52,79 @@ enum Owner {
 #[derive(Clone, Copy)]
 enum Place {
     Host,
-    /// With the stream that has the work on them, if one is named.
-    Gpu(Option<usize>),
+    Gpu,
 }
 
 /// Contiguous bytes that live as long as this does. Dropping it takes the GIL.
 pub struct View {
     raw: RawBuffer,
     on_host: bool,
+    /// The stream that a transfer waits for.
+    stream: Option<Stream>,
     owner: Owner,
 }
 
 impl View {
     /// Takes the buffer protocol, a PyTorch tensor, `__cuda_array_interface__` or DLPack.
     #[inline(always)]
-    pub fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        numpy::view(object, access).map_or_else(|| Self::of_any(object, access), Ok)
+    pub fn of(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
+        if terms.readiness == Readiness::Implied
+            && let Some(view) = numpy::view(object, access)
+        {
+            return Ok(view);
+        }
+        Self::of_any(object, access, terms)
     }
 
-    fn of_any(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        numpy::learn(object.py());
-        match protocol::view(object, access) {
-            Ok(Ok(view))
-                if numpy::is_subclass(object)
-                    && matches!(&view.owner, Owner::Exported(it) if it.is_of(object)) =>
-            {
-                Ok(Self { owner: Owner::Subclass(object.clone().unbind()), ..view })
-            }
-            Ok(view) => view,
-            Err(refusal) => Self::of_array(object, access, refusal),
+    #[inline(never)]
+    fn of_any(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
+        let view = || choose::view(object, access, terms);
+        match terms.readiness {
+            Readiness::Implied => view(),
+            Readiness::Ready => view().map(Self::ready),
+            Readiness::After(stream) => view().map(|view| view.after(stream)),
         }
-    }
-
-    /// CuPy and JAX have the buffer protocol, and refuse it for what is on a GPU.
-    fn of_array(
-        object: &Bound<'_, PyAny>,
-        access: Access,
-        refusal: Option<PyErr>,
-    ) -> PyResult<Self> {
-        for view in [torch::view, cuda_array::view, dlpack::view] {
-            if let Some(view) = view(object, access)? {
-                return Ok(view);
-            }
-        }
-        let name = object.get_type().name()?;
-        Err(refusal.unwrap_or_else(|| {
-            PyTypeError::new_err(format!(
-                "{name} is not a buffer: it has none of the buffer protocol, DLPack and \
-                 __cuda_array_interface__"
-            ))
-        }))
     }
 
     /// # Safety
-    /// `owner` must keep the bytes allocated at `place`, whose stream must be alive.
+    /// `owner` must keep the bytes allocated at `place`.
     #[inline]
     unsafe fn new(address: usize, len: usize, place: Place, owner: Owner) -> Self {
-        let place = if len == 0 { Place::Host } else { place };
+        let on_host = len == 0 || matches!(place, Place::Host);
         // SAFETY: the caller's promise. That Python code leaves the bytes alone during an
         // operation is the rule that the manual gives.
         let raw = unsafe {
             let raw = RawBuffer::new(address as *const c_void, len);
-            match place {
-                Place::Host => raw.host(),
-                Place::Gpu(None) => raw.gpu(),
-                Place::Gpu(Some(stream)) => raw.gpu().after_stream(stream as *mut c_void),
-            }
+            if on_host { raw.host() } else { raw.gpu() }
         };
-        Self { raw, on_host: matches!(place, Place::Host), owner }
+        Self { raw, on_host, stream: None, owner }
+    }
+
+    /// Has a transfer wait for this stream, in place of any other.
+    fn after(self, stream: usize) -> Self {
+        if self.len() == 0 {
+            return self;
+        }
+        // SAFETY: the caller or the buffer's producer has named the stream in the call that starts
+        // the transfer. Python cannot check a handle, so the manual asks for a live one.
+        let (raw, stream) =
+            unsafe { (self.raw.after_stream(stream as _), Stream::from_raw(stream as _)) };
+        Self { raw, stream: Some(stream), ..self }
+    }
+
+    fn ready(self) -> Self {
+        // A kernel can spin on host memory too, and the core notes "ready" only where it must ask.
+        // SAFETY: they are the same bytes.
+        let unstated = unsafe { RawBuffer::new(self.raw.as_ptr(), self.len()) };
+        Self { raw: if self.on_host { unstated } else { self.raw }.ready(), stream: None, ..self }
+    }
+
+    /// Makes host memory plain, now that its stream's work has ended.
+    pub fn settle(&mut self) {
+        if self.on_host && self.stream.take().is_some() {
+            // SAFETY: they are the same bytes, in host memory.
+            self.raw = unsafe { RawBuffer::new(self.raw.as_ptr(), self.len()).host() };
+        }
     }
 
     pub fn owning(mut bytes: Vec<u8>) -> Self {
@@ -127,9 +147,20 @@ impl View {
         self.raw.len()
     }
 
+    /// Whether it is host memory that waits for no stream.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.on_host && self.stream.is_none()
+    }
+
     #[inline]
     pub fn is_on_host(&self) -> bool {
         self.on_host
+    }
+
+    #[inline]
+    pub fn stream(&self) -> Option<Stream> {
+        self.stream
     }
 
     /// Whether PyTorch has given the storage other bytes, which nothing can keep it from doing.
@@ -148,17 +179,17 @@ impl View {
         }
     }
 
-    /// Its bytes, if they are host memory. No receive into them may be pending.
+    /// Its bytes, if it is plain. No receive into them may be pending.
     pub fn bytes(&self) -> Option<&[u8]> {
         match self.len() {
             0 => Some(&[]),
-            _ if !self.on_host || self.raw.as_ptr().is_null() => None,
+            _ if !self.is_plain() || self.raw.as_ptr().is_null() => None,
             // SAFETY: they are host memory that the owner keeps.
             len => Some(unsafe { std::slice::from_raw_parts(self.raw.as_ptr().cast(), len) }),
         }
     }
 
-    /// Fills a view that was made for writing, if it is host memory of that length.
+    /// Fills a view that was made for writing, if it is plain and of that length.
     pub fn fill(&mut self, bytes: &[u8]) -> bool {
         let fits = self.bytes().is_some_and(|old| old.len() == bytes.len());
         if fits && !bytes.is_empty() {
@@ -174,6 +205,16 @@ fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let module = MODULES.import(name.py(), "sys", "modules").ok()?.get_item(name).ok()?;
     module.filter(|module| !module.is_none())
+}
+
+/// Whether it is of a class of a module that the application has imported.
+fn is_instance(
+    object: &Bound<'_, PyAny>,
+    module: &Bound<'_, PyString>,
+    class: &Bound<'_, PyString>,
+) -> bool {
+    let class = imported(module).and_then(|module| module.getattr(class).ok());
+    class.is_some_and(|class| object.is_instance(&class).unwrap_or(false))
 }
 
 /// An empty vector with room for `len` bytes.

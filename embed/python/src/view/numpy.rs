@@ -57,6 +57,16 @@ pub(super) fn learn(py: Python<'_>) {
     }
 }
 
+pub(super) fn is_exact(object: &Bound<'_, PyAny>) -> bool {
+    matches!(NDARRAY.get(), Some(Some(ndarray)) if object.get_type().is(ndarray))
+}
+
+/// Whether it is an array of a subclass, whose own bytes are at this address.
+pub(super) fn lies_at(object: &Bound<'_, PyAny>, address: usize) -> bool {
+    // SAFETY: a subclass's instances start with the structure of NumPy 1 or 2.
+    is_subclass(object) && unsafe { (*object.as_ptr().cast::<Array>()).data } as usize == address
+}
+
 /// A reference keeps the memory of such an array just as an export does.
 pub(super) fn is_subclass(object: &Bound<'_, PyAny>) -> bool {
     let Some(Some(ndarray)) = NDARRAY.get() else { return false };

@@ -3,18 +3,21 @@
 //! Their `__cuda_array_interface__` names no stream, and their `__dlpack__` is slow Python that
 //! refuses parameters and tensors on any GPU but the current one.
 
+use nearwire_ipc::Kind;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
-use super::{Access, Owner, Place, View, not_contiguous};
+use super::{Access, Owner, Place, Readiness, Terms, View, not_contiguous};
+use crate::failure::Failure;
 
 struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyAny>,
     strided: Py<PyAny>,
+    uses_gpu: Py<PyAny>,
     /// Private, but many times quicker than the public call, which serves without it.
     raw_stream: Option<Py<PyAny>>,
 }
@@ -29,6 +32,7 @@ fn torch(py: Python<'_>) -> Option<&'static Torch> {
         let torch = Torch {
             tensor: module.getattr("Tensor").ok()?.unbind(),
             strided: module.getattr("strided").ok()?.unbind(),
+            uses_gpu: module.getattr("cuda").ok()?.getattr("is_initialized").ok()?.unbind(),
             raw_stream: raw_stream.ok().map(Bound::unbind),
             module: module.unbind(),
         };
@@ -37,9 +41,8 @@ fn torch(py: Python<'_>) -> Option<&'static Torch> {
 }
 
 impl Torch {
-    fn current_stream(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let py = tensor.py();
-        let gpu = tensor.call_method0(intern!(py, "get_device"))?;
+    fn current_stream(&self, gpu: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let py = gpu.py();
         match &self.raw_stream {
             Some(raw_stream) => raw_stream.bind(py).call1((gpu,))?.extract(),
             None => {
@@ -48,13 +51,36 @@ impl Torch {
             }
         }
     }
+
+    /// The current GPU, if it may have a copy pending on this host memory.
+    fn gpu_for<'py>(
+        &self,
+        py: Python<'py>,
+        view: &View,
+        terms: Terms<'_>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        if !self.uses_gpu.bind(py).call0()?.is_truthy()? {
+            return Ok(None);
+        }
+        // `is_pinned` would make a context if there were none.
+        let buffer = terms.hub.gpus.classify(view.raw().as_ptr() as u64, 1);
+        if buffer.map_err(Failure::Gpu)?.kind() == Kind::Host {
+            return Ok(None);
+        }
+        let cuda = self.module.bind(py).getattr(intern!(py, "cuda"))?;
+        cuda.call_method0(intern!(py, "current_device")).map(Some)
+    }
 }
 
 pub(super) fn address_of(tensor_or_storage: &Bound<'_, PyAny>) -> PyResult<usize> {
     tensor_or_storage.call_method0(intern!(tensor_or_storage.py(), "data_ptr"))?.extract()
 }
 
-pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option<View>> {
+pub(super) fn view(
+    tensor: &Bound<'_, PyAny>,
+    access: Access,
+    terms: Terms<'_>,
+) -> PyResult<Option<View>> {
     let py = tensor.py();
     let Some(torch) = torch(py) else { return Ok(None) };
     if !tensor.is_instance(torch.tensor.bind(py))? {
@@ -81,7 +107,7 @@ pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option
         return refuse("requires grad, and autograd would miss the write; use tensor.detach()");
     }
     let place = if has(intern!(py, "is_cuda"))? {
-        Place::Gpu(Some(torch.current_stream(tensor)?))
+        Place::Gpu
     } else if has(intern!(py, "is_cpu"))? {
         Place::Host
     } else {
@@ -103,7 +129,16 @@ pub(super) fn view(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Option
         return refuse("lies outside its storage, which has been freed or shrunk");
     }
     let owner = Owner::Tensor(tensor.clone().unbind(), storage.unbind(), start);
-    // SAFETY: the bytes lie within the storage, and PyTorch keeps its streams. It has no way to pin
-    // them, so the manual forbids the calls that move a storage under a request.
-    Ok(Some(unsafe { View::new(address, len, place, owner) }))
+    // SAFETY: the bytes lie within the storage. PyTorch has no way to pin them, so the manual
+    // forbids the calls that move a storage under a request.
+    let view = unsafe { View::new(address, len, place, owner) };
+    let gpu = match place {
+        _ if terms.readiness != Readiness::Implied => None,
+        Place::Gpu => Some(tensor.call_method0(intern!(py, "get_device"))?),
+        Place::Host => torch.gpu_for(py, &view, terms)?,
+    };
+    Ok(Some(match gpu {
+        Some(gpu) => view.after(torch.current_stream(&gpu)?),
+        None => view,
+    }))
 }
