@@ -77,6 +77,25 @@ def test_a_receiver_without_torch_gets_numpy(torch):
     run(lambda ep: ep.send_array(torch.ones(2, dtype=torch.bfloat16), 1), receiver)
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_every_dtype_arrives_and_crosses_to_numpy_where_that_has_it(torch, ep):
+    dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    for dtype in dtypes:
+        name = str(dtype).removeprefix("torch.")
+        if name.startswith("q"):
+            continue
+        raw = torch.from_numpy(pattern(12 * dtype.itemsize) % 2)
+        ep.send(raw.view(dtype), 0)
+        ep.recv((out := torch.zeros_like(raw)).view(dtype))
+        assert torch.equal(out, raw)
+        values = [raw.view(dtype)]
+        if hasattr(ml_dtypes, name) or hasattr(np, name):
+            values.append(raw.numpy().view(name))
+        ep.send_array(values, 0)
+        for got in ep.recv_array(device=torch.device("cpu")):
+            assert (got.dtype, bytes_of(torch, got)) == (dtype, raw.numpy().tobytes())
+
+
 def test_tensors_that_are_not_their_bytes_are_refused(torch, ep):
     values = torch.ones(2, 3, dtype=torch.complex64)
     for tensor, words in [

@@ -19,14 +19,30 @@ except ModuleNotFoundError as error:
 
 @functools.lru_cache(maxsize=256)
 def name_of(dtype: Any) -> str:
-    """The name that libraries share, such as "float32", or else what a .npy file would say."""
+    """The name that libraries share, such as "float32", or else a literal for `numpy.dtype`."""
     if dtype.hasobject:
         _refuse_objects()
     if _names(dtype.name, dtype):
         return str(dtype.name)
-    if _names(text := repr(numpy.lib.format.dtype_to_descr(dtype)), dtype):
+    if _names(text := repr(_spell(dtype)), dtype):
         return text
     raise TypeError(f"the dtype {dtype} cannot be described to another process")
+
+
+def _spell(dtype: Any) -> object:
+    if dtype.subdtype is not None:
+        return _spell(dtype.base), dtype.shape
+    if dtype.names is None:
+        # The letters of another package's type say only how long it is.
+        return dtype.str if dtype.type.__module__ == "numpy" else dtype.name
+    fields = [dtype.fields[name] for name in dtype.names]
+    return {
+        "names": dtype.names,
+        "formats": [_spell(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "titles": [field[2] if len(field) > 2 else None for field in fields],
+        "itemsize": dtype.itemsize,
+    }
 
 
 def _names(name: str, dtype: Any) -> bool:
@@ -35,12 +51,13 @@ def _names(name: str, dtype: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _parse(name: str) -> Any:
-    if not name.isidentifier():
-        return numpy.lib.format.descr_to_dtype(ast.literal_eval(name))
+    spelling = name if name.isidentifier() else ast.literal_eval(name)
     try:
-        return numpy.dtype(name)
+        return numpy.dtype(spelling)
     except TypeError:
-        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        # Importing it gives NumPy the names of its types.
+        importlib.import_module("ml_dtypes")
+        return numpy.dtype(spelling)
 
 
 def dtype_of(name: str) -> Any:
