@@ -4,28 +4,21 @@ Importing PyTorch is slow, so each test is one job that makes several checks.
 """
 
 import asyncio
-import importlib.util
 import multiprocessing
 import os
 import sys
 
 import numpy as np
 import pytest
+from cards import DEADLINE, needs
 from producers import DLPack
 from ranks import LONG, hear, job_name, pattern, run_processes, same, tell
 
 import nearwire
 
-DEADLINE = 200
 SIZES = [8, 4096, LONG + 8, 48 * LONG]
 # About a quarter of a second.
 CYCLES = 500_000_000
-
-
-def needs(*libraries):
-    missing = [name for name in libraries if importlib.util.find_spec(name) is None]
-    missing += [] if os.path.exists("/dev/nvidiactl") else ["an NVIDIA GPU"]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
 class Torch:
