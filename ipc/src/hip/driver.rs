@@ -324,13 +324,9 @@ unsafe impl Driver for Hip {
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()> {
         let mut queued = 0;
         while queued < copy.len {
-            // SAFETY: the caller's promise.
-            queued += unsafe { copy_part(stream, copy, queued) }.inspect_err(|_| {
-                // The caller may let go of the buffers of a copy that has failed.
-                if queued > 0 {
-                    let _ = self.synchronize(stream);
-                }
-            })?;
+            // SAFETY: the caller's promise. It also waits for the stream after a failure, when
+            // earlier parts may be running.
+            queued += unsafe { copy_part(stream, copy, queued) }?;
         }
         Ok(())
     }
