@@ -165,6 +165,18 @@ pub unsafe trait Driver: Send + Sync + Debug {
     fn make_copies_block(&self, _address: u64) -> bool {
         false
     }
+    /// Whether the context is marked in that way, for all its memory.
+    fn all_copies_block(&self) -> bool {
+        false
+    }
+    /// False only if no stream of the process can be being captured.
+    fn may_be_capturing(&self) -> bool {
+        true
+    }
+    /// Marks the context. This waits for running kernels, and spoils every capture in any mode.
+    fn make_all_copies_block(&self) -> Result<()> {
+        lacks("mark on contexts")
+    }
 
     /// Makes a legacy handle for the allocation that starts at `address`.
     fn export_legacy(&self, address: u64) -> Result<Opaque>;

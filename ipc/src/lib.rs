@@ -21,6 +21,7 @@ pub mod driver;
 pub mod sim;
 
 mod backend;
+mod backoff;
 mod buffer;
 mod copier;
 mod cuda;

@@ -1,7 +1,8 @@
 //! Finding the application's work that a transfer must come after.
 //!
 //! A blocking copy may return before its bytes have landed, and is then on the default stream. Once
-//! an allocation is marked so that its copies really block, only the earlier ones are in doubt.
+//! memory is marked so that its copies really block, only the earlier ones are in doubt. That saves
+//! a look at the default stream, which takes 1.5 µs, and a wait for its unrelated kernels.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -9,25 +10,34 @@ use std::task::Poll;
 use rustc_hash::FxHashMap;
 
 use crate::backend::Life;
-use crate::driver::Driver;
+use crate::backoff::Backoff;
+use crate::driver::{Context, Driver};
 use crate::error::Result;
 use crate::{After, Buffer, Error, Fence, Gpus, Kind, Stream};
 
-/// Bounds the table of marked allocations. Forgetting one costs a look at the default stream.
+/// Bounds the table of marks. Forgetting one costs a look at the default stream.
 const MAX_MARKED: usize = 4096;
+
+/// What carries the mark. Pool and VMM memory can have only their context's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Marked {
+    Allocation(u64),
+    Context(Context),
+}
 
 /// What one endpoint knows of its buffers' pending work.
 #[derive(Debug)]
 pub struct Readiness {
-    /// The marked allocations, each with a fence behind its earlier copies until those have landed.
-    marked: FxHashMap<u64, Option<Arc<Fence>>>,
+    /// Each with a fence behind its earlier copies, until those have landed.
+    marked: FxHashMap<Marked, Option<Arc<Fence>>>,
+    marking: Backoff,
     gpus: Arc<Gpus>,
 }
 
 impl Readiness {
     /// Knows nothing yet.
     pub fn new(gpus: Arc<Gpus>) -> Readiness {
-        Readiness { marked: FxHashMap::default(), gpus }
+        Readiness { marked: FxHashMap::default(), marking: Backoff::default(), gpus }
     }
 
     /// A fence behind that work, or `None` if it has all finished.
@@ -47,34 +57,60 @@ impl Readiness {
 
     fn after_copies(&mut self, buffer: &Buffer) -> Result<Option<Arc<Fence>>> {
         let Some(place) = buffer.place else { return Ok(None) };
-        // The application can take the mark off again.
-        if let Some(earlier) =
-            self.marked.get_mut(&buffer.allocation).filter(|_| buffer.copies_block)
+        let own = matches!(buffer.kind, Kind::Device | Kind::Managed);
+        let key = if own {
+            Marked::Allocation(buffer.allocation)
+        } else {
+            Marked::Context(place.context)
+        };
+        // The application can take either mark off again.
+        if buffer.copies_block
+            && let Some(earlier) = self.earlier_copies(key)
         {
-            match earlier.as_ref().map(|fence| fence.poll()) {
-                Some(Poll::Pending) => return Ok(earlier.clone()),
-                Some(Poll::Ready(Err(_))) => {}
-                Some(Poll::Ready(Ok(()))) | None => {
-                    *earlier = None;
-                    return Ok(None);
-                }
-            }
+            return Ok(earlier);
         }
-        self.marked.remove(&buffer.allocation);
         let life = self.gpus.life(place)?;
         let driver = life.enter()?;
-        let marked = buffer.copies_block
-            || buffer.kind == Kind::Device && driver.make_copies_block(buffer.address);
+        let was_marked = if own { buffer.copies_block } else { driver.all_copies_block() };
+        if was_marked && let Some(earlier) = self.earlier_copies(key) {
+            return Ok(earlier);
+        }
+        self.marked.remove(&key);
+        let is_marked = was_marked
+            || if own {
+                driver.make_copies_block(buffer.address)
+            } else {
+                self.mark(&life, &*driver)
+            };
         let mut fence = Fence::default();
         let saw_all = behind_default(&mut fence, &life, &*driver)?;
         let fence = fence.if_needed();
-        if marked && saw_all {
+        if is_marked && saw_all {
             if self.marked.len() == MAX_MARKED {
                 self.marked.clear();
             }
-            self.marked.insert(buffer.allocation, fence.clone());
+            self.marked.insert(key, fence.clone());
         }
         Ok(fence)
+    }
+
+    /// What is left to wait for since a mark was first seen, if it has been.
+    fn earlier_copies(&mut self, key: Marked) -> Option<Option<Arc<Fence>>> {
+        let earlier = self.marked.get_mut(&key)?;
+        if let Some(Poll::Ready(outcome)) = earlier.as_ref().map(|fence| fence.poll()) {
+            outcome.ok()?;
+            *earlier = None;
+        }
+        Some(earlier.clone())
+    }
+
+    /// Marks a context, if that is due and can do no harm.
+    fn mark(&mut self, life: &Life, driver: &dyn Driver) -> bool {
+        self.marking.is_due()
+            && !self.gpus.expects_spinning()
+            && life.lasting_work().is_none()
+            && !driver.may_be_capturing()
+            && driver.make_all_copies_block().is_ok()
     }
 
     fn after_stream(&self, buffer: &Buffer, stream: Stream) -> Result<Option<Arc<Fence>>> {

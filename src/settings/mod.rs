@@ -119,8 +119,8 @@ settings! {
     join_timeout: Duration = "NEARWIRE_JOIN_TIMEOUT", "60s", text(time),
         "How long joining or connecting waits for the other side.";
     dir: Option<PathBuf> = "NEARWIRE_DIR", "", path,
-        "A folder for the sockets, for ranks in different network namespaces. Its path may have \
-         66 bytes. Unset, sockets are abstract and leave no file.";
+        "A folder for the sockets, for ranks in different network namespaces. Unset, \
+         sockets are abstract and leave no file.";
     stats: bool = "NEARWIRE_STATS", "off", text(switch),
         "Prints each endpoint's counters and refusals to standard error as it closes, on one line.";
     trace: bool = "NEARWIRE_TRACE", "off", text(switch),

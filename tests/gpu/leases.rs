@@ -91,16 +91,25 @@ fn a_reused_address_does_not_wait_for_an_unrelated_kernel(gpu: Gpu) {
         let addresses = [1, 2].map(|seed| {
             let source = (rig.rank == 0).then(|| rig.alloc(Mem::Device, 8 * MIB));
             let part = source.as_ref().unwrap_or(&target).part(0, KIB);
-            assert_eq!(rig.pass(&mut endpoint, part, seed).rung(), Rung::GpuIpc);
+            if rig.rank == 0 {
+                assert_eq!(rig.pass(&mut endpoint, part, seed).rung(), Rung::GpuIpc);
+            } else {
+                part.blank();
+                endpoint.recv(&mut part.after(stream), nearwire::from(0).tag(seed)).unwrap();
+                part.check(seed);
+            }
             if (rig.rank, seed) == (1, 1) {
-                rig.app.spin_while(stream, flag.all().address, 0, PATIENCE / 3).unwrap();
+                rig.app.spin_while(Stream::DEFAULT, flag.all().address, 0, PATIENCE / 3).unwrap();
             }
             rig.meet();
             part.address
         });
         assert_eq!(addresses[0], addresses[1], "no address came back, so nothing was shown");
         flag.all().write(&[1]);
-        assert!(rig.rank == 0 || rig.app.finish_spin(stream).unwrap(), "the receive waited");
+        assert!(
+            rig.rank == 0 || rig.app.finish_spin(Stream::DEFAULT).unwrap(),
+            "the receive waited"
+        );
     });
 }
 

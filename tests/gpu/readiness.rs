@@ -135,7 +135,7 @@ fn a_blocking_copy_is_waited_for_however_long_its_queue(gpu: Gpu) {
     });
 }
 
-fn a_marked_allocation_does_not_wait_for_unrelated_kernels(gpu: Gpu) {
+fn marked_memory_does_not_wait_for_unrelated_kernels(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let (mut endpoint, buf) = (rig.open(&[]), rig.ends(Mem::Device, Mem::Host, KIB));
         let flag = rig.alloc(Mem::Device, 1);
@@ -230,12 +230,12 @@ fn a_send_goes_out_when_its_stream_is_done_with_no_further_call(gpu: Gpu) {
 fn a_timeout_names_the_busy_stream_and_loses_nothing(gpu: Gpu) {
     const SOON: Duration = Duration::from_millis(50);
     gpu.ranks(2, |rig| {
-        let (mut endpoint, flag) = (rig.open(SETTINGS), rig.alloc(Mem::Device, 1));
-        let own = rig.app.create_stream().unwrap();
+        let (own, flag) = (rig.app.create_stream().unwrap(), rig.alloc(Mem::Device, 1));
         let names = [format!("stream {:p} of GPU 0", own.as_raw()), "the default stream".into()];
         for (route, waiter) in [(routes::PULL, 0), (routes::PULL, 1), (UPLOAD, 1)] {
             for (stream, name) in [own, Stream::DEFAULT].into_iter().zip(&names) {
-                let buf = route.end(rig);
+                // A new endpoint has no import that could close under the spinning kernel.
+                let (mut endpoint, buf) = (rig.open(SETTINGS), route.end(rig));
                 let part = buf.all();
                 if rig.rank == waiter {
                     flag.all().write(&[0]);
@@ -296,7 +296,7 @@ on_both_drivers!(
     a_send_straight_after_a_blocking_copy_carries_the_new_bytes,
     both_buffers_are_free_the_moment_a_transfer_completes,
     a_blocking_copy_is_waited_for_however_long_its_queue,
-    a_marked_allocation_does_not_wait_for_unrelated_kernels,
+    marked_memory_does_not_wait_for_unrelated_kernels,
     a_receive_comes_after_work_that_still_reads_its_buffer,
     plain_host_memory_waits_for_the_stream_that_it_names,
     a_send_goes_out_when_its_stream_is_done_with_no_further_call,

@@ -30,7 +30,6 @@ functions! {
         safe cuMemCreate(piece: &mut u64, len: u64, properties: &Properties, flags: u64);
         safe cuStreamBeginCapture | "cuStreamBeginCapture_v2" (stream: u64, mode: u32);
         safe cuStreamEndCapture(stream: u64, graph: &mut u64);
-        safe cuGraphDestroy(graph: u64);
         raw cuMemcpy(to: u64, from: u64, len: u64);
     }
 }
@@ -360,12 +359,14 @@ impl App for CudaApp {
     fn end_capture(&self, stream: Stream) -> Result<()> {
         self.selected()?.check_stream(stream)?;
         let graph = output(|graph| self.own.cuStreamEndCapture(stream.0, graph))?;
-        Ok(self.own.cuGraphDestroy(graph)?)
+        Ok(self.api.cuGraphDestroy(graph)?)
     }
 
     fn unmark(&self, address: u64) -> Result<()> {
         self.selected()?.0.ledger.check(address, 1)?;
-        Ok(self.api.cuPointerSetAttribute(&0, SYNC_MEMOPS, address)?)
+        // VMM memory has no mark of its own.
+        let _ = self.api.cuPointerSetAttribute(&0, SYNC_MEMOPS, address);
+        Ok(self.api.cuCtxSetFlags(0)?)
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {

@@ -132,7 +132,7 @@ pub trait App: Send + Sync + fmt::Debug {
     fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Ends that on the same thread, and fails if some call has spoilt the capture.
     fn end_capture(&self, stream: Stream) -> Result<()>;
-    /// Clears an allocation's `SYNC_MEMOPS`.
+    /// Clears `SYNC_MEMOPS` on an allocation, and on the context as `cudaSetDeviceFlags` does.
     fn unmark(&self, address: u64) -> Result<()>;
     /// Waits for a stream of this application's, or for [`Stream::DEFAULT`].
     fn synchronize(&self, stream: Stream) -> Result<()>;

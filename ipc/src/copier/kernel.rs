@@ -7,14 +7,12 @@ use std::sync::Arc;
 
 use crate::Gpus;
 use crate::backend::Life;
+use crate::backoff::Backoff;
 use crate::driver::CopyKernel;
-
-/// The plain copies before the first try. Each try doubles that, up to the second number.
-const GAPS: [u32; 2] = [32, 4096];
 
 #[derive(Debug)]
 pub(super) enum Kernel {
-    Untried { gpus: Arc<Gpus>, gap: u32, left: u32 },
+    Untried { gpus: Arc<Gpus>, backoff: Backoff },
     Missing,
     Loaded { kernel: Box<dyn CopyKernel>, launches: u64 },
 }
@@ -24,7 +22,7 @@ impl Kernel {
         if !life.driver.has_kernel() {
             return Kernel::Missing;
         }
-        Kernel::Untried { gpus, gap: GAPS[0], left: GAPS[0] }
+        Kernel::Untried { gpus, backoff: Backoff::default() }
     }
 
     pub fn loaded(&mut self) -> Option<&mut Box<dyn CopyKernel>> {
@@ -36,11 +34,10 @@ impl Kernel {
 
     /// A copy would suit the kernel.
     pub fn load_if_due(&mut self, life: &Life) {
-        let Kernel::Untried { gpus, gap, left } = self else { return };
-        *left = left.saturating_sub(1);
-        if *left == 0 && !gpus.expects_spinning() {
-            *gap = (2 * *gap).min(GAPS[1]);
-            *left = *gap;
+        if let Kernel::Untried { gpus, backoff } = self
+            && backoff.is_due()
+            && !gpus.expects_spinning()
+        {
             self.load(life);
         }
     }

@@ -126,6 +126,8 @@ functions! {
         safe cuCtxSetCurrent(context: u64);
         safe cuCtxGetId(context: u64, id: &mut u64);
         safe cuCtxGetApiVersion(context: u64, version: &mut u32);
+        safe cuCtxGetFlags(flags: &mut u32);
+        safe cuCtxSetFlags(flags: u32);
         safe cuCtxGetDevice(device: &mut u32);
         safe cuThreadExchangeStreamCaptureMode(mode: &mut u32);
         safe cuCtxEnablePeerAccess(peer: u64, flags: u32);
@@ -185,6 +187,9 @@ functions! {
             to: *const u64, from: *const u64, lens: *const u64, count: u64,
             attributes: &CopyAttributes, firsts: &u64, groups: u64, stream: u64
         );
+        safe cuGraphCreate(graph: &mut u64, flags: u32);
+        raw cuGraphDebugDotPrint(graph: u64, path: *const c_char, flags: u32);
+        safe cuGraphDestroy(graph: u64);
         raw cuModuleLoadData(module: &mut u64, text: *const c_char);
         raw cuModuleGetFunction(function: &mut u64, module: u64, name: *const c_char);
         safe cuModuleUnload(module: u64);

@@ -16,6 +16,7 @@ use crate::symbols::{Failure, NOT_FOUND, has_finished, is_capturing, output};
 use crate::{CopyOp, GpuId, Side, Stream, lock};
 
 const MPS_ENABLED: u32 = 133;
+const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
 const PAGEABLE_ACCESS: u32 = 88;
 const NO_CONTEXT: u32 = 201;
 const DESTROYED: u32 = 709;
@@ -158,6 +159,19 @@ unsafe impl Driver for Cuda {
 
     fn make_copies_block(&self, address: u64) -> bool {
         self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok()
+    }
+
+    fn all_copies_block(&self) -> bool {
+        output(|flags| self.api.cuCtxGetFlags(flags)).is_ok_and(|it| it & CONTEXT_SYNC_MEMOPS != 0)
+    }
+
+    fn may_be_capturing(&self) -> bool {
+        self.api.has_made_graphs()
+    }
+
+    fn make_all_copies_block(&self) -> Result<()> {
+        let flags = output(|flags| self.api.cuCtxGetFlags(flags))?;
+        Ok(self.api.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS)?)
     }
 
     fn export_legacy(&self, address: u64) -> Result<Opaque> {

@@ -3,6 +3,7 @@
 
 pub(crate) mod api;
 mod driver;
+mod graphs;
 mod kernel;
 mod query;
 mod vmm;

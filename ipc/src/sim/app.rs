@@ -116,7 +116,9 @@ impl SimDriver {
         let (key, polls) = (state.selected.into(), state.slowness());
         state.streams.push(key, task, polls);
         let mut regions = ends.iter().filter_map(|end| state.memory.find(*end));
-        if regions.any(|region| region.blocking || region.kind == Kind::Pinned) {
+        if state.cards[key as usize].blocking
+            || regions.any(|region| region.blocking || region.kind == Kind::Pinned)
+        {
             drop(state);
             drop(self.drain(lock(&self.state), key));
         }
@@ -249,6 +251,7 @@ impl App for SimDriver {
         let mut state = self.as_app()?;
         let key = state.app_stream(stream)?;
         state.captures.streams.insert(key, None);
+        state.captures.ever_begun = true;
         Ok(())
     }
 
@@ -263,7 +266,11 @@ impl App for SimDriver {
     }
 
     fn unmark(&self, address: u64) -> Result<()> {
-        self.as_app()?.memory.mark(address, false).then_some(()).ok_or_else(|| unmapped(address, 1))
+        let mut state = self.as_app()?;
+        let at = state.selected as usize;
+        state.cards[at].blocking = false;
+        state.memory.mark(address, false);
+        Ok(())
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {

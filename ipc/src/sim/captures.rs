@@ -15,12 +15,13 @@ const IMPLICIT: u32 = 906;
 pub(super) struct Captures {
     /// The streams that are being captured, each with the call that has spoilt its capture.
     pub streams: BTreeMap<u64, Option<Call>>,
+    pub ever_begun: bool,
     /// The threads that are not in the global mode.
     pub modes: HashMap<ThreadId, CaptureMode>,
 }
 
 impl Captures {
-    fn spoil(&mut self, call: Call, chosen: impl Fn(u64) -> bool) -> bool {
+    pub fn spoil(&mut self, call: Call, chosen: impl Fn(u64) -> bool) -> bool {
         let chosen = self.streams.iter_mut().filter(|(key, _)| chosen(**key));
         chosen.map(|(_, spoiler)| spoiler.get_or_insert(call)).count() > 0
     }

@@ -169,6 +169,25 @@ unsafe impl Driver for SimDriver {
         state.begin_in_context(Call::MakeCopiesBlock).is_ok() && state.memory.mark(address, true)
     }
 
+    fn all_copies_block(&self) -> bool {
+        let state = lock(&self.state);
+        state.current_ordinal().is_some_and(|ordinal| state.cards[ordinal as usize].blocking)
+    }
+
+    fn may_be_capturing(&self) -> bool {
+        lock(&self.state).captures.ever_begun
+    }
+
+    fn make_all_copies_block(&self) -> Result<()> {
+        let (mut state, call) = (self.after_kernels(), Call::MakeAllCopiesBlock);
+        let ordinal = state.begin_in_context(call)?;
+        if state.captures.spoil(call, |_| true) {
+            return Err(state.error(call, 900));
+        }
+        state.cards[ordinal as usize].blocking = true;
+        Ok(())
+    }
+
     fn export_legacy(&self, address: u64) -> Result<Opaque> {
         lock(&self.state).export_legacy(address)
     }

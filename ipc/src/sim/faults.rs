@@ -40,6 +40,7 @@ calls! {
     Pin "cuMemHostRegister" "hipHostRegister",
     Unpin "cuMemHostUnregister" "hipHostUnregister",
     MakeCopiesBlock "cuPointerSetAttribute",
+    MakeAllCopiesBlock "cuCtxSetFlags",
     ExportLegacy "cuIpcGetMemHandle" "hipIpcGetMemHandle",
     OpenLegacy "cuIpcOpenMemHandle" "hipIpcOpenMemHandle",
     CloseLegacy "cuIpcCloseMemHandle" "hipIpcCloseMemHandle",

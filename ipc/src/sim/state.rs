@@ -21,6 +21,8 @@ pub(super) struct Card {
     pub epoch: u64,
     /// Whether anybody has made its context.
     pub started: bool,
+    /// Whether all blocking copies finish before they return.
+    pub blocking: bool,
     /// The pool of `cudaMallocAsync`, and the application's exportable one. Zero until needed.
     pub current_pool: u64,
     pub exportable_pool: u64,

@@ -69,6 +69,7 @@ suite! {
         readiness::a_named_stream_is_waited_for,
         readiness::a_blocking_copy_that_returned_counts_as_ready,
         readiness::the_default_stream_is_waited_for_while_a_blocking_stream_is_captured,
+        readiness::a_context_is_marked_only_in_a_process_that_has_made_no_graph alone,
         readiness::a_spinning_kernel_gets_its_message alone,
         readiness::setting_up_does_not_wait_for_other_streams alone,
     }

@@ -36,7 +36,11 @@ pub fn a_blocking_copy_that_returned_counts_as_ready(rig: &mut Rig) {
         // Round 0 finds the buffer new, and round 4 finds that its mark has been taken off.
         rig.readiness = Readiness::new(rig.gpus.clone());
         for round in 0..5 {
-            if round == 4 && allocator == Allocator::Device && rig.is_cuda() {
+            if round == 2 {
+                // Enough for the context to be marked.
+                (0..100).for_each(|_| _ = rig.wait_until_ready(&buffer, After::BlockingCopies));
+            }
+            if round == 4 && rig.is_cuda() {
                 rig.app.unmark(buffer.address()).unwrap();
             }
             byte += 1;
@@ -128,4 +132,22 @@ pub fn the_default_stream_is_waited_for_while_a_blocking_stream_is_captured(rig:
     rig.app.slow_fill(stream, buffer.address(), MIB, 9).unwrap();
     assert!(rig.wait_until_ready(&buffer, After::Stream(Stream::DEFAULT)));
     assert_eq!(last_byte(rig, &buffer), 9);
+}
+
+pub fn a_context_is_marked_only_in_a_process_that_has_made_no_graph(rig: &mut Rig) {
+    if !rig.is_cuda() {
+        return assert!(rig.app.alloc(Allocator::Vmm, 1).is_err());
+    }
+    let (buffer, stream) = (rig.filled(Allocator::Pool, 1, 100), rig.app.create_stream().unwrap());
+    let waits_for_kernels_in_the_end = |rig: &mut Rig| {
+        (0..300).for_each(|_| _ = rig.wait_until_ready(&buffer, After::BlockingCopies));
+        rig.app.keep_busy(Stream::DEFAULT, Duration::from_millis(300)).unwrap();
+        rig.wait_until_ready(&buffer, After::BlockingCopies)
+    };
+    assert!(!waits_for_kernels_in_the_end(rig));
+    rig.app.synchronize(Stream::DEFAULT).unwrap();
+    rig.app.unmark(buffer.address()).unwrap();
+    rig.app.begin_capture(stream).unwrap();
+    assert!(waits_for_kernels_in_the_end(rig));
+    rig.app.end_capture(stream).unwrap();
 }
