@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Life};
-use crate::driver::{Attributes, Context, Driver};
+use crate::driver::{Attributes, CaptureMode, Context, Driver};
 use crate::error::Result;
 use crate::exports::Exports;
 use crate::imports::Imports;
@@ -172,6 +172,32 @@ impl Gpus {
     /// Whether that has been said.
     pub fn expects_spinning(&self) -> bool {
         self.spinning.load(Ordering::Relaxed)
+    }
+
+    /// Runs another library's calls so that, like ours, they spoil no unrelated graph capture.
+    pub fn sparing_captures<T>(&self, calls: impl FnOnce() -> T) -> T {
+        let exchange = |backend: &Backend, mode| backend.driver.exchange_capture_mode(mode);
+        let modes: Vec<_> =
+            self.backends.iter().map(|backend| exchange(backend, CaptureMode::RELAXED)).collect();
+        let answer = calls();
+        // A driver that was not running has answered with the same mode, and may be running now.
+        for (backend, mode) in self.backends.iter().zip(modes) {
+            if mode != CaptureMode::RELAXED {
+                exchange(backend, mode);
+            }
+        }
+        answer
+    }
+
+    /// Whether touching the default stream of this GPU, or else the thread's, would spoil the capture
+    /// of a blocking stream.
+    pub fn default_is_captured(&self, ordinal: Option<u32>) -> bool {
+        let place = match ordinal {
+            Some(ordinal) => self.place(ordinal).ok(),
+            None => self.place_of(Stream::DEFAULT, None).ok().flatten(),
+        };
+        let ask = |place| self.life(place)?.enter()?.is_capturing(Stream::DEFAULT);
+        place.is_some_and(|place| ask(place) == Ok(true))
     }
 
     /// The sizes of the tables, and their history.

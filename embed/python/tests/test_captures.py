@@ -1,6 +1,8 @@
 """Graph captures beside calls, on the simulated driver."""
 
 import contextlib
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -95,3 +97,41 @@ def test_transfers_beside_a_capture_succeed(blocking):
         assert gpu.read(target, LONG) == pattern(LONG, 1 - ep.rank).tobytes()
 
     run(rank, rank)
+
+
+def test_a_library_s_allocations_and_exports_spare_an_unrelated_capture():
+    def rank(ep, gpu):
+        def alloc(nbytes):
+            gpu.query(idle)
+            return gpu.alloc(nbytes)
+
+        stand_in_for_cupy(gpu, idle := gpu.stream()).cuda.alloc = alloc
+        array = Lazy(holding(gpu, pattern(LONG)), LONG, gpu.query)
+        with capturing(gpu, gpu.stream()):
+            sending = ep.isend_array(array, 0)
+            got = ep.recv_array()
+            sending.wait()
+        assert gpu.read(got.address, LONG) == pattern(LONG).tobytes()
+
+    run(rank)
+
+
+def test_no_producer_is_asked_to_touch_the_default_stream_beside_a_blocking_capture():
+    class JaxArray(Lazy):
+        dtype = np.dtype(np.uint8)
+
+    def capturer(ep, gpu):
+        address = holding(gpu, pattern(LONG))
+        sys.modules["jax"] = types.SimpleNamespace(Array=JaxArray)
+        array = JaxArray(address, LONG, lambda stream: stream is None or gpu.query(stream))
+        with capturing(gpu, gpu.stream(blocking=True)):
+            refuse_all(ep, Lazy(address, LONG, gpu.query))
+            ep.send(array, 1)
+        # With no stream, JAX waits for the array itself.
+        assert array.streams == [None]
+
+    def peer(ep, gpu):
+        ep.recv(out := np.zeros(LONG, np.uint8))
+        same(out, pattern(LONG))
+
+    run(capturer, peer)

@@ -96,7 +96,8 @@ impl Incoming {
         };
         let lens: Vec<_> = header.arrays.iter().map(|(len, _)| *len).collect();
         let allocate = arrays_module(py)?.getattr(pyo3::intern!(py, "allocate"))?;
-        let made = allocate.call1((PyBytes::new(py, header.description), &lens, device))?;
+        let arguments = (PyBytes::new(py, header.description), &lens, device);
+        let made = hub.gpus.sparing_captures(|| allocate.call1(arguments))?;
         if let Ok(why) = made.extract() {
             return Ok(Err(Failure::Unusable(why)));
         }

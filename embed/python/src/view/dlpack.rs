@@ -60,6 +60,7 @@ struct Versioned {
 #[derive(Clone, Copy)]
 pub(super) struct Device {
     kind: i32,
+    id: u32,
 }
 
 impl Device {
@@ -68,8 +69,8 @@ impl Device {
         let Some(ask) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
             return Ok(None);
         };
-        let (kind, _): (i32, Bound<'_, PyAny>) = ask.call0()?.extract()?;
-        Ok(Some(Self { kind }))
+        let (kind, id): (i32, Bound<'_, PyAny>) = ask.call0()?.extract()?;
+        Ok(Some(Self { kind, id: id.extract().unwrap_or(0) }))
     }
 
     pub fn is_cpu(self) -> bool {
@@ -107,11 +108,22 @@ impl<'py> Export<'py> {
         device: Device,
         terms: Terms<'_>,
     ) -> PyResult<PyResult<Self>> {
-        let stream = device.stream(object, terms.readiness);
+        let (gpus, mut stream) = (&terms.hub.gpus, device.stream(object, terms.readiness));
         if stream.is_some_and(|stream| stream != NO_STREAM) {
             check_captures(object, terms)?;
         }
-        Ok(Self::ask(object, device, stream))
+        // Managed memory has no GPU of its own.
+        let gpu = (device.kind != CUDA_MANAGED).then_some(device.id);
+        if matches!(stream, Some(0 | 1)) && gpus.default_is_captured(gpu) {
+            if !jax::is_array(object) {
+                return Err(refuse(
+                    "would touch the default stream while a blocking stream is being captured, \
+                     and spoil that capture; give stream= or ready=True",
+                ));
+            }
+            stream = None;
+        }
+        Ok(gpus.sparing_captures(|| Self::ask(object, device, stream)))
     }
 
     fn ask(object: &Bound<'py, PyAny>, device: Device, stream: Option<i64>) -> PyResult<Self> {
