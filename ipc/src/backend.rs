@@ -154,7 +154,10 @@ impl<'a> Relaxed<'a> {
 
 impl Drop for Relaxed<'_> {
     fn drop(&mut self) {
-        self.driver.exchange_capture_mode(self.previous);
+        // That is also the answer of a driver that was not running, and it may be running now.
+        if self.previous != CaptureMode::RELAXED {
+            self.driver.exchange_capture_mode(self.previous);
+        }
     }
 }
 

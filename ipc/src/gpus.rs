@@ -4,8 +4,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::backend::{Backend, Life};
-use crate::driver::{Attributes, CaptureMode, Context, Driver};
+use crate::backend::{Backend, Life, Relaxed};
+use crate::driver::{Attributes, Context, Driver};
 use crate::error::Result;
 use crate::exports::Exports;
 use crate::imports::Imports;
@@ -176,17 +176,8 @@ impl Gpus {
 
     /// Runs another library's calls so that, like ours, they spoil no unrelated graph capture.
     pub fn sparing_captures<T>(&self, calls: impl FnOnce() -> T) -> T {
-        let exchange = |backend: &Backend, mode| backend.driver.exchange_capture_mode(mode);
-        let modes: Vec<_> =
-            self.backends.iter().map(|backend| exchange(backend, CaptureMode::RELAXED)).collect();
-        let answer = calls();
-        // A driver that was not running has answered with the same mode, and may be running now.
-        for (backend, mode) in self.backends.iter().zip(modes) {
-            if mode != CaptureMode::RELAXED {
-                exchange(backend, mode);
-            }
-        }
-        answer
+        let _relaxed: Vec<_> = self.backends.iter().map(|it| Relaxed::new(&*it.driver)).collect();
+        calls()
     }
 
     /// Whether touching the default stream of this GPU, or else the thread's, would spoil the capture

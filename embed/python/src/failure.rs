@@ -86,9 +86,8 @@ fn without_part(text: &str) -> Option<String> {
 }
 
 fn of_core(error: &nearwire::Error) -> PyErr {
-    // Two pieces of advice are for Rust.
-    let text = (error.to_string().replace(" (a Vec's length counts, not its capacity)", ""))
-        .replace("call join_job", "give job, rank and size");
+    // That advice is for Rust.
+    let text = error.to_string().replace(" (a Vec's length counts, not its capacity)", "");
     let (text, status) = without_part(&text).map_or((text, error.status()), |text| (text, None));
     let class = match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
