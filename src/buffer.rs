@@ -107,10 +107,12 @@ impl RawBuffer {
         })
     }
 
-    /// Whether it is known to be plain host memory that is ready.
+    /// Whether it is known to be plain host memory, of which nothing more is said.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        self.stated == Stated::Host && !self.names_stream() && self.address != 0
+        self.stated == Stated::Host
+            && matches!(self.after, After::BlockingCopies)
+            && self.address != 0
     }
 
     #[inline(always)]

@@ -74,11 +74,11 @@ impl Builder {
         Self { known_as: Some(rank), ..self }
     }
 
-    /// Uses a simulated GPU driver in place of the real ones. The endpoints that one process
-    /// opens on one driver should come from clones of one builder, and then share their imports.
+    /// Uses a simulated GPU driver in place of the real ones. The endpoints of one driver share
+    /// their imports, as those of one process do.
     #[cfg(feature = "sim")]
     pub fn simulated_gpu(self, driver: Arc<crate::sim::SimDriver>) -> Self {
-        Self { gpus: Some(Gpus::with_driver(driver)), ..self }
+        Self { gpus: Some(nearwire_ipc::app::App::gpus(&*driver)), ..self }
     }
 
     /// Opens on a simulated machine, with no sockets, threads or real time.

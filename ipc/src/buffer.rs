@@ -155,7 +155,7 @@ impl Buffer {
 pub struct Stream(pub(crate) u64);
 
 impl Stream {
-    /// The default stream of the buffer's context.
+    /// The default stream of the buffer's context, and of the thread's.
     pub const DEFAULT: Stream = Stream(0);
     pub(crate) const PER_THREAD: Stream = Stream(2);
 

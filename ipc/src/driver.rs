@@ -165,9 +165,10 @@ pub unsafe trait Driver: Send + Sync + Debug {
     fn make_copies_block(&self, _address: u64) -> bool {
         false
     }
-    /// Whether the context is marked in that way, for all its memory.
-    fn all_copies_block(&self) -> bool {
-        false
+    /// The thread's context, if that is marked in the same way for all its memory. No capture notices
+    /// this, so it is called in any mode.
+    fn marked_context(&self) -> Option<Context> {
+        None
     }
     /// False only if no stream of the process can be being captured.
     fn may_be_capturing(&self) -> bool {

@@ -66,7 +66,11 @@ impl Drop for Export {
 /// An operation's promise that an exported buffer stays allocated. Importers get descriptors for it
 /// only while there is one, and dropping it waits for a descriptor that is being made.
 #[derive(Debug, Default)]
-pub struct Hold(Option<Box<(Arc<Table>, Vec<u64>)>>);
+pub struct Hold {
+    first: Option<(Arc<Table>, u64)>,
+    /// The ids of further VMM pieces.
+    more: Vec<u64>,
+}
 
 impl Hold {
     /// What an importer is told when there is none.
@@ -76,9 +80,9 @@ impl Hold {
 impl Drop for Hold {
     #[inline]
     fn drop(&mut self) {
-        if let Some((table, ids)) = self.0.as_deref() {
+        if let Some((table, first)) = &self.first {
             let mut table = lock(table);
-            for id in ids {
+            for id in self.more.iter().chain([first]) {
                 table.entry(*id).and_modify(|it| (it.holds, it.used) = (it.holds - 1, true));
             }
         }
@@ -113,8 +117,10 @@ impl Exports {
 
     /// Takes over what `Export::take` has counted.
     fn hold(&self, hold: &mut Hold, id: u64, form: &Form) {
-        if form.needs_descriptors() {
-            hold.0.get_or_insert_with(|| Box::new((self.table.clone(), Vec::new()))).1.push(id);
+        match hold.first {
+            _ if !form.needs_descriptors() => {}
+            None => hold.first = Some((self.table.clone(), id)),
+            Some(_) => hold.more.push(id),
         }
     }
 }

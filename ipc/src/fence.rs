@@ -1,13 +1,15 @@
 //! Waiting for work that the application has queued.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
 use crate::Stream;
 use crate::backend::{Countdown, Life};
-use crate::driver::{Driver, Event, Patience};
+use crate::driver::{Context, Driver, Event, Patience};
 use crate::error::Result;
 
 /// Long enough for a shared GPU to come round to this process, and pass an event.
@@ -26,6 +28,29 @@ struct Mark {
     life: Life,
     event: Event,
     stream: Stream,
+    /// Orders the marks of a stream.
+    serial: u64,
+}
+
+/// One look at many fences. A stream that is busy before one mark is not asked about later ones.
+#[derive(Debug, Default)]
+pub struct Pass(Vec<(Context, Stream, u64)>);
+
+impl Pass {
+    fn has_fired(&mut self, mark: &Mark) -> Result<bool> {
+        let (context, stream) = (mark.life.place.context, mark.stream);
+        if self.0.iter().any(|busy| (busy.0, busy.1) == (context, stream) && busy.2 < mark.serial) {
+            return Ok(false);
+        }
+        let fired = mark.has_fired()?;
+        // That handle means another stream in each thread.
+        self.0.extend((!fired && stream != Stream::PER_THREAD).then_some((
+            context,
+            stream,
+            mark.serial,
+        )));
+        Ok(fired)
+    }
 }
 
 impl Drop for Mark {
@@ -37,10 +62,20 @@ impl Drop for Mark {
 impl Fence {
     /// Whether the work has ended, and how.
     pub fn poll(&self) -> Poll<Result<()>> {
-        if let Some(outcome) = self.outcome.get() {
-            return Poll::Ready(outcome.clone());
+        self.poll_in(&mut Pass::default())
+    }
+
+    /// What the last poll has said, on any thread.
+    pub fn peek(&self) -> Poll<Result<()>> {
+        self.outcome.get().cloned().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Polls it as one of many.
+    pub fn poll_in(&self, pass: &mut Pass) -> Poll<Result<()>> {
+        if let known @ Poll::Ready(_) = self.peek() {
+            return known;
         }
-        let mut fired = self.marks.iter().map(Mark::has_fired);
+        let mut fired = self.marks.iter().map(|mark| pass.has_fired(mark));
         match fired.find(|fired| *fired != Ok(true)) {
             Some(Ok(_)) => Poll::Pending,
             failure => {
@@ -50,9 +85,8 @@ impl Fence {
         }
     }
 
-    /// The fence, unless it stands behind nothing.
-    pub(crate) fn if_needed(self) -> Option<Arc<Fence>> {
-        (!self.marks.is_empty()).then(|| Arc::new(self))
+    pub(crate) fn is_needed(&self) -> bool {
+        !self.marks.is_empty()
     }
 
     /// Has it stand behind a stream's work too. `driver` has entered `life`.
@@ -79,8 +113,13 @@ impl Fence {
 
 impl Mark {
     fn record(life: &Life, driver: &dyn Driver, stream: Stream) -> Result<Mark> {
-        let mark = Mark { life: life.clone(), event: driver.create_event()?, stream };
-        driver.record(mark.event, stream).map(|()| mark)
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let mut mark =
+            Mark { life: life.clone(), event: driver.create_event()?, stream, serial: 0 };
+        driver.record(mark.event, stream)?;
+        // Relaxed: only the count matters.
+        mark.serial = SERIALS.fetch_add(1, Relaxed);
+        Ok(mark)
     }
 
     fn has_fired(&self) -> Result<bool> {

@@ -72,11 +72,6 @@ impl Handle {
         (self.allocation, self.extent, &self.form) == (other.allocation, other.extent, &other.form)
     }
 
-    /// Whether opening it takes descriptors from its exporter.
-    pub fn needs_descriptors(&self) -> bool {
-        self.form.needs_descriptors()
-    }
-
     /// The exporter's addresses by which it may be released.
     pub(crate) fn reservation(&self) -> Span {
         match self.form {

@@ -45,7 +45,7 @@ pub use cudarc;
 pub use driver::Driver;
 pub use error::{Error, Extent};
 pub use exports::Hold;
-pub use fence::Fence;
+pub use fence::{Fence, Pass};
 pub use gpus::{Counts, Gpus};
 pub use handle::Handle;
 pub use imports::{Import, ImportOptions};

@@ -11,7 +11,7 @@ use crate::{Buffer, Error, Gpus, Place};
 /// A registration of host memory with every context. Dropping it unpins.
 #[derive(Debug)]
 pub struct Pin {
-    life: Life,
+    pub(crate) life: Life,
     address: u64,
 }
 

@@ -5,9 +5,8 @@
 //! opened like any other. That needs no context on the far GPU, nor even a sight of it.
 #![allow(unsafe_code, reason = "queues copies between buffers of its own")]
 
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
@@ -15,6 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::io::read;
 
 use crate::backend::{Countdown, Life};
 use crate::driver::Driver;
@@ -129,7 +130,9 @@ impl Proofs {
         self.prove(gpus, near, far, || {
             let Some(pipe) = ask(fetch, token_of(far))? else { return Ok(None) };
             let mut bytes = [0; Handle::MAX_BYTES];
-            let len = File::from(pipe).read(&mut bytes).unwrap_or(0);
+            // The handle is there already, unless the peer is corrupt.
+            let read = fcntl_setfl(&pipe, OFlags::NONBLOCK).and_then(|()| read(&pipe, &mut bytes));
+            let len = read.unwrap_or(0);
             let handle = Handle::decode(&bytes[..len])?;
             if (handle.gpu, handle.len) != (far, LEN) {
                 return Err(Error::new("the exporter lent other memory than was asked for"));

@@ -58,40 +58,53 @@ impl Readiness {
     fn after_copies(&mut self, buffer: &Buffer) -> Result<Option<Arc<Fence>>> {
         let Some(place) = buffer.place else { return Ok(None) };
         let own = matches!(buffer.kind, Kind::Device | Kind::Managed);
-        let key = if own {
-            Marked::Allocation(buffer.allocation)
-        } else {
-            Marked::Context(place.context)
-        };
         // The application can take either mark off again.
-        if buffer.copies_block
+        let (key, is_marked) = if own {
+            (Marked::Allocation(buffer.allocation), buffer.copies_block)
+        } else {
+            let marked = self.gpus.backend(place)?.driver.marked_context();
+            (Marked::Context(place.context), marked == Some(place.context))
+        };
+        if is_marked && let Some(earlier) = self.earlier_copies(key) {
+            return Ok(earlier);
+        }
+        let mut fence = Fence::default();
+        let mut is_covered = true;
+        if let Some(other) =
+            self.gpus.place_of(Stream::DEFAULT, Some(place))?.filter(|it| *it != place)
+        {
+            let life = self.gpus.life(other)?;
+            is_covered = behind_default(&mut fence, &life, &*life.enter()?)?;
+        }
+        let life = self.gpus.life(place)?;
+        let driver = life.enter()?;
+        let was_marked = is_marked || !own && driver.marked_context().is_some();
+        if was_marked
+            && !fence.is_needed()
             && let Some(earlier) = self.earlier_copies(key)
         {
             return Ok(earlier);
         }
-        let life = self.gpus.life(place)?;
-        let driver = life.enter()?;
-        let was_marked = if own { buffer.copies_block } else { driver.all_copies_block() };
-        if was_marked && let Some(earlier) = self.earlier_copies(key) {
-            return Ok(earlier);
-        }
         self.marked.remove(&key);
-        let is_marked = was_marked
+        is_covered &= was_marked
             || if own {
                 driver.make_copies_block(buffer.address)
             } else {
                 self.mark(&life, &*driver)
             };
-        let mut fence = Fence::default();
-        let saw_all = behind_default(&mut fence, &life, &*driver)?;
-        let fence = fence.if_needed();
-        if is_marked && saw_all {
+        is_covered &= behind_default(&mut fence, &life, &*driver)?;
+        let fence = self.share(fence);
+        if is_covered {
             if self.marked.len() == MAX_MARKED {
                 self.marked.clear();
             }
             self.marked.insert(key, fence.clone());
         }
         Ok(fence)
+    }
+
+    fn share(&self, fence: Fence) -> Option<Arc<Fence>> {
+        fence.is_needed().then(|| Arc::new(fence)).inspect(|fence| self.gpus.note_work(fence))
     }
 
     /// What is left to wait for since a mark was first seen, if it has been.
@@ -114,13 +127,9 @@ impl Readiness {
     }
 
     fn after_stream(&self, buffer: &Buffer, stream: Stream) -> Result<Option<Arc<Fence>>> {
-        // Any GPU works on these kinds, so the thread's own default stream counts too.
-        let is_shared = matches!(buffer.kind, Kind::Host | Kind::Pinned | Kind::Managed);
+        // The thread's default stream may be another context's than the buffer's, and both count.
+        let named = self.gpus.place_of(stream, buffer.place)?;
         let own = buffer.place.filter(|_| stream.is_default());
-        let named = match own.is_none() || is_shared {
-            true => self.gpus.place_of(stream, buffer.place)?,
-            false => None,
-        };
         let mut fence = Fence::default();
         for place in named.into_iter().chain(own.filter(|own| Some(*own) != named)) {
             let life = self.gpus.life(place)?;
@@ -133,7 +142,7 @@ impl Readiness {
                 fence.add(&life, &*driver, stream)?;
             }
         }
-        Ok(fence.if_needed())
+        Ok(self.share(fence))
     }
 }
 

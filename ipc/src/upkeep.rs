@@ -1,6 +1,7 @@
 //! What is done by age, away from the threads that deliver: dropping idle exports, ending leases,
 //! and choosing the moment at which retired imports close.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -25,6 +26,9 @@ pub(crate) struct Schedule {
     /// Whether an exporter has asked for a close.
     hurried: bool,
     lulls: Vec<Lull>,
+    /// The oldest work that a transfer has had to wait for and that may still run, and whether it
+    /// did at the last round. That is the only sight there is of the other streams.
+    awaited: Option<(Arc<Fence>, bool)>,
 }
 
 /// The wait for a moment at which a context's retired imports can close.
@@ -93,14 +97,25 @@ impl Gpus {
         hurry
     }
 
+    pub(crate) fn note_work(&self, fence: &Arc<Fence>) {
+        let awaited = &mut lock(&self.schedule).awaited;
+        if awaited.as_ref().is_none_or(|(earlier, _)| earlier.peek().is_ready()) {
+            *awaited = Some((fence.clone(), false));
+        }
+    }
+
+    fn needs_upkeep(&self) -> bool {
+        self.exports.len() > 0 || self.imports.needs_upkeep(!self.expects_spinning())
+    }
+
     /// Does what is due at `now`, on any steady clock. Returns how soon to call again, or `None` if
     /// that can wait for the next export or import. It may wait for running kernels.
     pub fn tend(&self, now: Duration) -> Option<Duration> {
-        let may_close = !self.expects_spinning();
         let mut schedule = lock(&self.schedule);
         let passed = schedule.last_round.and_then(|last| now.checked_sub(last));
         if let Some(passed) = passed.filter(|passed| *passed < ROUND && !schedule.hurried) {
-            return Some(ROUND - passed);
+            drop(schedule);
+            return self.needs_upkeep().then(|| ROUND - passed);
         }
         schedule.last_round = Some(now);
         let aging = now.abs_diff(schedule.last_aging) >= EXPORT_AGE;
@@ -108,16 +123,19 @@ impl Gpus {
             schedule.last_aging = now;
         }
         let traffic = self.imports.clock();
-        let calm = std::mem::take(&mut schedule.hurried)
-            | (std::mem::replace(&mut schedule.traffic, traffic) == traffic);
-        let mut lulls = std::mem::take(&mut schedule.lulls);
+        schedule.awaited.take_if(|(fence, _)| fence.poll().is_ready());
+        let lasting = schedule.awaited.as_mut().is_some_and(|(_, seen)| mem::replace(seen, true));
+        let calm = (mem::take(&mut schedule.hurried)
+            | (mem::replace(&mut schedule.traffic, traffic) == traffic))
+            && schedule.awaited.is_none();
+        let mut lulls = mem::take(&mut schedule.lulls);
         drop(schedule);
 
         if aging {
             self.exports.age();
             self.imports.drop_abandoned(false);
         }
-        if may_close {
+        if !self.expects_spinning() {
             self.imports.expire(now);
             let lives = self.imports.unused_lives();
             lulls.retain(|lull| lives.contains(&lull.life));
@@ -126,13 +144,13 @@ impl Gpus {
                     lulls.push(Lull { life, since: now, work: None });
                 }
             }
-            for lull in lulls.extract_if(.., |lull| lull.has_come(now, calm)) {
+            for lull in lulls.extract_if(.., |lull| !lasting && lull.has_come(now, calm)) {
                 if !self.expects_spinning() {
                     self.imports.close_retired(|life| *life == lull.life);
                 }
             }
             lock(&self.schedule).lulls = lulls;
         }
-        (self.exports.len() > 0 || may_close && !self.imports.is_empty()).then_some(ROUND)
+        self.needs_upkeep().then_some(ROUND)
     }
 }

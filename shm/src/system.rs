@@ -1,5 +1,6 @@
 //! The seam between nearwire and the operating system.
 
+use std::any::Any;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -178,8 +179,10 @@ pub trait Line: Wake {
     /// Asks the peer's [`Agent`] for a descriptor. The answer rings our doorbell as news, and
     /// the next call with that token takes it.
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>>;
-    /// Gives a fetch up, so that its descriptor keeps nothing alive.
-    fn cancel_fetch(&self, _token: u64) {}
+    /// Has the answers that nobody asks for again soon dropped, so that they keep nothing alive.
+    fn abandon_fetches(&self) {}
+    /// Something that keeps the peer's inbox mapped, and not the connection open.
+    fn keep_inbox(&self) -> Box<dyn Any + Send>;
     /// Maps a segment of the peer's shared heap. Its descriptor is [fetched](Self::fetch).
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>>;
     /// Tells the peer that we are [`Health::Gone`].

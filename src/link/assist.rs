@@ -7,7 +7,7 @@ use super::key::{Segment, class_of};
 use super::peer::Scope;
 use super::transfer::{Goal, Phase, Role, Stepped, Transfer};
 use super::wire::{self, Assist, Checked, Corrupt, Refused, kind};
-use crate::{Error, Result};
+use crate::Result;
 use bytemuck::bytes_of;
 use nearwire_fallback::direct::{Chunks, Direct, Duty};
 use nearwire_fallback::{Choice, Class, Copiers, Routes, Rung};
@@ -54,20 +54,7 @@ impl Core {
             }
             (Rung::GpuIpc, Some(handle)) => Far::Handle(handle.clone(), key.within + offset),
             _ if key.end().class == Class::Host => Far::Local(Buffer::host(address, len)),
-            _ => match self.device.gpus.classify_device(address, len) {
-                Ok(far) => Far::Local(far),
-                Err(cause) => {
-                    self.note_refusal(
-                        lane,
-                        outbound,
-                        (rung, outbound),
-                        Scope::Message,
-                        &Error::of_driver(cause),
-                    );
-                    transfer.exclude(true);
-                    return Ok(Stepped::Moved);
-                }
-            },
+            _ => Far::Unclassified(address),
         };
         let solitary = self.peer(lane).transfers == 1;
         let chunks = match (rung, theirs) {

@@ -116,13 +116,6 @@ impl Core {
             [quest.verdict, verdict],
         );
         (quest.verdict, transfer.rung) = (verdict, verdict.rung());
-        if verdict.rung() == Rung::Local
-            && let Err(cause) = self.check_local_reach(&buffer, key, offset)
-        {
-            quest.excluded.add(Some(Route::Local));
-            self.note_refusal(lane, outbound, (Rung::Local, outbound), Scope::Message, &cause);
-            return Ok(Stepped::Moved);
-        }
         let via = match verdict.rung() {
             Rung::GpuBounce => Via::Bounce,
             Rung::Staged if facts.source.class.is_host() && facts.target.class.is_host() => {
@@ -148,16 +141,6 @@ impl Core {
         transfer.phase =
             if outbound { Phase::Feed(Feed::new(len), via) } else { Phase::Drain(Drain::new(len)) };
         Ok(if outbound { self.step_feed(transfer) } else { Stepped::Parked })
-    }
-
-    /// A local copy opens no handle, so nothing else would prove the path between two GPUs.
-    fn check_local_reach(&self, buffer: &Buffer, key: &Key, offset: u64) -> Result<()> {
-        let Some(place) = buffer.place().filter(|_| key.end().class == Class::Device) else {
-            return Ok(());
-        };
-        let gpus = &self.device.gpus;
-        let far = gpus.classify_device(key.fixed.address + offset, buffer.len());
-        far.and_then(|far| gpus.check_reach(place, &far)).map_err(Error::of_driver)
     }
 
     #[inline]

@@ -203,21 +203,16 @@ impl Core {
         place: Place,
     ) -> Poll<Result<Import, nearwire_ipc::Error>> {
         let connection = &self.peer(lane).connection;
-        let mut awaited = Vec::new();
-        let fetch = &mut |token| {
-            let answer = match connection.line.fetch(token) {
-                // That was asked for an earlier transfer, which ended first.
-                Poll::Ready(Err(error)) if error.to_string() == Hold::MISSING => {
-                    connection.line.fetch(token)
-                }
-                answer => answer,
-            };
-            awaited.extend((answer.is_pending() && handle.needs_descriptors()).then_some(token));
-            answer
+        let fetch = &mut |token| match connection.line.fetch(token) {
+            // That was asked for an earlier transfer, which ended first.
+            Poll::Ready(Err(error)) if error.to_string() == Hold::MISSING => {
+                connection.line.fetch(token)
+            }
+            answer => answer,
         };
         let Device { gpus, options, .. } = &self.device;
         let import = gpus.import(connection.process, handle, place, options, fetch);
-        self.peer_mut(lane).fetches.extend(awaited);
+        self.peer_mut(lane).has_fetched |= import.is_pending();
         self.port.request_chores(UPKEEP);
         self.restless |= import.is_pending();
         import
@@ -227,6 +222,18 @@ impl Core {
     #[inline]
     pub(super) fn cached_import(&self, lane: usize, handle: &Handle, at: Place) -> Option<Import> {
         self.device.gpus.cached_import(self.peer(lane).connection.process, handle, at)
+    }
+
+    /// Counts a transfer off. What it has left half opened must not keep the peer's memory.
+    #[inline]
+    pub(super) fn transfer_ended(&mut self, lane: usize) {
+        let peer = self.peer_mut(lane);
+        peer.transfers -= 1;
+        if peer.transfers == 0 && std::mem::take(&mut peer.has_fetched) {
+            peer.connection.line.abandon_fetches();
+            self.device.gpus.abandon(self.peer(lane).connection.process);
+            self.port.request_chores(UPKEEP);
+        }
     }
 
     /// Has what we have open of a process's memory closed.

@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use nearwire_fallback::direct::{Chunks, Direct, Seen, Step};
-use nearwire_fallback::{Route, Rung};
+use nearwire_fallback::{Class, Route, Rung};
 use nearwire_ipc::{Buffer, Extent, Handle, Hold, Import, Side};
 use nearwire_shm::Mapped;
 use nearwire_shm::claim::{self, Seat};
@@ -14,7 +14,7 @@ use nearwire_shm::claim::{self, Seat};
 use super::core::Core;
 use super::device::{Job, Purpose};
 use super::exposure::withdrawn;
-use super::key::Segment;
+use super::key::{Segment, class_of};
 use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::{Error, ErrorKind, Result};
 
@@ -28,6 +28,8 @@ pub(super) enum Far {
     Unreached,
     /// In this process, or mapped into it.
     Local(Buffer),
+    /// At this address of a GPU driver's in this process. It may be looked up only under a claim.
+    Unclassified(u64),
     /// In this segment of the peer's shared heap, where the peer has it at this address.
     Heap(u8, u64),
     /// In the peer's host memory, at this address.
@@ -182,6 +184,14 @@ impl Core {
         }
     }
 
+    /// A local copy opens no handle, so nothing else would prove the path between two GPUs.
+    fn classify_far(&self, near: &Buffer, address: u64) -> Result<Buffer, nearwire_ipc::Error> {
+        let gpus = &self.device.gpus;
+        let far = gpus.classify_device(address, near.len())?;
+        let place = near.place().filter(|_| class_of(far.kind()) == Class::Device);
+        place.map_or(Ok(()), |place| gpus.check_reach(place, &far)).map(|()| far)
+    }
+
     fn claim_and_copy(&mut self, transfer: &mut Transfer) -> Poll<()> {
         let (Transfer { index, lane, buffer, outbound, .. }, role) =
             (&*transfer, transfer.claimant());
@@ -207,6 +217,15 @@ impl Core {
             self.chunk_copied(transfer, Err((cause, Extent::Pair)));
             return Poll::Ready(());
         };
+        if let Far::Unclassified(address) = run.far {
+            match self.classify_far(&buffer, address) {
+                Ok(far) => run.far = Far::Local(far),
+                Err(cause) => {
+                    self.chunk_copied(transfer, Err((Error::of_driver(cause), Extent::Moment)));
+                    return Poll::Ready(());
+                }
+            }
+        }
         let (near, len) = (Side::of(&buffer, range.start), range.end - range.start);
         let (far, place) = match (&run.far, &import) {
             (Far::Local(far), _) => (Side::of(far, range.start), buffer.place().or(far.place())),

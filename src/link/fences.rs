@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
-use nearwire_ipc::{After, Buffer, Fence, Gpus, Readiness};
+use nearwire_ipc::{After, Buffer, Fence, Gpus, Pass, Readiness};
 use nearwire_shm::Mapped;
 use nearwire_shm::claim::Entry;
 use rustc_hash::FxHashMap;
@@ -53,7 +53,7 @@ impl Fences {
     #[inline]
     pub fn pending(&self, fence: Option<FenceId>) -> Result<Option<FenceId>> {
         let Some(id) = fence else { return Ok(None) };
-        match self.pending.get(&id).map(|fence| fence.poll()) {
+        match self.pending.get(&id).map(|fence| fence.peek()) {
             Some(Poll::Pending) => Ok(fence),
             Some(Poll::Ready(outcome)) => outcome.map(|()| None).map_err(Error::of_driver),
             None => self.failed.get(&id).cloned().map_or(Ok(None), Err),
@@ -72,8 +72,8 @@ impl Fences {
 
     /// Forgets the fences that have ended, and returns whether any has.
     pub fn poll(&mut self) -> bool {
-        let before = self.pending.len();
-        self.pending.retain(|id, fence| match fence.poll() {
+        let (before, pass) = (self.pending.len(), &mut Pass::default());
+        self.pending.retain(|id, fence| match fence.poll_in(pass) {
             Poll::Pending => true,
             Poll::Ready(outcome) => {
                 self.failed.extend(outcome.err().map(|error| (*id, Error::of_driver(error))));
@@ -138,8 +138,9 @@ impl Watches {
 
     /// Opens those whose fence has ended, and passes `opened` the audience of each.
     pub fn open_due(&self, mut opened: impl FnMut(Option<usize>)) {
+        let pass = &mut Pass::default();
         self.lock().exposures.retain(|_, watch| {
-            let Poll::Ready(outcome) = watch.fence.poll() else { return true };
+            let Poll::Ready(outcome) = watch.fence.poll_in(pass) else { return true };
             watch.entry.set_ready(outcome.is_ok());
             opened(watch.audience);
             false

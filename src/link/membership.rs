@@ -264,5 +264,9 @@ impl Core {
         self.mailbox.detach(lane);
         let Some(mut peer) = self.peers[lane].take() else { return };
         peer.loans.drain(..).for_each(|(_, carrier)| self.device.carriers.give(carrier));
+        if let Some(pin) = peer.pin.take().flatten() {
+            self.device.gpus.retire_pin(pin, peer.connection.line.keep_inbox());
+            self.port.request_chores(Duration::ZERO);
+        }
     }
 }

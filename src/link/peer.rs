@@ -88,8 +88,8 @@ pub(super) struct Peer {
     pub last_handle: Option<Arc<Handle>>,
     /// The entry of its table that our last transfer used.
     pub last_entry: u32,
-    /// The descriptors that its transfers have asked for since it last had none.
-    pub fetches: FxHashSet<u64>,
+    /// Whether an import has waited for its descriptors since it last had no transfer.
+    pub has_fetched: bool,
     /// The feeds to it that are under way, and the transfers that wait to be among them.
     pub feeds: usize,
     pub waiting_feeds: VecDeque<usize>,
@@ -141,7 +141,7 @@ impl Peer {
             announced: None,
             last_handle: None,
             last_entry: 0,
-            fetches: FxHashSet::default(),
+            has_fetched: false,
             feeds: 0,
             waiting_feeds: VecDeque::new(),
             absences_seen: 0,

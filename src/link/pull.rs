@@ -92,8 +92,8 @@ impl Core {
         }
         seat.leave();
         self.transfers.remove(index);
-        let peer = self.peer_mut(lane);
-        (peer.transfers, peer.copies) = (peer.transfers - 1, peer.copies - 1);
+        self.peer_mut(lane).copies -= 1;
+        self.transfer_ended(lane);
         self.events.push_back(CoreEvent::Done { context, what: Ended::Get, result: Ok(verdict) });
     }
 

@@ -345,11 +345,7 @@ impl Core {
     pub(super) fn finish(&mut self, mut transfer: Box<Transfer>) {
         let Transfer { index, lane, id, outbound, .. } = *transfer;
         self.transfers.remove(index);
-        let peer = self.peer_mut(lane);
-        peer.transfers -= 1;
-        if peer.transfers == 0 && !peer.fetches.is_empty() {
-            peer.fetches.drain().for_each(|token| peer.connection.line.cancel_fetch(token));
-        }
+        self.transfer_ended(lane);
         let (ending, len) = (transfer.ending.take(), transfer.buffer.len());
         let failure = ending.map(|(Ending::Failed(cause) | Ending::Refused { cause, .. })| cause);
         match &mut transfer.role {

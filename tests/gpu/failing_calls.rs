@@ -15,7 +15,8 @@ const PASSING: u32 = 999;
 const STICKY: u32 = 700;
 
 /// The calls that find out what a buffer is and whether it is ready. No rung can do without them.
-const GROUNDWORK: [Call; 4] = [Call::Query, Call::Devices, Call::PrimaryContext, Call::Enter];
+const GROUNDWORK: [Call; 5] =
+    [Call::Query, Call::LocateStream, Call::Devices, Call::PrimaryContext, Call::Enter];
 
 fn fresh(rank: &Rank) -> Rig<'_> {
     Rig::simulated(rank, SimDriver::builder().lateness(1))

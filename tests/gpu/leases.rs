@@ -133,9 +133,59 @@ fn no_close_begins_under_a_long_kernel_on_the_default_stream(gpu: Gpu) {
     });
 }
 
+fn no_close_begins_under_a_long_kernel_that_a_transfer_waits_for(gpu: Gpu) {
+    gpu.ranks_alone(2, |rig| {
+        let (mut endpoint, flag) = (rig.open(&[]), rig.alloc(Mem::Pinned, 1));
+        let (buf, stream) =
+            (rig.ends(Mem::Device, Mem::Pool, MIB), rig.app.create_stream().unwrap());
+        if rig.rank == 0 {
+            return (1..3).for_each(|seed| _ = rig.pass(&mut endpoint, buf.all(), seed));
+        }
+        flag.all().write(&[0]);
+        rig.app.spin_while(stream, flag.all().address, 0, PATIENCE / 3).unwrap();
+        let other = rig.alloc(Mem::Pool, MIB);
+        let mut waiting = endpoint.irecv(other.all().after(stream), nearwire::from(0).tag(2));
+        rig.pass(&mut endpoint, buf.all(), 1);
+        thread::sleep(Duration::from_millis(1200));
+        // A close that had begun would hold this copy up.
+        let mut own = endpoint.isend(buf.part(0, KIB).raw(), nearwire::to(1));
+        endpoint.recv(&mut buf.part(KIB, KIB).raw(), nearwire::from(1)).unwrap();
+        endpoint.wait(&mut own).unwrap();
+        flag.all().write(&[1]);
+        assert!(rig.app.finish_spin(stream).unwrap(), "the copy waited");
+        assert_eq!(endpoint.wait(&mut waiting).unwrap().rung(), Rung::GpuIpc);
+    });
+}
+
+#[test]
+fn a_receive_that_gives_up_leaves_nothing_half_open() {
+    Gpu::Simulated.ranks(2, |rig| {
+        let (mut endpoint, buf) = (rig.open(&[]), rig.ends(Mem::Pieces, Mem::Pool, 40 * MIB));
+        if rig.rank == 0 {
+            let mut request = endpoint.isend(buf.all().raw(), nearwire::to(1));
+            rig.meet();
+            endpoint.cancel(&request).unwrap();
+            return assert!(endpoint.wait(&mut request).is_err());
+        }
+        endpoint.peek(nearwire::from(0)).unwrap();
+        let before = crate::lifetimes::descriptors();
+        let mut request = endpoint.irecv(buf.all().raw(), nearwire::from(0));
+        while rig.imports() == 0 {
+            endpoint.progress().unwrap();
+        }
+        endpoint.cancel(&request).unwrap();
+        let _ = endpoint.wait(&mut request);
+        eventually("all was closed", || {
+            (rig.imports(), crate::lifetimes::descriptors()) == (0, before)
+        });
+        rig.meet();
+    });
+}
+
 on_both_drivers!(
     memory_may_be_freed_while_the_upkeep_runs_without_pause,
     freed_memory_returns_while_its_importer_never_pauses,
     a_reused_address_does_not_wait_for_an_unrelated_kernel,
     no_close_begins_under_a_long_kernel_on_the_default_stream,
+    no_close_begins_under_a_long_kernel_that_a_transfer_waits_for,
 );

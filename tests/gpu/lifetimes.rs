@@ -171,7 +171,7 @@ fn a_mapping_in_use_outlives_a_tiny_cache(gpu: Gpu) {
     });
 }
 
-fn descriptors() -> usize {
+pub fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 

@@ -109,6 +109,28 @@ fn one_rank_may_use_several_gpus_and_keeps_its_current_one() {
     );
 }
 
+#[test]
+fn the_threads_default_stream_counts_for_a_buffer_on_another_gpu() {
+    simulate(
+        1,
+        |_| SimDriver::builder().gpus(2),
+        |rig| {
+            let mut endpoint = rig.open(&[]);
+            let (buf, host) = (rig.alloc(Mem::Pool, 1000), rig.alloc(Mem::Host, 1000));
+            rig.app.select(1).unwrap();
+            let part = buf.all();
+            for (byte, raw) in [(1, part.raw()), (2, part.after(nearwire_ipc::Stream::DEFAULT))] {
+                host.all().blank();
+                rig.app.write_plain(part.address, &[byte; 1000]).unwrap();
+                let mut request = endpoint.isend(raw, nearwire::to(0));
+                endpoint.recv(&mut host.all().raw(), nearwire::from(0)).unwrap();
+                endpoint.wait(&mut request).unwrap();
+                host.all().check_bytes(&[byte; 1000]);
+            }
+        },
+    );
+}
+
 /// Sends every route both ways, and returns the reasons given.
 fn everything_is_staged(rig: &Rig, rungs: &str) -> String {
     let mut endpoint = rig.open(&[SETTINGS, &[("rungs", rungs)]].concat());

@@ -7,7 +7,7 @@ use nearwire::{Endpoint, RawBuffer, Rung, from, to};
 use nearwire_ipc::Stream;
 
 use crate::buf::{Mem, Part};
-use crate::rig::{Gpu, KIB, MIB, PATIENCE, Rig};
+use crate::rig::{Gpu, KIB, MIB, PATIENCE, Rig, eventually, linger, recv, send};
 use crate::routes::{self, SETTINGS, UPLOAD};
 
 /// Sends from rank 0 to a kernel in rank 1, after `meanwhile`.
@@ -78,6 +78,53 @@ fn nothing_closes_or_loads_beside_a_kernel_that_no_stream_query_can_see(gpu: Gpu
     });
 }
 
+fn a_peer_that_leaves_holds_up_no_message(gpu: Gpu) {
+    gpu.ranks_alone(3, |rig| {
+        let mut endpoint = rig.open(&[]);
+        let buf = rig.alloc(if rig.rank == 1 { Mem::Pool } else { Mem::Host }, 100 * KIB);
+        let (part, flag) = (buf.all(), rig.alloc(Mem::Pinned, 1));
+        match rig.rank {
+            // A staged message, for which rank 1 pins this rank's buffers.
+            2 => assert_eq!(send(&mut endpoint, 1, part, 2).rung(), Rung::Staged),
+            1 => _ = recv(&mut endpoint, 2, part, 2),
+            _ => {}
+        }
+        flag.all().write(&[0]);
+        part.blank();
+        if rig.rank == 1 {
+            rig.app.spin_while(Stream::DEFAULT, flag.all().address, 0, PATIENCE / 3).unwrap();
+        }
+        rig.meet();
+        match rig.rank {
+            2 => {}
+            1 => {
+                eventually("rank 2 had left", || endpoint.peers().unwrap() == [0]);
+                linger(&mut endpoint, Duration::from_millis(200));
+                endpoint.send(&[0_u8], to(0)).unwrap();
+                endpoint.recv(&mut part.raw().ready(), from(0).tag(1)).unwrap();
+                flag.all().write(&[1]);
+                assert!(rig.app.finish_spin(Stream::DEFAULT).unwrap(), "the receive waited");
+                part.check(1);
+            }
+            _ => {
+                endpoint.recv(&mut [0_u8], from(1)).unwrap();
+                send(&mut endpoint, 1, part, 1);
+            }
+        }
+    });
+}
+
+#[test]
+fn host_memory_that_is_stated_to_be_ready_counts_too() {
+    Gpu::Simulated.ranks(1, |rig| {
+        let (mut endpoint, buf) = (rig.open(&[]), rig.alloc(Mem::Pinned, 8));
+        #[allow(unsafe_code, reason = "states a kind")]
+        // SAFETY: pinned memory is host memory.
+        endpoint.send(&unsafe { buf.all().raw().host() }.ready(), to(0)).unwrap();
+        assert!(rig.app.gpus().expects_spinning());
+    });
+}
+
 fn a_full_cache_stages_until_memory_is_released(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&[("gpu_ready", "on"), ("gpu_cache_entries", "2")]);
@@ -95,5 +142,6 @@ fn a_full_cache_stages_until_memory_is_released(gpu: Gpu) {
 on_both_drivers!(
     a_kernel_that_spins_on_the_receive_buffer_gets_its_message,
     nothing_closes_or_loads_beside_a_kernel_that_no_stream_query_can_see,
+    a_peer_that_leaves_holds_up_no_message,
     a_full_cache_stages_until_memory_is_released,
 );

@@ -30,7 +30,7 @@ def address_of(array):
     return array.__cuda_array_interface__["data"][0]
 
 
-def check_both_ways(ep, card, array, stream, what, **keywords):
+def check_both_ways(ep, card, array, stream, what, /, **keywords):
     """Rank 0 sends behind a slow writer, and then receives behind a slow reader."""
     nbytes, address = array.shape[0], address_of(array)
     for byte, send in enumerate(sends(ep), 1):

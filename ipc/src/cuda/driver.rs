@@ -161,8 +161,10 @@ unsafe impl Driver for Cuda {
         self.api.cuPointerSetAttribute(&1, SYNC_MEMOPS, address).is_ok()
     }
 
-    fn all_copies_block(&self) -> bool {
-        output(|flags| self.api.cuCtxGetFlags(flags)).is_ok_and(|it| it & CONTEXT_SYNC_MEMOPS != 0)
+    fn marked_context(&self) -> Option<Context> {
+        let (mut context, mut flags) = (0, 0);
+        self.api.cuCtxGetCurrent(&mut context).and(self.api.cuCtxGetFlags(&mut flags)).ok()?;
+        (flags & CONTEXT_SYNC_MEMOPS != 0).then_some(Context(context))
     }
 
     fn may_be_capturing(&self) -> bool {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::api::Api;
 use super::layout::{self, IpcHandle, Location, PointerAttributes};
 use super::streams::Streams;
-use super::{Runtime, call, get, loaded, not_in_use, runtime, runtime_if};
+use super::{Runtime, call, get, is_exiting, loaded, not_in_use, runtime, runtime_if};
 use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
 use crate::error::Result;
 use crate::symbols::{Failure, has_finished, is_capturing};
@@ -195,7 +195,7 @@ unsafe impl Driver for Hip {
     }
 
     fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
-        let ordinal = loaded().and_then(|hip| hip.gpu_of(stream));
+        let ordinal = loaded().filter(|_| !is_exiting()).and_then(|hip| hip.gpu_of(stream));
         let Some(ordinal) = ordinal.filter(|_| runtime_if(|_| true).is_some()) else {
             return Ok(None);
         };
@@ -207,7 +207,9 @@ unsafe impl Driver for Hip {
     }
 
     fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
-        let _ = call(|api| api.hipThreadExchangeStreamCaptureMode(&mut mode));
+        if let Some(runtime) = runtime_if(|_| false) {
+            let _ = runtime.call(|api| api.hipThreadExchangeStreamCaptureMode(&mut mode));
+        }
         CaptureMode(mode)
     }
 

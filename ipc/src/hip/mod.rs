@@ -51,7 +51,11 @@ fn runtime_if(sign: impl FnOnce(&Loaded) -> bool) -> Option<&'static Runtime> {
         let loaded = loaded().filter(|it| it.gpu_of(Stream::DEFAULT).is_some() || sign(it))?;
         Runtime::new(&loaded.api).map(|runtime| STARTED.get_or_init(|| runtime))
     });
-    runtime.filter(|_| !EXITING.load(Ordering::Relaxed))
+    runtime.filter(|_| !is_exiting())
+}
+
+fn is_exiting() -> bool {
+    EXITING.load(Ordering::Relaxed)
 }
 
 /// The runtime, for work that the application wants done on a GPU.

@@ -18,16 +18,23 @@ const MAX_ENDED: usize = 4096;
 #[derive(Debug)]
 pub(super) struct Lease {
     length: Duration,
-    /// The table's clock at the last use, and when that was noticed.
-    used: (u64, Duration),
+    /// The last use of what has lain longest, and of the mapping itself. They differ for a pool.
+    idlest: Use,
+    latest: Use,
 }
 
+/// The table's clock at a use, and when that was noticed.
+#[derive(Clone, Copy, Debug)]
+struct Use(u64, Duration);
+
 impl Lease {
-    pub fn has_run_out(&mut self, used: u64, in_use: bool, now: Duration) -> bool {
-        if in_use || used != self.used.0 {
-            self.used = (used, now);
+    pub fn has_run_out(&mut self, clocks: [u64; 2], in_use: bool, now: Duration) -> bool {
+        for (last, clock) in [&mut self.idlest, &mut self.latest].into_iter().zip(clocks) {
+            if in_use || clock != last.0 {
+                *last = Use(clock, now);
+            }
         }
-        now.saturating_sub(self.used.1) >= self.length
+        now.saturating_sub(self.idlest.1) >= self.length
     }
 }
 
@@ -38,13 +45,17 @@ pub(super) struct Leases(FxHashMap<Key, Duration>);
 impl Leases {
     pub fn grant(&mut self, key: &Key, now: Duration) -> Lease {
         let gap = self.0.remove(key).map_or(Duration::ZERO, |used| now.saturating_sub(used));
-        Lease { length: gap.saturating_mul(2).clamp(SHORTEST, LONGEST), used: (0, now) }
+        Lease {
+            length: gap.saturating_mul(2).clamp(SHORTEST, LONGEST),
+            idlest: Use(0, now),
+            latest: Use(0, now),
+        }
     }
 
     pub fn note_end(&mut self, key: Key, lease: &Lease) {
         if self.0.len() == MAX_ENDED {
             self.0.clear();
         }
-        self.0.insert(key, lease.used.1);
+        self.0.insert(key, lease.latest.1);
     }
 }

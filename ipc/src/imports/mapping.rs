@@ -18,6 +18,8 @@ pub(super) struct Tally {
     pub opening: Mutex<()>,
     opens: AtomicU64,
     closes: AtomicU64,
+    /// The threads that are closing retired mappings.
+    pub closers: AtomicU64,
     bytes: AtomicU64,
 }
 
@@ -106,8 +108,8 @@ impl Drop for Mapping {
 pub(super) struct Unfinished {
     pub life: Life,
     pub pieces: Box<[Piece]>,
-    /// Whether it has been worked on since the table last aged.
-    pub used: bool,
+    /// How often the table has aged since the last transfer that could want it ended, if it has.
+    pub abandoned: Option<u8>,
     pub opened: Vec<Option<u64>>,
 }
 

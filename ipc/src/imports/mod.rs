@@ -9,8 +9,10 @@ mod mapping;
 mod open;
 mod table;
 
+use std::any::Any;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
@@ -20,7 +22,7 @@ pub(crate) use self::open::ask;
 use self::table::{Key, Table};
 use crate::backend::Life;
 use crate::error::Result;
-use crate::{Counts, Error, Gpus, Handle, Place, lock};
+use crate::{Counts, Error, Gpus, Handle, Pin, Place, lock};
 
 /// Asks the exporter for the descriptor behind a token.
 pub(crate) type Fetch<'a> = dyn FnMut(u64) -> Poll<io::Result<OwnedFd>> + 'a;
@@ -84,6 +86,8 @@ impl Drop for Import {
 #[derive(Debug, Default)]
 pub(crate) struct Imports {
     table: Mutex<Table>,
+    /// Each with what keeps its range mapped. Unpinning waits for kernels as closing does.
+    retired_pins: Mutex<Vec<(Pin, Box<dyn Any + Send>)>>,
     tally: Arc<Tally>,
 }
 
@@ -92,8 +96,9 @@ impl Imports {
         self.tally.counts()
     }
 
-    pub fn is_empty(&self) -> bool {
-        lock(&self.table).is_empty()
+    pub fn needs_upkeep(&self, may_close: bool) -> bool {
+        may_close && !lock(&self.retired_pins).is_empty()
+            || lock(&self.table).needs_upkeep(may_close)
     }
 
     /// A number that grows with each use of a mapping.
@@ -106,7 +111,7 @@ impl Imports {
         lock(&self.table).expire(now);
     }
 
-    /// Lets go of the half-opened ranges that nobody has worked on since the last call, or of all.
+    /// Lets go of the half-opened ranges that were abandoned before the last call, or of all.
     pub fn drop_abandoned(&self, all: bool) {
         let abandoned = lock(&self.table).take_abandoned(all);
         drop(abandoned);
@@ -114,13 +119,21 @@ impl Imports {
 
     /// The contexts in which retired mappings could be closed.
     pub fn unused_lives(&self) -> Vec<Life> {
-        lock(&self.table).unused_lives()
+        let mut lives = lock(&self.table).unused_lives();
+        lives.extend(lock(&self.retired_pins).iter().map(|(pin, _)| pin.life.clone()));
+        lives
     }
 
     /// Closes the unused retired mappings of the contexts that `wanted` picks.
     pub fn close_retired(&self, wanted: impl Fn(&Life) -> bool) {
+        // Relaxed: an opener reads it after taking the table's lock.
+        self.tally.closers.fetch_add(1, Relaxed);
         let unused = lock(&self.table).take_unused(|mapping| wanted(&mapping.life));
         drop(unused);
+        self.tally.closers.fetch_sub(1, Relaxed);
+        let pins: Vec<_> =
+            lock(&self.retired_pins).extract_if(.., |it| wanted(&it.0.life)).collect();
+        drop(pins);
     }
 }
 
@@ -170,6 +183,17 @@ impl Gpus {
         let any = table.has_retired();
         drop(table);
         self.hurry_if(any)
+    }
+
+    /// Says that no transfer waits for an exporter's descriptors any more. What has been half opened
+    /// with them is soon let go of.
+    pub fn abandon(&self, exporter: u128) {
+        lock(&self.imports.table).abandon(exporter);
+    }
+
+    /// Has a pin dropped when retired imports close, and after it what keeps its range mapped.
+    pub fn retire_pin(&self, pin: Pin, mapping: Box<dyn Any + Send>) {
+        lock(&self.imports.retired_pins).push((pin, mapping));
     }
 
     /// Closes the retired imports that are not in use, here and now. This waits for running kernels.

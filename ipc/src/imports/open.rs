@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::mapping::{Mapping, Opened, Unfinished};
@@ -58,6 +59,8 @@ impl Request<'_> {
             return Err(Error::new(text).holding_for(Extent::Moment));
         }
         drop(table);
+        // Relaxed: a closer counts itself before it takes the table's lock.
+        let has_predecessor = has_predecessor || self.gpus.imports.tally.closers.load(Relaxed) > 0;
         match &handle.form {
             // A driver may refuse a successor until its predecessor has been closed.
             Form::Legacy(data) => self.open_legacy(life, data).map_err(|error| {
@@ -163,7 +166,7 @@ impl Request<'_> {
             .unwrap_or_else(|| Unfinished {
                 life: life.clone(),
                 pieces: pieces.into(),
-                used: true,
+                abandoned: None,
                 opened: vec![None; pieces.len()],
             });
         let mut awaited = 0;

@@ -1,6 +1,5 @@
 //! The bookkeeping of imports. Nothing here opens or closes anything.
 
-use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -138,12 +137,12 @@ impl Table {
             let is_pool = matches!(slot.mapping.opened, Opened::Pool(_));
             let in_use = !is_pool && Arc::strong_count(&slot.mapping) > 1;
             let lease = slot.lease.get_or_insert_with(|| self.leases.grant(key, now));
-            if lease.has_run_out(used, in_use, now) {
+            if lease.has_run_out([used, slot.used], in_use, now) {
                 self.leases.note_end(*key, lease);
-                expired.push((*key, !is_pool));
+                expired.push(*key);
             }
         }
-        expired.iter().for_each(|(key, may_serve_again)| self.retire(key, *may_serve_again));
+        expired.iter().for_each(|key| self.retire(key, true));
     }
 
     fn evict(&mut self, options: &ImportOptions) {
@@ -158,7 +157,9 @@ impl Table {
     pub fn retire(&mut self, key: &Key, evicted: bool) {
         if let Some(slot) = self.cached.remove(key) {
             self.cached_bytes -= slot.bytes;
-            self.retired.push((slot.mapping, evicted));
+            // A pool that came back would still hold the members that are forgotten here.
+            let is_pool = matches!(slot.mapping.opened, Opened::Pool(_));
+            self.retired.push((slot.mapping, evicted && !is_pool));
         }
     }
 
@@ -195,8 +196,9 @@ impl Table {
         self.has_retired()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.cached.is_empty() && self.retired.is_empty() && self.unfinished.is_empty()
+    pub fn needs_upkeep(&self, may_close: bool) -> bool {
+        may_close && !(self.cached.is_empty() && self.retired.is_empty())
+            || self.unfinished.iter().any(|(_, range)| range.abandoned.is_some())
     }
 
     pub fn has_retired(&self) -> bool {
@@ -222,10 +224,19 @@ impl Table {
         unused.map(|(mapping, _)| mapping).collect()
     }
 
-    /// Hands over the half-opened ranges that nobody has worked on since the last call, or all.
+    pub fn abandon(&mut self, exporter: u128) {
+        for (_, range) in self.unfinished.iter_mut().filter(|(key, _)| key.exporter == exporter) {
+            range.abandoned.get_or_insert(0);
+        }
+    }
+
+    /// Hands over the half-opened ranges that were abandoned before the last call, or all.
     pub fn take_abandoned(&mut self, all: bool) -> Vec<(Key, Unfinished)> {
-        let is_abandoned = |(_, range): &mut (Key, Unfinished)| all | !mem::take(&mut range.used);
-        self.unfinished.extract_if(.., is_abandoned).collect()
+        let is_due = |(_, range): &mut (Key, Unfinished)| {
+            range.abandoned = range.abandoned.map(|age| age + 1);
+            all || range.abandoned > Some(1)
+        };
+        self.unfinished.extract_if(.., is_due).collect()
     }
 
     pub fn take_unfinished(&mut self, key: &Key) -> Option<Unfinished> {
@@ -234,7 +245,7 @@ impl Table {
     }
 
     pub fn keep_unfinished(&mut self, key: Key, mut range: Unfinished) {
-        range.used = true;
+        range.abandoned = None;
         self.unfinished.push((key, range));
     }
 }

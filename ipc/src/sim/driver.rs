@@ -169,9 +169,12 @@ unsafe impl Driver for SimDriver {
         state.begin_in_context(Call::MakeCopiesBlock).is_ok() && state.memory.mark(address, true)
     }
 
-    fn all_copies_block(&self) -> bool {
+    fn marked_context(&self) -> Option<Context> {
         let state = lock(&self.state);
-        state.current_ordinal().is_some_and(|ordinal| state.cards[ordinal as usize].blocking)
+        state
+            .current_ordinal()
+            .filter(|ordinal| state.cards[*ordinal as usize].blocking)
+            .map(context_of)
     }
 
     fn may_be_capturing(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What happens when memory, mappings and contexts end.
 
 use nearwire_ipc::app::Allocator;
-use nearwire_ipc::{After, Copier, ImportOptions, Side};
+use nearwire_ipc::{After, Copier, Counts, ImportOptions, Side};
 
 use crate::rig::{MIB, Rig, pattern};
 
@@ -49,14 +49,17 @@ pub fn a_busy_pool_lets_go_of_an_allocation_that_lies_idle(rig: &mut Rig) {
     }
     let peer = rig.peer();
     let [idle, busy] = [1, 2].map(|seed| peer.filled(Allocator::ExportablePool, seed, 4 * MIB));
-    peer.import(rig, idle, MIB);
-    for _ in 0..15 {
-        let import = peer.import(rig, busy, MIB);
-        rig.tend(0.1);
-        assert_eq!(rig.download(import.address(), 100), pattern(2, 100));
+    // The pool never pauses, so it earns no longer lease.
+    for round in 1..5 {
+        peer.import(rig, idle, MIB);
+        for _ in 0..12 {
+            let import = peer.import(rig, busy, MIB);
+            rig.tend(0.1);
+            assert_eq!(rig.download(import.address(), 100), pattern(2, 100));
+        }
+        let Counts { opens, imports, .. } = rig.gpus.counts();
+        assert_eq!((opens, imports), (1 + round * (13 + 1), 1), "the pool was opened once more");
     }
-    let counts = rig.gpus.counts();
-    assert_eq!((counts.opens, counts.imports), (16 + 2, 1), "the pool was opened once more");
 }
 
 pub fn freed_memory_returns_once_its_lease_has_ended(rig: &mut Rig) {

@@ -1,6 +1,7 @@
 //! A connected peer, and an endpoint's connection to itself.
 #![allow(unsafe_code, reason = "passes on the kernel copy")]
 
+use std::any::Any;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
@@ -22,6 +23,8 @@ use crate::{Connection, CopyError, Health, Layout, Line, Sleep, Wake};
 
 /// Answers kept for an endpoint that has not come for them. Older ones are fetched again.
 const MAX_ANSWERS: usize = 16;
+/// How long an abandoned one is kept, for a receive that has timed out and is made again.
+const ABANDONED_TICKS: u32 = 12;
 
 /// One descriptor that we have asked for.
 #[derive(Debug)]
@@ -30,6 +33,8 @@ pub(super) struct Fetch {
     pub answer: Option<io::Result<Fd>>,
     /// The times that it came while this process had no room for it.
     pub dropped: u32,
+    /// Set once it is abandoned.
+    ticks_left: Option<u32>,
 }
 
 /// What the service thread and the endpoint share about a peer.
@@ -37,7 +42,7 @@ pub(super) struct Fetch {
 pub(super) struct Peer {
     socket: Arc<Fd>,
     pub greeting: Greeting,
-    inbox: Mapping,
+    inbox: Arc<Mapping>,
     pub pulse: Pulse,
     memory: Remote,
     pub gone: AtomicBool,
@@ -56,7 +61,7 @@ impl Peer {
     ) -> io::Result<Self> {
         Ok(Self {
             socket,
-            inbox: Mapping::of(inbox, Layout::STANDARD.bytes(), true)?,
+            inbox: Arc::new(Mapping::of(inbox, Layout::STANDARD.bytes(), true)?),
             pulse: Pulse::new(life)?,
             memory: Remote { pid, token_address: greeting.token_address, token: greeting.token },
             greeting,
@@ -64,6 +69,16 @@ impl Peer {
             mourned: AtomicBool::new(false),
             fetches: Mutex::default(),
         })
+    }
+
+    /// Ages the abandoned fetches by one tick, and returns whether any is left.
+    pub fn age_fetches(&self) -> bool {
+        let mut fetches = lock(&self.fetches);
+        fetches.retain_mut(|fetch| {
+            fetch.ticks_left = fetch.ticks_left.map(|left| left - 1);
+            fetch.ticks_left != Some(0)
+        });
+        fetches.iter().any(|fetch| fetch.ticks_left.is_some())
     }
 
     pub fn connection(
@@ -98,6 +113,7 @@ impl PeerLine {
     fn fetch_kept(&self, token: u64) -> Poll<io::Result<Fd>> {
         let mut fetches = lock(&self.peer.fetches);
         if let Some(at) = fetches.iter().position(|fetch| fetch.token == token) {
+            fetches[at].ticks_left = None;
             let Some(answer) = fetches[at].answer.take() else { return Poll::Pending };
             fetches.remove(at);
             return Poll::Ready(answer);
@@ -108,7 +124,7 @@ impl PeerLine {
                 None => return Poll::Pending,
             }
         }
-        fetches.push(Fetch { token, answer: None, dropped: 0 });
+        fetches.push(Fetch { token, answer: None, dropped: 0, ticks_left: None });
         drop(fetches);
         self.board.send(self.key, Message::Fetch(token));
         Poll::Pending
@@ -154,8 +170,18 @@ impl Line for PeerLine {
         self.fetch_kept(token).map_ok(Fd::into_owned)
     }
 
-    fn cancel_fetch(&self, token: u64) {
-        lock(&self.peer.fetches).retain(|fetch| fetch.token != token);
+    fn abandon_fetches(&self) {
+        for fetch in lock(&self.peer.fetches).iter_mut() {
+            fetch.ticks_left.get_or_insert(ABANDONED_TICKS);
+        }
+        let mut state = self.board.lock();
+        if state.abandoned.insert(self.key) {
+            self.board.kick();
+        }
+    }
+
+    fn keep_inbox(&self) -> Box<dyn Any + Send> {
+        Box::new(Arc::clone(&self.peer.inbox))
     }
 
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
@@ -214,6 +240,10 @@ impl Line for Loopback {
 
     fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
         Poll::Ready(FarSegment::own(segment))
+    }
+
+    fn keep_inbox(&self) -> Box<dyn Any + Send> {
+        Box::new(Arc::clone(&self.0))
     }
 
     fn hang_up(&self) {}

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -125,6 +125,8 @@ pub(super) struct State {
     pub paused: Vec<Key>,
     /// Sockets with unsent messages.
     pub clogged: Vec<Key>,
+    /// Sockets with abandoned fetches.
+    pub abandoned: FxHashSet<Key>,
     pub last_key: Key,
 }
 

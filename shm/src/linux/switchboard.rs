@@ -65,6 +65,7 @@ impl Switchboard {
                     sockets: Default::default(),
                     paused: Vec::new(),
                     clogged: Vec::new(),
+                    abandoned: Default::default(),
                     last_key: KICK,
                 }),
                 epoll,
@@ -172,6 +173,7 @@ impl Switchboard {
         let state = self.lock();
         !state.paused.is_empty()
             || !state.clogged.is_empty()
+            || !state.abandoned.is_empty()
             || state.ports.values().any(|port| port.home.pollable.get().is_some())
     }
 
@@ -179,6 +181,10 @@ impl Switchboard {
         let mut guard = self.lock();
         let state = &mut *guard;
         state.clogged.retain(|key| state.sockets.get_mut(key).is_some_and(|it| !it.flush()));
+        state.abandoned.retain(|key| {
+            let stage = state.sockets.get(key).map(|socket| &socket.stage);
+            matches!(stage, Some(Stage::Open(peer)) if peer.age_fetches())
+        });
         for key in std::mem::take(&mut state.paused) {
             if state.listeners.get(&key).is_some_and(|it| state.watch(&it.1.socket, key).is_err()) {
                 state.paused.push(key);

@@ -304,6 +304,10 @@ impl Line for SimLine {
         unsafe { self.copy("process_vm_writev", remote, [local, remote], len) }
     }
 
+    fn keep_inbox(&self) -> Box<dyn std::any::Any + Send> {
+        Box::new(Arc::clone(&self.far))
+    }
+
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
         self.ask(token).map(|()| self.far.options.agent.descriptor(token).map_err(io::Error::other))
     }

@@ -113,10 +113,7 @@ impl View {
     }
 
     fn ready(self) -> Self {
-        // A kernel can spin on host memory too, and the core notes "ready" only where it must ask.
-        // SAFETY: they are the same bytes.
-        let unstated = unsafe { RawBuffer::new(self.raw.as_ptr(), self.len()) };
-        Self { raw: if self.on_host { unstated } else { self.raw }.ready(), stream: None, ..self }
+        Self { raw: self.raw.ready(), stream: None, ..self }
     }
 
     /// Makes host memory plain, now that its stream's work has ended.
