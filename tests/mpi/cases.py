@@ -92,6 +92,8 @@ def quick_cases():
         "rules:openmpi4:btl:truncated",
         "rules:openmpi4:btl:accumulates",
         "rules:openmpi4:ofi:accumulates",
+        "rules:openmpi4:btl:swaps",
+        "rules:openmpi4:ofi:swaps",
         *(name for name in every if name.startswith("rules:mpich:")),
     ]
     if _HAS_CONDA:

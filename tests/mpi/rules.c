@@ -1,4 +1,5 @@
-/* Rules of MPI that a transport can break. `rules NAME` checks one, on two ranks. */
+/* Rules of MPI that a transport can break. `rules NAME` checks one, on two ranks unless it
+ * says otherwise. */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -222,6 +223,46 @@ static void accumulate_on(MPI_Datatype type, MPI_Op op) {
     MPI_Win_free(&window);
 }
 
+/* The same on an element of two 4-byte halves, which at offset 4 lies in two aligned words. */
+static void accumulate_pair(MPI_Datatype type, MPI_Op op, int offset, const void *before,
+                            const void *operand, const void *after) {
+    _Alignas(8) char words[16], expected[16], fetched[8];
+    MPI_Win window;
+    MPI_Win_create(words, sizeof words, 1, MPI_INFO_NULL, WORLD, &window);
+    for (int fetches = 0; fetches < 2; fetches++) {
+        memcpy((char *)memset(words, 9, sizeof words) + offset, before, 8);
+        memcpy((char *)memset(expected, 9, sizeof words) + offset, rank ? before : after, 8);
+        MPI_Win_fence(0, window);
+        if (rank == 1 && fetches) {
+            MPI_Fetch_and_op(operand, fetched, type, 0, offset, op, window);
+        } else if (rank == 1) {
+            MPI_Accumulate(operand, 1, type, 0, offset, 1, type, op, window);
+        }
+        MPI_Win_fence(0, window);
+        CHECK(!memcmp(words, expected, sizeof words));
+    }
+    CHECK(rank == 0 || !memcmp(fetched, before, 8));
+    MPI_Win_free(&window);
+}
+
+/* The old values go to a buffer with gaps. */
+static void fetch_apart(void) {
+    double numbers[] = {1, 2}, added[] = {10, 20}, fetched[] = {0, 0, 0};
+    MPI_Datatype apart;
+    MPI_Type_vector(2, 1, 2, MPI_DOUBLE, &apart);
+    MPI_Type_commit(&apart);
+    MPI_Win window;
+    MPI_Win_create(numbers, sizeof numbers, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Get_accumulate(added, 2, MPI_DOUBLE, fetched, 1, apart, !rank, 0, 2, MPI_DOUBLE, MPI_SUM,
+                       window);
+    MPI_Win_fence(0, window);
+    CHECK(numbers[0] == 11 && numbers[1] == 22);
+    CHECK(fetched[0] == 1 && fetched[1] == 0 && fetched[2] == 2);
+    MPI_Win_free(&window);
+    MPI_Type_free(&apart);
+}
+
 /* One-sided operations heed their type, and lose no update. */
 static void accumulates(void) {
     const MPI_Datatype types[] = {MPI_UINT64_T, MPI_UINT32_T, MPI_UINT16_T, MPI_UINT8_T,
@@ -230,15 +271,18 @@ static void accumulates(void) {
     for (int at = 0; at < COUNT(types) * COUNT(ops); at++) {
         accumulate_on(types[at / COUNT(ops)], ops[at % COUNT(ops)]);
     }
-    MPI_Win window;
-    _Alignas(8) float number[] = {3, 4}, added[] = {1, 2};
-    MPI_Win_create(number, sizeof number, 1, MPI_INFO_NULL, WORLD, &window);
-    MPI_Win_fence(0, window);
-    MPI_Accumulate(added, 1, MPI_C_FLOAT_COMPLEX, !rank, 0, 1, MPI_C_FLOAT_COMPLEX, MPI_SUM, window);
-    MPI_Win_fence(0, window);
-    CHECK(number[0] == 4 && number[1] == 6);
-    MPI_Win_free(&window);
+    const float numbers[] = {3, 4}, added[] = {1, 2}, sums[] = {4, 6};
+    const int lesser[] = {3, 4}, greater[] = {5, 6};
+    for (int offset = 0; offset <= 4; offset += 4) {
+        accumulate_pair(MPI_C_FLOAT_COMPLEX, MPI_SUM, offset, numbers, added, sums);
+        accumulate_pair(MPI_C_FLOAT_COMPLEX, MPI_REPLACE, offset, numbers, added, added);
+        accumulate_pair(MPI_2INT, MPI_MAXLOC, offset, lesser, greater, greater);
+        accumulate_pair(MPI_2INT, MPI_MINLOC, offset, lesser, greater, lesser);
+        accumulate_pair(MPI_2INT, MPI_REPLACE, offset, lesser, greater, greater);
+    }
+    fetch_apart();
 
+    MPI_Win window;
     int count = 0, one = 1, before;
     MPI_Win_create(&count, sizeof count, 1, MPI_INFO_NULL, WORLD, &window);
     MPI_Win_fence(0, window);
@@ -250,6 +294,30 @@ static void accumulates(void) {
     MPI_Win_free(&window);
 }
 
+/* Three ranks raise one count: rank 1 by accumulates, and the others by swaps. */
+static void swaps(void) {
+    enum { STEPS = 500 };
+    int64_t count = 0, one = 1, seen = 0;
+    MPI_Win window;
+    MPI_Win_create(&count, sizeof count, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    MPI_Barrier(WORLD);
+    for (int steps = 0; steps < STEPS;) {
+        int64_t guess = seen, more = seen + 1;
+        if (rank == 1) {
+            MPI_Accumulate(&one, 1, MPI_INT64_T, 0, 0, 1, MPI_INT64_T, MPI_SUM, window);
+        } else {
+            MPI_Compare_and_swap(&more, &guess, &seen, MPI_INT64_T, 0, 0, window);
+        }
+        MPI_Win_flush(0, window);
+        steps += seen == guess;
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Barrier(WORLD);
+    MPI_Win_free(&window);
+    CHECK(count == (rank ? 0 : 3 * STEPS));
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
@@ -259,7 +327,8 @@ int main(int argc, char **argv) {
         const char *name;
         void (*check)(void);
     } rules[] = {RULE(cancel_arrived), RULE(isend_is_local), RULE(freed_send),
-                 RULE(send_is_eager),  RULE(truncated),      RULE(accumulates)};
+                 RULE(send_is_eager),  RULE(truncated),      RULE(accumulates),
+                 RULE(swaps)};
     int at = 0;
     while (strcmp(rules[at].name, argv[1])) {
         CHECK(++at < COUNT(rules));

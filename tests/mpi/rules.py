@@ -14,6 +14,7 @@ LEAST = {
     "freed_send": (40, 1),
     "truncated": (64, 1),
     "accumulates": (100, 100),
+    "swaps": (1, 1),
 }
 
 
@@ -21,7 +22,8 @@ def check(name: str, route: str, rule: str, jobs: Jobs, **variables: str) -> str
     """Most breaches are hangs, so the job has little time."""
     mpi, jobs = mpis.get(name), replace(jobs, seconds=min(jobs.seconds, 60))
     program = mpis.build(name, Path(__file__).with_suffix(".c"))
-    ended = jobs.over_nearwire(mpi, route, 2, program, rule, **variables)
+    ranks = 3 if rule == "swaps" else 2
+    ended = jobs.over_nearwire(mpi, route, ranks, program, rule, **variables)
     forth, back = LEAST[rule]
     carried = ended.carried(2, back)
     ended.expect(ended.counts()[1][1] >= forth, f"rank 1 received under {forth} by nearwire")

@@ -60,9 +60,10 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
         // It would take windows past nearwire, and prints an error for each where it cannot.
         settings.merge("OMPI_MCA_osc", |given| Merged::Agrees(without(given, "ucx")))?;
     }
-    if info.components("osc").contains(&"rdma") {
-        // Its atomics take unsigned types, and in 4.1 complex ones, for signed integers. Without
-        // them it uses compare-and-swap.
+    // The atomics of `rdma` take unsigned types, and in 4.1 complex ones, for signed integers.
+    if accumulates_by_copying(&info) {
+        settings.suggest("OMPI_MCA_osc_rdma_network_max_amo", "0");
+    } else if info.components("osc").contains(&"rdma") {
         settings.suggest("OMPI_MCA_osc_rdma_acc_use_amo", "0");
     }
     match route {
@@ -70,6 +71,13 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
         Route::Ofi => select_provider(&info, settings),
     }?;
     Ok(route)
+}
+
+/// Whether `rdma` must get, combine and put. Its other way without atomics is to swap an aligned
+/// word, which before 5.0 it also tries on an element that lies in two.
+fn accumulates_by_copying(info: &Info) -> bool {
+    info.release() < [5, 0, 0]
+        && info.get("mca:osc:rdma:param:osc_rdma_network_max_amo:value").is_some()
 }
 
 /// Has `mpirun` pass nearwire's and libfabric's variables to other machines, as it does its own.
@@ -137,9 +145,13 @@ fn check_provider(mpi: &Installation, info: &Info) -> Result<()> {
     user.map_or(Ok(()), |it| mpich::check_libfabric(&it))
 }
 
-fn select_btl(info: &Info, settings: &mut Settings) -> Result<()> {
+fn offer_btl(info: &Info, settings: &mut Settings) -> Result<()> {
     let stock = info.parameter("mca", "mca_base_component_path").unwrap_or_default();
-    settings.prepend("OMPI_MCA_mca_base_component_path", &plugins::folder(Route::Btl)?, stock)?;
+    settings.prepend("OMPI_MCA_mca_base_component_path", &plugins::folder(Route::Btl)?, stock)
+}
+
+fn select_btl(info: &Info, settings: &mut Settings) -> Result<()> {
+    offer_btl(info, settings)?;
     if info.release() >= [5, 0, 0] {
         // Unless this is set, mpirun copies that path to it, and PMIx warns of each file there.
         // This adds no folder to PMIx's own. An empty value crashes mpirun when it starts ssh.
@@ -160,7 +172,13 @@ fn select_provider(info: &Info, settings: &mut Settings) -> Result<()> {
     // BTLs are left with the windows of one machine, where a network's only get in the way.
     let mut local = info.components("btl");
     local.retain(|name| ["self", "sm", "vader"].contains(name));
-    settings.merge("OMPI_MCA_btl", |given| Merged::Agrees(allowed(given, &local).join(",")))?;
+    if accumulates_by_copying(info) && check_btl(info).is_ok() {
+        // Ours then carries nothing, and only makes swaps wait for those accumulates.
+        offer_btl(info, settings)?;
+        settings.merge("OMPI_MCA_btl", |given| with_nearwire(given, &local))?;
+    } else {
+        settings.merge("OMPI_MCA_btl", |given| Merged::Agrees(allowed(given, &local).join(",")))?;
+    }
     mpich::select_provider(settings)
 }
 

@@ -36,6 +36,19 @@ fn lists_are_extended() {
 }
 
 #[test]
+fn each_series_accumulates_in_the_way_that_it_gets_right() {
+    let rdma = r#"mca:osc:rdma:version:"component:4.1.4"
+mca:osc:rdma:param:osc_rdma_network_max_amo:value:32"#;
+    let info = format!("{OPEN_MPI}{rdma}");
+    let old = Rig::open_mpi(&info).run("--via ofi -- mpirun", &[]);
+    assert_eq!(old.got("OMPI_MCA_osc_rdma_network_max_amo"), "0");
+    assert_eq!(old.got("OMPI_MCA_btl"), "nearwire,self");
+    let new = Rig::open_mpi(&info.replace("4.1.4", "5.0.7")).run("--via ofi -- mpirun", &[]);
+    assert_eq!(new.got("OMPI_MCA_osc_rdma_acc_use_amo"), "0");
+    assert_eq!(new.got("OMPI_MCA_btl"), "self");
+}
+
+#[test]
 fn mpich_passes_on_the_gpu_buffers_that_nearwire_can_serve() {
     const NAME: &str = "MPIR_CVAR_CH4_OFI_ENABLE_HMEM";
     let cuda = Rig::mpich("ch4:ofi\0cudaPointerGetAttributes");

@@ -14,16 +14,12 @@ use crate::registration;
 use crate::send::label;
 use crate::state::{self, Btl};
 
-/// Open MPI has no code for it, and uses no zero.
-const COMPARE_AND_SWAP: c_int = 0;
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Request {
     operation: u64,
     address: u64,
     operand: i64,
-    expected: i64,
     registration: u32,
     code: c_int,
     len: u64,
@@ -52,62 +48,25 @@ pub unsafe extern "C" fn fetch_and_op(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    let (kind, peer) = (kind_of(flags), endpoint.peer());
-    let operation = Operation { kind, peer, local, local_handle, callback, context, data };
-    // SAFETY: Open MPI gives a peer's handle.
-    unsafe {
-        start(operation, remote_handle, Request { address, code, operand, ..Request::zeroed() })
-    }
-}
-
-pub unsafe extern "C" fn compare_and_swap(
-    _: *mut Module,
-    endpoint: Endpoint,
-    local: *mut c_void,
-    address: u64,
-    local_handle: *mut c_void,
-    remote_handle: *const c_void,
-    expected: i64,
-    operand: i64,
-    flags: c_int,
-    _order: c_int,
-    callback: Option<RdmaCallback>,
-    context: *mut c_void,
-    data: *mut c_void,
-) -> c_int {
-    let (kind, peer) = (kind_of(flags), endpoint.peer());
-    let operation = Operation { kind, peer, local, local_handle, callback, context, data };
-    let request =
-        Request { address, code: COMPARE_AND_SWAP, operand, expected, ..Request::zeroed() };
-    // SAFETY: Open MPI gives a peer's handle.
-    unsafe { start(operation, remote_handle, request) }
-}
-
-fn kind_of(flags: c_int) -> Kind {
-    Kind::Atomic(if flags & abi::ATOMIC_FLAG_32BIT != 0 { 4 } else { 8 })
-}
-
-/// # Safety
-/// `handle` must be null, or the peer's.
-unsafe fn start(operation: Operation, handle: *const c_void, mut request: Request) -> c_int {
-    let (Kind::Atomic(len), false) = (operation.kind, handle.is_null()) else {
+    if remote_handle.is_null() {
         return abi::ERR_BAD_PARAM;
-    };
+    }
+    let len = if flags & abi::ATOMIC_FLAG_32BIT != 0 { 4 } else { 8 };
+    let (kind, peer) = (Kind::Atomic(len), endpoint.peer());
+    let operation = Operation { kind, peer, local, local_handle, callback, context, data };
     state::with(|btl| {
-        let peer = operation.peer;
-        // SAFETY: the caller's promise.
-        request.registration = unsafe { registration::read(handle, btl.host.series) }.0.index;
-        (request.len, request.operation) = (len as u64, btl.operations.insert(operation) as u64);
+        // SAFETY: Open MPI gives a peer's handle.
+        let registration = unsafe { registration::read(remote_handle, btl.host.series) }.0.index;
+        let operation = btl.operations.insert(operation) as u64;
+        let request = Request { operation, address, operand, registration, code, len: len as u64 };
         btl.post(peer, label::ATOMIC, bytes_of(&request));
     })
     .map_or(abi::ERR_UNREACH, |()| abi::SUCCESS)
 }
 
 /// The value that replaces `old`, or `None` for an unknown operation.
-fn apply(code: c_int, old: i64, operand: i64, expected: i64) -> Option<i64> {
+fn apply(code: c_int, old: i64, operand: i64) -> Option<i64> {
     Some(match code {
-        COMPARE_AND_SWAP if old == expected => operand,
-        COMPARE_AND_SWAP => old,
         abi::ATOMIC_ADD => old.wrapping_add(operand),
         abi::ATOMIC_AND => old & operand,
         abi::ATOMIC_OR => old | operand,
@@ -127,16 +86,16 @@ fn apply(code: c_int, old: i64, operand: i64, expected: i64) -> Option<i64> {
 /// # Safety
 /// The request's bytes must be writable, and aligned to their length.
 unsafe fn carry_out(request: &Request) -> Option<i64> {
-    let Request { address, code, operand, expected, .. } = *request;
+    let Request { address, code, operand, .. } = *request;
     if request.len == 8 {
         // SAFETY: the caller's promise.
         let word = unsafe { AtomicI64::from_ptr(address as *mut i64) };
-        return word.fetch_update(SeqCst, SeqCst, |old| apply(code, old, operand, expected)).ok();
+        return word.fetch_update(SeqCst, SeqCst, |old| apply(code, old, operand)).ok();
     }
     // SAFETY: the caller's promise.
     let word = unsafe { AtomicI32::from_ptr(address as *mut i32) };
-    let [operand, expected] = [operand, expected].map(|wide| i64::from(wide as i32));
-    let change = |old: i32| apply(code, old.into(), operand, expected).map(|new| new as i32);
+    let operand = i64::from(operand as i32);
+    let change = |old: i32| apply(code, old.into(), operand).map(|new| new as i32);
     word.fetch_update(SeqCst, SeqCst, change).ok().map(i64::from)
 }
 

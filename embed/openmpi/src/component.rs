@@ -8,7 +8,7 @@ use nearwire::link::Link;
 
 use crate::abi::{self, BaseComponent, Component, Function, Module};
 use crate::host::{self, Host, Series};
-use crate::{atomics, fragment, peers, progress, rdma, registration, report, send, state};
+use crate::{atomics, fragment, peers, progress, rdma, registration, report, send, state, swaps};
 
 /// The longest fragment that is sent without waiting for its receive: 16 KiB, and room for ob1's
 /// longest header. Its two copies do not overlap, so past that a `get` is faster.
@@ -67,6 +67,7 @@ const fn number(text: &str) -> c_int {
 unsafe extern "C" fn register() -> c_int {
     let host = match host::find() {
         Ok(host) => host,
+        Err(_) if swaps::is_our_only_task() => return abi::ERR_NOT_AVAILABLE,
         Err(why) => {
             report::decline_everywhere(&format!("the BTL cannot run here: {why}"));
             return abi::ERR_NOT_AVAILABLE;
@@ -128,20 +129,25 @@ fn defaults(host: &Host) -> Module {
             module.flags |= abi::FLAGS_ATOMIC_FOPS;
             module.atomic_flags = abi::ATOMIC_SUPPORT;
             module.atomic_fop = atomics::fetch_and_op as Function;
-            module.atomic_cswap = atomics::compare_and_swap as Function;
+            module.atomic_cswap = swaps::turn_down as Function;
         }
         Series::V5 => module.flags |= abi::FLAGS_ACCELERATOR_GET,
     }
     module
 }
 
-/// Returns an array from `malloc` that holds our one module, or null.
+/// Returns an array from `malloc` that holds our one module or none, or null.
 unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Module {
     // SAFETY: Open MPI starts its BTLs from one thread, and frees the array.
     unsafe {
         *count = 0;
         let Ok(host) = host::find() else { return ptr::null_mut() };
         let modules = libc::malloc(size_of::<*mut Module>()).cast::<*mut Module>();
+        if !modules.is_null() && host.series == Series::V4 && swaps::is_our_only_task() {
+            swaps::lock_vaders(host);
+            // After a null Open MPI would unload us, and `vader` now calls into us.
+            return modules;
+        }
         let link = if modules.is_null() { Err("memory ran out".into()) } else { open(host) };
         match link {
             Ok(link) => state::install(host, link),

@@ -27,6 +27,8 @@ pub struct Host {
     pub register_parameters: unsafe extern "C" fn(*mut BaseComponent, *mut Module) -> c_int,
     pub find_parameter:
         unsafe extern "C" fn(*const c_char, *const c_char, *const c_char, *const c_char) -> c_int,
+    pub locate_parameter:
+        unsafe extern "C" fn(c_int, *mut *mut c_void, *mut c_void, *mut c_void) -> c_int,
 }
 
 // SAFETY: it holds only the addresses of Open MPI's globals, which any thread may use.
@@ -71,6 +73,7 @@ impl Host {
                 local_proc: library.get(c"opal_proc_local_get")?,
                 register_parameters: library.get(c"mca_btl_base_param_register")?,
                 find_parameter: library.get(c"mca_base_var_find")?,
+                locate_parameter: library.get(c"mca_base_var_get_value")?,
             })
         }
     }

@@ -26,4 +26,5 @@ mod send;
 #[cfg(feature = "sim")]
 mod sim;
 mod state;
+mod swaps;
 mod tcp;

@@ -79,13 +79,13 @@ pub unsafe extern "C" fn register_mem(
         _ => Access::Read,
     };
     let register = |btl: &mut Btl| {
-        // 4.1 carries out an operation on a short type by swapping the aligned word around it.
+        // Without `acc_use_amo`, 4.1 first reads the aligned word around a short element.
         let by_words = flags & abi::REG_REMOTE_ATOMIC != 0 && btl.host.series == Series::V4;
         let word = if by_words && len != 0 { size_of::<u64>() } else { 1 };
         let before = base.addr() % word;
         let (base, len) = (base.wrapping_byte_sub(before), (before + len).next_multiple_of(word));
         // SAFETY: Open MPI keeps the memory until it deregisters it, and orders the accesses. The
-        // bytes around it are on the same pages, and a swap leaves them as they are.
+        // bytes around it are on the same pages, and it only reads them.
         btl.register(unsafe { RawBuffer::new(base, len) }, access)
     };
     state::with(register).flatten().unwrap_or_default()

@@ -53,8 +53,8 @@ fn staging_alone_delivers_with_limits_that_no_record_could_meet() {
 fn windows_put_get_and_count() {
     let rig = Rig::new("job");
     for counters in rig.run("-n 3 ./job windows").counters(3) {
-        // Each rank makes 150 atomic operations, or answers them.
-        assert!(counters.sent("inline") > 150);
+        // Each rank makes 100 atomic sums, or answers them.
+        assert!(counters.sent("inline") > 100);
         // 5.0 cuts its puts and gets into fragments.
         assert!(match rig.is_5 {
             true => counters.sent("staged") > 40,

@@ -95,7 +95,7 @@ static void windows(void) {
     }
     MPI_Win_free(&window);
 
-    /* With this hint Open MPI uses the BTL's atomics, and no lock of its own. */
+    /* Started without the command, Open MPI uses the BTL's atomics for these sums. */
     static struct { int64_t wide, swapped; int32_t narrow, beside; } counters;
     MPI_Info info;
     MPI_Info_create(&info);
