@@ -172,7 +172,12 @@ fn shown_by(script: &str) -> String {
     tcsetwinsize(&master, size).unwrap();
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let screen = rustix::fs::open(name, flags, Mode::empty()).unwrap();
-    let job = Running::start(launcher().args(["-n", "2", "sh", "-c", script]).stdout(screen));
+    let job = Running::start(
+        launcher()
+            .args(["-n", "2", "sh", "-c", script])
+            .stderr(screen.try_clone().unwrap())
+            .stdout(screen),
+    );
     let reader = std::thread::spawn(move || {
         let mut shown = Vec::new();
         // A terminal ends with an error.
@@ -192,6 +197,16 @@ fn on_a_terminal_what_killed_ranks_printed_is_not_lost() {
     let folder = tempfile::tempdir().unwrap();
     let fifo = format!("'{}'/$NEARWIRE_RANK", folder.path().display());
     assert_eq!(shown_by(&script.replace("$0", &fifo)), "1\r\n1\r\n");
+}
+
+#[test]
+fn on_a_terminal_a_ranks_error_follows_what_it_printed() {
+    // The supervisor is stopped, so it finds both waiting. One read of a terminal gives 4 KiB.
+    let script = "[ $NEARWIRE_RANK = 1 ] || exit 0; kill -STOP $PPID
+        while grep -qv ') T ' /proc/$PPID/task/*/stat; do :; done
+        seq 1200; echo error >&2; kill -CONT $PPID";
+    let shown = shown_by(script);
+    assert_eq!(shown.lines().position(|line| line == "error"), Some(1200));
 }
 
 #[test]

@@ -91,6 +91,23 @@ struct Source {
 }
 
 impl Source {
+    /// Takes all that is waiting, or enough to be full. One read of a terminal gives only 4 KiB,
+    /// and the rest would show after the rank's later error.
+    fn drain(&mut self, buffer: &mut [u8], now: Duration) {
+        while let Some(pipe) = &self.pipe {
+            match read(pipe, &mut *buffer) {
+                Ok(count @ 1..) => self.held.push(&buffer[..count], now),
+                Err(Errno::INTR) => {}
+                Ok(0) | Err(_) => return self.close(),
+            }
+            if self.held.len() >= CAPACITY
+                || poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&AT_ONCE)) != Ok(1)
+            {
+                return;
+            }
+        }
+    }
+
     fn close(&mut self) {
         self.pipe = None;
         self.held.ended = true;
@@ -160,7 +177,7 @@ impl Copier {
         }
     }
 
-    /// Reads once from each pipe that has something. When `finishing`, an empty pipe counts as closed.
+    /// Reads from each pipe that has something. When `finishing`, an empty pipe counts as closed.
     fn read_ready(&mut self, timeout: Option<&Timespec>, finishing: bool) -> io::Result<()> {
         let (indices, mut fds): (Vec<_>, Vec<_>) = (self.sources.iter().enumerate())
             .filter(|(_, source)| source.held.len() < CAPACITY)
@@ -181,14 +198,10 @@ impl Copier {
         let mut buffer = [0; CAPACITY];
         for (index, ready) in indices.into_iter().zip(ready) {
             let source = &mut self.sources[index];
-            match &source.pipe {
-                Some(pipe) if ready => match read(pipe, &mut buffer) {
-                    Ok(count @ 1..) => source.held.push(&buffer[..count], self.clock),
-                    Err(Errno::INTR) => {}
-                    Ok(0) | Err(_) => source.close(),
-                },
-                _ if finishing => source.close(),
-                _ => {}
+            if ready {
+                source.drain(&mut buffer, self.clock);
+            } else if finishing {
+                source.close();
             }
         }
         Ok(())
