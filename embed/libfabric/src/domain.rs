@@ -103,11 +103,7 @@ impl Domain {
             FI_CLASS_CQ => drop(self.shared.queues.remove(index)),
             FI_CLASS_CNTR => drop(self.shared.counters.remove(index)),
             FI_CLASS_AV => drop(self.shared.vectors.remove(index)),
-            _ => {
-                let closing = self.endpoints.remove(index);
-                let others = self.endpoints.iter().map(|(_, it)| it.name(&self.shared));
-                closing.close(&self.shared, &others.collect::<Vec<_>>());
-            }
+            _ => self.endpoints.remove(index).close(self),
         }
         Ok(())
     }

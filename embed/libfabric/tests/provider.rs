@@ -129,6 +129,11 @@ fn injects_are_kept_up_to_a_limit() {
 }
 
 #[test]
+fn a_close_holds_up_no_other_endpoint_of_its_domain() {
+    assert!(run("neighbour_sends_during_close", &[]).received(&HOST) > 500);
+}
+
+#[test]
 fn a_close_waits_for_no_peer_that_cannot_receive() {
     for settings in [&[][..], &[NEVER_EAGER]] {
         assert_eq!(run("both_close_with_sends", settings).complaints(), [""; 0]);

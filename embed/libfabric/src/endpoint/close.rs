@@ -6,23 +6,28 @@
 //! Each of those peers is sent a question, which only a closing endpoint receives. So that send
 //! ends when the peer closes or dies, and endpoints that close never wait for each other.
 
+use std::time::Duration;
+
 use nearwire::{Completion, from_any, to};
 use rustc_hash::FxHashMap;
 
 use super::{Ep, is_final, space};
-use crate::domain::Shared;
+use crate::domain::Domain;
 use crate::memory::Span;
-use crate::name::Name;
 
 /// The context of a question, with the peer's number in the other bits.
 const ASKED: u64 = 1 << 63;
 /// The context of the receive for the next question.
 const ANSWERED: u64 = ASKED - 1;
+/// The longest that the domain's other endpoints go without a turn.
+const TURN: Duration = Duration::from_millis(1);
 
 impl Ep {
-    /// Nothing has a completion. `neighbours` are the domain's other endpoints, which cannot
-    /// receive meanwhile.
-    pub fn close(mut self, shared: &Shared, neighbours: &[Name]) {
+    /// Nothing has a completion. It has left `domain`, whose other endpoints can post no receive
+    /// meanwhile, so they are not waited for.
+    pub fn close(mut self, domain: &mut Domain) {
+        let shared = &domain.shared;
+        let neighbours: Vec<_> = domain.endpoints.iter().map(|(_, it)| it.name(shared)).collect();
         let mut owed = self.sends_by_peer();
         owed.remove(&self.endpoint.rank());
         let names = self.vector.into_iter().flat_map(|vector| &shared.vectors[vector]);
@@ -32,7 +37,7 @@ impl Ep {
             }
         }
         if !owed.is_empty() {
-            self.linger(owed);
+            self.linger(owed, domain);
         }
     }
 
@@ -44,14 +49,18 @@ impl Ep {
         counts
     }
 
-    fn linger(&mut self, mut owed: FxHashMap<usize, usize>) {
+    fn linger(&mut self, mut owed: FxHashMap<usize, usize>, domain: &mut Domain) {
         self.await_question();
         owed.retain(|&peer, _| {
             let question = to(peer).space(space::CLOSING).synchronous();
             self.endpoint.submit_send(Span::nothing(), question, ASKED | peer as u64).is_none()
         });
+        let patience = (!domain.endpoints.is_empty()).then_some(TURN);
         while !owed.is_empty() {
-            let Ok(Some(Completion { context, .. })) = self.endpoint.poll_for(None) else { return };
+            // A peer may want their messages before ours, and this call keeps the courier out.
+            domain.settle();
+            let Ok(next) = self.endpoint.poll_for(patience) else { return };
+            let Some(Completion { context, .. }) = next else { continue };
             if context == ANSWERED {
                 self.await_question();
             } else if context & ASKED != 0 {

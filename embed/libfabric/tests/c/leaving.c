@@ -95,6 +95,35 @@ CASE(sends_outlast_close) {
     }
 }
 
+/* The receiver first wants what another endpoint of the closing one's domain still keeps. */
+CASE(neighbour_sends_during_close) {
+    enum { COUNT = 500 };
+    start();
+    char word[5], *bytes = rank ? blank(LARGE) : pattern(LARGE, 1);
+    if (rank == 0) {
+        struct fid_ep *second;
+        OK(fi_endpoint(domain, info, &second, NULL));
+        OK(fi_ep_bind(second, &av->fid, 0));
+        OK(fi_enable(second));
+        OK(fi_tsend(second, bytes, LARGE, NULL, peer, 1, ID(1)));
+        for (int at = 0; at < COUNT; at++) {
+            OK(fi_tinject(ep, "kept", 5, peer, 0));
+        }
+        swap(&(char){0}, 1);
+        OK(fi_close(&second->fid));
+        return;
+    }
+    swap(&(char){0}, 1);
+    usleep(50000);
+    for (int at = 0; at < COUNT; at++) {
+        OK(fi_trecv(ep, word, 5, NULL, peer, 0, 0, ID(1)));
+        done(1);
+    }
+    OK(fi_trecv(ep, bytes, LARGE, NULL, FI_ADDR_UNSPEC, 1, 0, ID(1)));
+    done(1);
+    CHECK(matches(bytes, LARGE, 1));
+}
+
 static void send_in_vain(fi_addr_t to) {
     OK(fi_tsend(ep, blank(LARGE), LARGE, NULL, to, 0, ID(1)));
     for (int at = 0; at < 200; at++) {
