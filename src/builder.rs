@@ -76,8 +76,8 @@ impl Builder {
 
     /// Uses a simulated GPU driver in place of the real ones. The endpoints of one driver share
     /// their imports, as those of one process do.
-    #[cfg(feature = "sim")]
-    pub fn simulated_gpu(self, driver: Arc<crate::sim::SimDriver>) -> Self {
+    #[cfg(feature = "sim-gpu")]
+    pub fn simulated_gpu(self, driver: Arc<nearwire_ipc::sim::SimDriver>) -> Self {
         Self { gpus: Some(nearwire_ipc::app::App::gpus(&*driver)), ..self }
     }
 

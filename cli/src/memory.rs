@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use nearwire::sim::SimDriver;
 use nearwire::{Builder, Endpoint, RawBuffer};
 use nearwire_ipc::app::{self, Allocator, App};
+use nearwire_ipc::sim::SimDriver;
 
 const PAGE: usize = 4096;
 
