@@ -30,6 +30,9 @@ pub enum FailureKind {
     Deadlock,
     /// The ranks were still running at the [`step_limit`](super::Simulation::step_limit).
     Livelock,
+    /// Every run of a [`check`](super::Simulation::check) passed, but one of its faults struck in
+    /// none of them. The seed is the last that ran.
+    Untested,
 }
 
 /// A run that failed. [`Simulation::run`](super::Simulation::run) replays it from its seed.
@@ -54,7 +57,10 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the simulation failed with seed {}: {}", self.seed, self.text)
+        match self.kind {
+            FailureKind::Untested => write!(f, "the check left a fault untested: {}", self.text),
+            _ => write!(f, "the simulation failed with seed {}: {}", self.seed, self.text),
+        }
     }
 }
 

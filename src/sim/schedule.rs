@@ -15,13 +15,20 @@ const STEPS_TO_END: u64 = 1_000_000;
 /// CUDA's code for a context that has been destroyed.
 const CONTEXT_DESTROYED: u32 = 709;
 
+/// A fault that is still to strike.
+pub(super) struct Planned {
+    pub step: u64,
+    pub fault: Fault,
+    /// Its place among the simulation's faults. The kill that ends a dying rank has none.
+    pub index: Option<usize>,
+}
+
 /// A rank, as the schedule sees it.
 pub(super) struct Runner<'a> {
     task: Task<'a>,
     process: Process,
     gpu: Arc<SimDriver>,
-    /// What is still to strike, each with its step.
-    faults: Vec<(u64, Fault)>,
+    faults: Vec<Planned>,
     /// Its share of the steps. Uneven shares let one rank get far ahead of another.
     weight: u64,
     pub steps: u64,
@@ -35,7 +42,7 @@ impl<'a> Runner<'a> {
         task: Task<'a>,
         process: Process,
         gpu: Arc<SimDriver>,
-        faults: Vec<(u64, Fault)>,
+        faults: Vec<Planned>,
         dice: &mut Dice,
     ) -> Self {
         let (weight, zero) = (dice.pick(&[1, 4, 4, 32]), Duration::ZERO);
@@ -53,6 +60,10 @@ impl<'a> Runner<'a> {
         }
     }
 
+    pub fn is_still_planned(&self, index: usize) -> bool {
+        self.faults.iter().any(|it| it.index == Some(index))
+    }
+
     fn due(&self) -> Duration {
         self.asleep_until.max(self.stopped_until)
     }
@@ -64,8 +75,8 @@ impl<'a> Runner<'a> {
     }
 
     fn take_fault(&mut self) -> Option<Fault> {
-        let at = self.faults.iter().position(|(step, _)| *step <= self.steps)?;
-        Some(self.faults.remove(at).1)
+        let at = self.faults.iter().position(|it| it.step <= self.steps)?;
+        Some(self.faults.remove(at).fault)
     }
 
     fn suffer(&mut self, fault: Fault, now: Duration) {
@@ -77,7 +88,8 @@ impl<'a> Runner<'a> {
             }
             Fault::Die(steps) => {
                 self.process.doom();
-                self.faults.push((self.steps.saturating_add(steps), Fault::Kill));
+                let step = self.steps.saturating_add(steps);
+                self.faults.push(Planned { step, fault: Fault::Kill, index: None });
             }
             Fault::Stop(time) => self.stopped_until = now.saturating_add(time),
             Fault::DenyKernelCopyAfter(copies) => self.process.deny_kernel_copy_after(copies),

@@ -9,9 +9,9 @@ use std::time::Duration;
 use nearwire_shm::sim::Machine;
 
 use super::dice::Dice;
-use super::schedule::{Runner, Schedule};
+use super::schedule::{Planned, Runner, Schedule};
 use super::task::{self, Task};
-use super::{Failure, Fault, Outcome, Rank, SimDriver};
+use super::{Failure, FailureKind, Fault, Outcome, Rank, SimDriver};
 use crate::Builder;
 
 /// A job on a simulated machine. The [module](super) has an example.
@@ -72,18 +72,44 @@ impl Simulation {
         Self { step_limit, ..self }
     }
 
-    /// Runs `code` as every rank, once for each seed, until a run fails.
+    /// Runs `code` as every rank, once for each seed, until a run fails. It also fails if one of
+    /// the faults struck in no run, since nothing was then checked under it.
     pub fn check(
         &self,
         seeds: impl IntoIterator<Item = u64>,
         code: impl Fn(&Rank),
     ) -> Result<(), Failure> {
-        seeds.into_iter().try_for_each(|seed| self.run(seed, &code).map(drop))
+        let (mut spared, mut last) = (vec![true; self.faults.len()], 0);
+        let mut most_steps = vec![0; self.gpus.len()];
+        for seed in seeds {
+            let outcome = self.run_noting(seed, &code, |struck| spared[struck] = false)?;
+            most_steps.iter_mut().zip(outcome.steps).for_each(|(most, it)| *most = it.max(*most));
+            last = seed;
+        }
+        let Some(((rank, fault, steps), _)) = self.faults.iter().zip(spared).find(|it| it.1) else {
+            return Ok(());
+        };
+        let text = format!(
+            "no seed had {fault:?} strike rank {rank} in its steps {steps:?}, for it took at most \
+             {} steps; give the fault earlier steps, or run more seeds",
+            most_steps[*rank]
+        );
+        Err(Failure { seed: last, kind: FailureKind::Untested, text })
     }
 
     /// Runs `code` as every rank, under the schedule of one seed. With one version of nearwire,
     /// code that has no other source of chance does exactly the same each time.
     pub fn run<T>(&self, seed: u64, code: impl Fn(&Rank) -> T) -> Result<Outcome<T>, Failure> {
+        self.run_noting(seed, code, drop)
+    }
+
+    /// Gives `struck` the index of each fault that struck.
+    fn run_noting<T>(
+        &self,
+        seed: u64,
+        code: impl Fn(&Rank) -> T,
+        struck: impl FnMut(usize),
+    ) -> Result<Outcome<T>, Failure> {
         let (machine, mut dice) = (Machine::with_scheduler(task::reach), Dice(seed));
         let results: Vec<_> = self.gpus.iter().map(|_| Cell::new(None)).collect();
         let over = Cell::new(false);
@@ -98,9 +124,14 @@ impl Simulation {
                 machine: machine.clone(),
                 dice: RefCell::new(Dice(dice.roll())),
             };
-            let faults = self.faults.iter().filter(|(rank, ..)| *rank == index);
-            let faults =
-                faults.map(|(_, fault, steps)| (dice.within(steps.clone()), *fault)).collect();
+            let faults = self.faults.iter().enumerate().filter(|(_, (rank, ..))| *rank == index);
+            let faults = faults
+                .map(|(at, (_, fault, steps))| Planned {
+                    step: dice.within(steps.clone()),
+                    fault: *fault,
+                    index: Some(at),
+                })
+                .collect();
             let (code, over) = (&code, &over);
             let task = Task::new(move || result.set(Some(code(&rank)).filter(|_| !over.get())));
             Runner::new(task, process, gpu, faults, &mut dice)
@@ -110,6 +141,8 @@ impl Simulation {
         let elapsed = machine.now();
         over.set(true);
         schedule.finish(result).map_err(|(kind, text)| Failure { seed, kind, text })?;
+        let missed = |at: usize| schedule.runners[self.faults[at].0].is_still_planned(at);
+        (0..self.faults.len()).filter(|at| !missed(*at)).for_each(struck);
         Ok(Outcome {
             results: results.iter().map(Cell::take).collect(),
             steps: schedule.runners.iter().map(|runner| runner.steps).collect(),

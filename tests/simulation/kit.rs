@@ -81,6 +81,23 @@ fn endless_polling_is_reported() {
 }
 
 #[test]
+fn a_fault_that_no_seed_reaches_fails_the_check() {
+    let code = |rank: &Rank| rank.sleep(Duration::from_millis(1));
+    let steps = Simulation::new(2).run(0, code).unwrap().steps[1];
+    let check = |late| {
+        let stop = Fault::Stop(Duration::from_millis(1));
+        Simulation::new(2).fault(1, stop, 0..1).fault(1, stop, late).check(0..50, code)
+    };
+    assert_eq!(check(steps - 1..steps + 3), Ok(()), "one seed in four reaches it");
+    let failure = check(1000..2000).unwrap_err();
+    assert_eq!(failure.kind(), FailureKind::Untested);
+    let text = format!(
+        "Stop(1ms) strike rank 1 in its steps 1000..2000, for it took at most {steps} steps"
+    );
+    assert!(failure.to_string().contains(&text), "{failure}");
+}
+
+#[test]
 fn a_timeout_takes_simulated_time() {
     let outcome = Simulation::new(1).run(0, |rank| {
         let wanted = from_any().timeout(Duration::from_secs(30));
