@@ -60,3 +60,22 @@ fn a_load_can_see_a_write_that_follows_the_writers_own_load() {
         seen
     });
 }
+
+#[test]
+fn a_long_body_passes_between_ranks_that_were_made_for_it() {
+    explore(Some(2), || {
+        let [mut receiver, mut sender] = model::ranks_for_bodies(1024);
+        let sending = spawn(move || send(&mut sender, 7, 1024));
+        assert_eq!(receiver.receive(), record(1, 7, 1024));
+        sending.join().unwrap();
+    });
+}
+
+#[test]
+#[should_panic = "a body of 1024 bytes is past this model's limit of 128"]
+fn a_body_that_is_too_long_is_told_the_limit() {
+    explore(ALL, || {
+        let [_receiver, mut sender] = model::ranks();
+        send(&mut sender, 7, 1024);
+    });
+}

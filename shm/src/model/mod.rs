@@ -25,5 +25,5 @@ mod region;
 pub use futex::Futex;
 pub use loom;
 pub use machine::{check, check_with, heavy_fence, stop_after};
-pub use rank::{Message, Rank, ranks};
+pub use rank::{Message, Rank, ranks, ranks_for_bodies};
 pub use region::Region;

@@ -36,8 +36,15 @@ pub struct Message {
 }
 
 /// `N` ranks of [`Layout::tiny`], each attached to all others. Rank `i` is lane `i` everywhere.
+/// A body can have up to 128 bytes.
 pub fn ranks<const N: usize>() -> [Rank; N] {
-    let layout = Layout::tiny(N).expect("a model has at least one rank");
+    ranks_for_bodies(0)
+}
+
+/// The same, with staging buffers that hold bodies of `len` bytes. Longer ones slow a model.
+pub fn ranks_for_bodies<const N: usize>(len: usize) -> [Rank; N] {
+    let mut layout = Layout::tiny(N).expect("a model has at least one rank");
+    layout.staging_unit = layout.staging_unit.max(len.next_power_of_two());
     let mut ranks = [(); N].map(|()| Rank::new(layout));
     for (ours, theirs) in (0..N).flat_map(|ours| (0..ours).map(move |theirs| (ours, theirs))) {
         let (before, after) = ranks.split_at_mut(ours);
@@ -119,7 +126,16 @@ impl Rank {
 
     /// Sends a record with no head, waiting for room in the lane if need be. Returns whether its
     /// body was staged.
+    ///
+    /// # Panics
+    /// If the body is longer than [`Mailbox::max_body`]. See [`ranks_for_bodies`].
     pub fn send(&mut self, lane: usize, kind: u8, body: &[u8]) -> Result<bool, Full> {
+        let (len, limit) = (body.len(), self.mailbox.max_body().max(self.mailbox.max_inline()));
+        assert!(
+            len <= limit,
+            "a body of {len} bytes is past this model's limit of {limit}; \
+             make the ranks with `model::ranks_for_bodies({len})`"
+        );
         loop {
             match self.mailbox.send(lane, kind, &[], body) {
                 Err(Full::Lane) => self.wait(|rank| rank.mailbox.take_new_room().then_some(())),
