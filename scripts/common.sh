@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034
-# What scripts/prepare, scripts/test and scripts/test-packages start with.
+# What scripts/fuzz, scripts/prepare, scripts/test and scripts/test-packages start with.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin

@@ -120,13 +120,15 @@ fn take_arrivals(port: &dyn Port, connections: &mut Vec<Connection>) {
     }
 }
 
-pub fn handshake(bytes: &[u8]) {
+/// Returns whether a forged peer got through the whole handshake and stayed.
+pub fn handshake(bytes: &[u8]) -> bool {
     let before = open_descriptors();
-    run(&mut Input(bytes));
+    let connected = run(&mut Input(bytes));
     assert_eq!(open_descriptors(), before, "descriptors are left");
+    connected
 }
 
-fn run(input: &mut Input<'_>) {
+fn run(input: &mut Input<'_>) -> bool {
     let board = Switchboard::new().unwrap();
     let honest = open(&board, None);
     // Every name comes from this random id, so none can be another program's.
@@ -217,4 +219,5 @@ fn run(input: &mut Input<'_>) {
     assert!(matches!(honest.arrival(), Some(Arrival::Connected(_))), "an honest port is shut out");
     take_arrivals(&*port, &mut connections);
     assert_eq!(connections.last().map(|it| it.endpoint), Some(unique));
+    connections.len() > 1
 }

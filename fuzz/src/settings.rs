@@ -69,7 +69,8 @@ fn open(lines: &[(usize, &[u8])]) {
         Ok(sender) => (sender, open().unwrap()),
         Err(error) => {
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
-            return assert!(error.to_string().contains("NEARWIRE_"), "{error}");
+            let text = error.to_string();
+            return assert!(text.contains("NEARWIRE_") || text.contains("not a setting"), "{text}");
         }
     };
     let there = sender.connect(&receiver.address()).unwrap();

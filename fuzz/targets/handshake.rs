@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| nearwire_fuzz::handshake(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    nearwire_fuzz::handshake(bytes);
+});

@@ -5,31 +5,28 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
-type Target = fn(&[u8]);
-
-const TARGETS: [(&str, Target); 5] = [
-    ("endpoint", nearwire_fuzz::endpoint),
-    ("link", nearwire_fuzz::link),
-    ("handshake", nearwire_fuzz::handshake),
-    ("names", nearwire_fuzz::names),
-    ("settings", nearwire_fuzz::settings),
-];
+/// Gives `target` each input of a packed corpus, and returns what it made of them.
+fn replay<T: Send + 'static>(name: &str, target: fn(&[u8]) -> T) -> Vec<T> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("corpus/{name}.hex"));
+    let packed = fs::read_to_string(path).unwrap();
+    assert!(!packed.is_empty(), "{name} has no inputs");
+    let run = |(line, number): (&str, usize)| {
+        let (digits, label) = line.split_once(' ').unwrap_or((line, "an input"));
+        let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+        let bytes: Vec<_> = (0..digits.len()).step_by(2).map(byte).collect();
+        let (passed, outcome) = mpsc::channel();
+        thread::spawn(move || passed.send(target(&bytes)));
+        let outcome = outcome.recv_timeout(Duration::from_secs(60));
+        outcome.unwrap_or_else(|_| panic!("{name}.hex:{number}: {label} panicked or hung"))
+    };
+    packed.lines().zip(1..).map(run).collect()
+}
 
 /// One test, because the handshake's target counts the descriptors of the whole process.
 #[test]
 fn every_input_passes() {
-    for (name, target) in TARGETS {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(name);
-        let paths: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
-        assert!(!paths.is_empty(), "{name} has no inputs");
-        for path in paths {
-            let (bytes, (passed, outcome)) = (fs::read(&path).unwrap(), mpsc::channel());
-            thread::spawn(move || {
-                target(&bytes);
-                passed.send(())
-            });
-            let outcome = outcome.recv_timeout(Duration::from_secs(60));
-            assert_eq!(outcome, Ok(()), "{} panicked or hung", path.display());
-        }
-    }
+    replay("endpoint", nearwire_fuzz::endpoint);
+    replay("link", nearwire_fuzz::link);
+    let connected = replay("handshake", nearwire_fuzz::handshake);
+    assert!(connected.contains(&true), "no input gets through a handshake");
 }

@@ -3,7 +3,7 @@
 use nearwire::{Endpoint, RawBuffer, Request, from, to};
 use nearwire_shm::Mapped;
 
-use super::host::{Host, length};
+use super::host::Host;
 use super::{CORRUPT, HONEST, Parties, TO_VICTIM, VICTIM};
 use crate::input::Input;
 
@@ -32,7 +32,7 @@ impl Parties for Endpoints {
             let chosen = self.pending.get(input.below(16)).filter(|(_, honest, _)| !honest);
             return chosen.into_iter().for_each(|it| self.endpoints[it.0].cancel(&it.2).unwrap());
         }
-        let len = length(input);
+        let len = hosts[VICTIM].length(input);
         if choice != 6 {
             let buffer = hosts[sender].buffer(input, len, 1, Some(1));
             self.pending.push((sender, false, self.endpoints[sender].isend(buffer, to(target))));
@@ -49,7 +49,7 @@ impl Parties for Endpoints {
     }
 
     fn fetch_honestly(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
-        let len = length(input);
+        let len = hosts[VICTIM].length(input);
         let (source, target) = (
             hosts[HONEST].buffer(input, len, 2, None),
             hosts[VICTIM].buffer(input, len, 0, Some(2)),

@@ -10,7 +10,9 @@ use crate::input::Input;
 const GUARD: usize = 64;
 const BLANK: u8 = 0xee;
 /// On both sides of the limits that [`Host::builder`] sets.
-const LENGTHS: [usize; 6] = [3000, 20_000, 0, 24, 1500, 140_000];
+const LENGTHS: [usize; 6] = [3000, 5000, 0, 24, 1500, 9000];
+/// These also take several chunks. Fresh pages are most of a run's cost, so few runs use them.
+const LONG_LENGTHS: [usize; 6] = [3000, 20_000, 0, 24, 1500, 140_000];
 
 pub struct Host {
     pub process: Process,
@@ -27,10 +29,6 @@ struct Block {
     len: usize,
     /// What it must hold in the end, if that is known.
     outcome: Option<u8>,
-}
-
-pub fn length(input: &mut Input<'_>) -> usize {
-    input.pick(&LENGTHS)
 }
 
 impl Host {
@@ -55,6 +53,10 @@ impl Host {
             .set("unexpected_limit", if self.options & 16 != 0 { "2k" } else { "1M" })
     }
 
+    pub fn length(&self, input: &mut Input<'_>) -> usize {
+        input.pick(if self.options >> 5 == 7 { &LONG_LENGTHS } else { &LENGTHS })
+    }
+
     /// A buffer of any kind that is full of `byte`, and must end up full of `outcome`.
     pub fn buffer(
         &mut self,
@@ -63,7 +65,10 @@ impl Host {
         byte: u8,
         outcome: Option<u8>,
     ) -> RawBuffer {
-        let mut heap = [&[BLANK; GUARD][..], &vec![byte; len], &[BLANK; GUARD]].concat();
+        let mut heap = vec![byte; len + 2 * GUARD];
+        for at in [0, GUARD + len] {
+            heap[at..at + GUARD].copy_from_slice(&[BLANK; GUARD]);
+        }
         let allocator = Allocator::ALL.get(input.below(10).wrapping_sub(3)).copied();
         let base = match allocator {
             None => heap.as_mut_ptr() as u64,
@@ -89,7 +94,8 @@ impl Host {
             let (before, rest) = read.as_ref().unwrap_or(heap).split_at(GUARD);
             let (bytes, after) = rest.split_at(*len);
             assert_eq!([before, after], [[BLANK; GUARD]; 2], "a write went outside a buffer");
-            assert!(outcome.is_none_or(|byte| bytes == vec![byte; *len]), "wrong bytes");
+            let is_full_of = |byte| bytes.chunks(4096).all(|it| *it == [byte; 4096][..it.len()]);
+            assert!(outcome.is_none_or(is_full_of), "wrong bytes");
         }
     }
 

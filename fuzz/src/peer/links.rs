@@ -3,7 +3,7 @@
 use nearwire::link::{Access, Event, Exposure, Key, Link, Operation};
 use nearwire_shm::Mapped;
 
-use super::host::{Host, length};
+use super::host::Host;
 use super::{CORRUPT, HONEST, Parties, TO_VICTIM, VICTIM};
 use crate::input::Input;
 
@@ -30,7 +30,8 @@ impl Links {
         party: usize,
         peer: usize,
     ) {
-        let (owner, len, put) = (VICTIM + CORRUPT - party, length(input), input.flag());
+        let (owner, len, put) =
+            (VICTIM + CORRUPT - party, hosts[VICTIM].length(input), input.flag());
         let exposed = hosts[owner].buffer(input, len, 1, (!put).then_some(1));
         let access = if put { Access::ReadWrite } else { Access::Read };
         let exposure = self.links[owner].expose(exposed, access, 0).unwrap();
@@ -68,7 +69,7 @@ impl Parties for Links {
     fn operate(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
         let (party, peer) = input.pick(&[(VICTIM, CORRUPT), (CORRUPT, TO_VICTIM)]);
         match input.below(10) {
-            6 => drop(self.links[party].send(peer, 0, &vec![1; length(input)])),
+            6 => drop(self.links[party].send(peer, 0, &vec![1; hosts[VICTIM].length(input)])),
             7 if self.links[party].flush(peer, 0).is_ok() => self.owe(party),
             8 if !self.exposures.is_empty() => {
                 let (owner, exposure) = self.exposures.remove(input.below(self.exposures.len()));
@@ -83,7 +84,7 @@ impl Parties for Links {
     }
 
     fn fetch_honestly(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
-        let len = length(input);
+        let len = hosts[VICTIM].length(input);
         let (source, target) = (
             hosts[HONEST].buffer(input, len, 2, None),
             hosts[VICTIM].buffer(input, len, 0, Some(2)),
