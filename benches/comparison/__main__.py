@@ -9,10 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import chart, contestants, install, machine, options, pack, report
+from installer import SetupError
+
+from . import build, chart, contestants, machine, options, pack, report
 from .contestants import Contestant
 from .measure import OutOfTime, Race
-from .process import SetupError
 from .results import FLOOR, US, Result
 
 _PLUG_INS = {"btl": "nearwire-openmpi", "ofi": "nearwire-libfabric"}
@@ -41,7 +42,7 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
     chosen.out.mkdir(parents=True, exist_ok=True)
     runners, floor = _set_up(chosen, scratch)
     scales = any(row.case.kind == "scale" for row in chosen.rows)
-    scale = install.scale() if scales and US in chosen.names and not chosen.peers else None
+    scale = build.scale() if scales and US in chosen.names and not chosen.peers else None
     if not chosen.gpu:
         # Every contestant gets the same two cores, also with eight ranks.
         os.sched_setaffinity(0, machine.cores()[:2])
@@ -84,14 +85,14 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
     @functools.cache
     def peer(name: str) -> Contestant:
         if name == "mpich":
-            return contestants.mpich(install.mpich(), install.no_yield())
-        prefix = packed or (install.open_mpi_for_gpu() if chosen.gpu else install.open_mpi())
+            return contestants.mpich(build.mpich(), build.no_yield())
+        prefix = packed or (build.open_mpi_for_gpu() if chosen.gpu else build.open_mpi())
         return (contestants.ucx if name == "ucx" else contestants.open_mpi)(prefix, chosen.gpu)
 
     @functools.cache
     def command() -> Path:
         plug_ins = [_PLUG_INS[via] for via in routes]
-        program: Path = (chosen.nearwire or install.nearwire(*plug_ins)).resolve()
+        program: Path = (chosen.nearwire or build.nearwire(*plug_ins)).resolve()
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")
         return program
@@ -102,7 +103,7 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
         runners.append(contestants.inside(mpi, command(), via))
     if any(case.mode == "touch" for case in cases) and not packed:
         for name in sorted(names & {US, "iceoryx2"}):
-            runners.append(contestants.touchbench(name, install.touchbench(), command()))
+            runners.append(contestants.touchbench(name, build.touchbench(), command()))
     if chosen.suite == "mpi":
         # Each route is up against the shared memory of the MPI that it runs in.
         return runners + [
@@ -111,7 +112,7 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
     runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
     if FLOOR not in names:
         return runners, None
-    return runners, packed / "bin/floor" if packed else install.floor()
+    return runners, packed / "bin/floor" if packed else build.floor()
 
 
 if __name__ == "__main__":

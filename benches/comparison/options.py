@@ -4,7 +4,9 @@ import argparse
 import math
 from pathlib import Path
 
-from . import install, rows
+from installer import ROOT, TARGET
+
+from . import rows
 from .results import FLOOR, US
 
 _NAMES = {
@@ -44,11 +46,11 @@ def parse() -> argparse.Namespace:
     options = parser.parse_intermixed_args()
 
     if options.suite == "pack":
-        options.out = options.out or install.ROOT / "dist/peers"
+        options.out = options.out or ROOT / "dist/peers"
         return options
 
     options.gpu = options.suite == "gpu"
-    options.out = options.out or install.TARGET / "compare" / options.suite
+    options.out = options.out or TARGET / "compare" / options.suite
     if options.deadline is None:
         options.deadline = 30 if options.gpu else 60
     for name in "repetitions", "budget", "deadline":

@@ -7,8 +7,9 @@ import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import install
-from .process import SetupError, check
+from installer import SetupError, check
+
+from . import build
 
 _ARCHIVE = "peers.tar.xz"
 _MOST_BYTES = 45_000_000
@@ -38,8 +39,8 @@ _DATA = [
 
 
 def pack(folder: Path) -> Path:
-    prefix = install.open_mpi_for_gpu()
-    floor = install.floor()
+    prefix = build.open_mpi_for_gpu()
+    floor = build.floor()
     files = _with_libraries(prefix) | {
         path for pattern in _DATA for path in prefix.glob(pattern) if path.is_file()
     }

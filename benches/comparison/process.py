@@ -1,4 +1,4 @@
-"""Runs other programs: set-up steps that must succeed, and contestants that may do anything."""
+"""Runs contestants, which may do anything."""
 
 import contextlib
 import os
@@ -12,10 +12,6 @@ from pathlib import Path
 _TERM_GRACE_SECONDS = 2
 
 
-class SetupError(Exception):
-    """The comparison cannot start. The message says what to do."""
-
-
 @dataclass(frozen=True)
 class Ended:
     """How a contestant ended. The status is None if it passed its deadline."""
@@ -23,17 +19,6 @@ class Ended:
     status: int | None
     output: str
     errors: str
-
-
-def check(*command: str | Path) -> str:
-    """Runs a set-up step and returns its output."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
-        raise SetupError(f"{command[0]} is missing; install it and put it on PATH") from None
-    if done.returncode:
-        raise SetupError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], seconds: float) -> Ended:

@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import install
-from cases import every_case, prepare_quick_cases, quick_cases
+import installer
+from cases import every_case, quick_cases
 from jobs import Failure, Jobs, Skip
 
 
@@ -21,7 +21,6 @@ def parse():
         "joined by colons, such as lammps, mpich:n3 or openmpi5:btl:rma",
     )
     parser.add_argument("--list", action="store_true", help="name the cases, and run nothing")
-    parser.add_argument("--prepare", action="store_true", help="only install what `quick` needs")
     parser.add_argument("--nearwire", type=Path, help="test this command, and build nothing")
     parser.add_argument("--seconds", type=int, default=900, help="the limit of each job")
     options = parser.parse_args()
@@ -41,16 +40,26 @@ def parse():
     return options
 
 
+def build(quick):
+    """Builds the command, and the plug-ins beside it."""
+    if quick:
+        # With a test among the targets, these are the very units that scripts/test has built.
+        what = ["--workspace", "--all-features", "--lib", "--bin=nearwire", "--test=mpi"]
+    else:
+        what = [
+            "--release",
+            *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "openmpi")),
+        ]
+    return installer.cargo(*what) / "nearwire"
+
+
 def main():
     options = parse()
     if options.list:
         print(*options.cases, sep="\n")
         return 0
-    if options.prepare:
-        prepare_quick_cases()
-        return 0
 
-    nearwire = (options.nearwire or install.nearwire(options.quick)).resolve()
+    nearwire = (options.nearwire or build(options.quick)).resolve()
     failed, skipped = [], []
     for name, case in options.cases.items():
         start = time.monotonic()
@@ -72,5 +81,5 @@ def main():
 
 try:
     sys.exit(main())
-except install.SetupError as error:
+except installer.SetupError as error:
     sys.exit(f"scripts/test-mpi: {error}")

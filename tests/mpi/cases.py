@@ -1,16 +1,12 @@
 """Which check runs on which MPI. A case's name is words joined by colons."""
 
-import shutil
 from functools import partial
 
-import install
+import installer
 import launches
-import mpis
 import rules
 import suites
 
-# Open MPI 5 comes from conda-forge.
-_HAS_CONDA = shutil.which("micromamba") is not None
 _OPEN_MPI = [(name, route) for name in ("openmpi4", "openmpi5") for route in ("btl", "ofi")]
 _ROUTES = [*_OPEN_MPI, ("mpich", "ofi"), ("intel", "ofi")]
 
@@ -70,14 +66,6 @@ def every_case():
     return cases
 
 
-def prepare_quick_cases():
-    mpis.get("openmpi4")
-    mpis.get("mpich")
-    if _HAS_CONDA:
-        mpis.get("openmpi5")
-    install.mpi4py_tests()
-
-
 def quick_cases():
     every = every_case()
     names = [
@@ -96,7 +84,8 @@ def quick_cases():
         "rules:openmpi4:ofi:swaps",
         *(name for name in every if name.startswith("rules:mpich:")),
     ]
-    if _HAS_CONDA:
+    # Open MPI 5 comes from conda-forge.
+    if installer.HAS_CONDA:
         names += ["launch:openmpi5:btl:ipv6"]
         names += [f"rules:openmpi5:btl:{rule}" for rule in ("truncated", "accumulates")]
     cases = {name: every[name] for name in names}

@@ -2,7 +2,7 @@
 
 import shutil
 
-import install
+import installer
 import mpis
 from jobs import Jobs, Skip
 
@@ -54,7 +54,7 @@ def printed(name, route, jobs):
 def with_ipv6(name: str, jobs: Jobs) -> str:
     """Open MPI 5's TCP BTL cannot pair such an address with itself, and says so."""
     mpi = mpis.get(name)
-    install.debian("/bin/ip", "iproute2")
+    installer.debian("/bin/ip", "iproute2")
     inside = ["unshare", "--net", "--map-root-user", "sh", "-ec", _WITH_IPV6, "sh"]
     if (trial := jobs.run(*inside, "true")).status:
         raise Skip(f"cannot make a network namespace with IPv6: {trial.stderr.strip()}")
@@ -86,7 +86,7 @@ def other_launcher(jobs):
     launcher = jobs.folder / "launch"
     launcher.write_text(f'#!/bin/sh\nexec {" ".join(mpi.launcher)} -n 2 "$@"\n')
     launcher.chmod(0o755)
-    program = [install.debian("/usr/bin/NPopenmpi", "netpipe-openmpi"), "-i", "-n", 20, "-u", 64]
+    program = [installer.debian("/usr/bin/NPopenmpi", "netpipe-openmpi"), "-i", "-n", 20, "-u", 64]
     ended = jobs.run(jobs.nearwire, "mpi", "--", launcher, *program, **mpi.environment)
     return ended.carried(2, 100)
 

@@ -4,18 +4,18 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import install
+import installer
 import mpis
 from jobs import Skip
 
 _RANK = Path(__file__).with_name("mpi4py_rank.py")
-_BTL_SCRIPTS = install.ROOT / "embed/openmpi/scripts"
+_BTL_SCRIPTS = installer.ROOT / "embed/openmpi/scripts"
 
 
 def mpi4py(name, route, ranks, patterns, jobs):
     """A test that fails is let off if it also fails without nearwire."""
     mpi, running = mpis.get(name), jobs.folder / "running"
-    program = [mpi.python, "-B", _RANK, install.mpi4py_tests()]
+    program = [mpi.python, "-B", _RANK, installer.mpi4py_tests()]
     let_off, variables = [], {}
     if name == "openmpi4" and any(it.startswith("test_rma") for it in patterns):
         # mpi4py skips these tests unless one rank alone can make a window. That takes osc pt2pt,
@@ -52,7 +52,7 @@ def mpi4py(name, route, ranks, patterns, jobs):
 
 def netpipe(name, route, longest, jobs):
     mpi = mpis.get(name)
-    program = install.debian("/usr/bin/NPopenmpi", "netpipe-openmpi")
+    program = installer.debian("/usr/bin/NPopenmpi", "netpipe-openmpi")
     options = ["-i", "-n", 20, "-u", longest]
     ended = jobs.over_nearwire(mpi, route, 2, *mpi.in_place_of_its_own(), program, *options)
     carried = ended.carried(2, 500)
@@ -73,8 +73,8 @@ def imb(name, ranks, jobs):
 
 def lammps(name, route, jobs):
     mpi = mpis.get(name)
-    melt = install.debian("/usr/share/lammps/examples/melt/in.melt", "lammps-examples")
-    program = [*mpi.in_place_of_its_own(), install.debian("/usr/bin/lmp", "lammps"), "-in", melt]
+    melt = installer.debian("/usr/share/lammps/examples/melt/in.melt", "lammps-examples")
+    program = [*mpi.in_place_of_its_own(), installer.debian("/usr/bin/lmp", "lammps"), "-in", melt]
 
     def thermodynamics(ended):
         table = re.search(r"^ *Step .*?^ *250 .*?$", ended.succeeded().stdout, re.M | re.S)
@@ -88,8 +88,8 @@ def lammps(name, route, jobs):
 
 
 def two_hosts(name, jobs):
-    install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
-    install.debian("/bin/ip", "iproute2")
+    installer.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
+    installer.debian("/bin/ip", "iproute2")
     prefix = Path(mpis.get(name).launcher[0]).parents[1]
     ended = jobs.run(_BTL_SCRIPTS / "test-two-hosts", jobs.nearwire, prefix)
     if ended.status == 77:
@@ -98,19 +98,22 @@ def two_hosts(name, jobs):
 
 
 def layouts(version, jobs):
-    install.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
-    ended = jobs.run(_BTL_SCRIPTS / "check-layouts", version, CARGO_TARGET_DIR=install.TARGET)
+    installer.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")
+    ended = jobs.run(_BTL_SCRIPTS / "check-layouts", version, CARGO_TARGET_DIR=installer.TARGET)
     return ended.succeeded().stdout.strip()
 
 
 def btl_tests(jobs):
     """The BTL's own, of which those with simulated device buffers need Open MPI 5."""
-    chosen = [f"--manifest-path={install.ROOT}/Cargo.toml"]
+    chosen = [f"--manifest-path={installer.ROOT}/Cargo.toml"]
     chosen += ["--package=nearwire-openmpi", "--features=sim", "--test=openmpi"]
     # `cargo test` builds no cdylib.
-    jobs.run("cargo", "build", "--lib", *chosen, CARGO_TARGET_DIR=install.TARGET).succeeded()
+    jobs.run("cargo", "build", "--lib", *chosen, CARGO_TARGET_DIR=installer.TARGET).succeeded()
     command = ["cargo", "test", *chosen, "--", "--ignored"]
-    places = {"NEARWIRE_TEST_OPENMPI": install.conda_open_mpi(), "CARGO_TARGET_DIR": install.TARGET}
+    places = {
+        "NEARWIRE_TEST_OPENMPI": installer.conda("openmpi"),
+        "CARGO_TARGET_DIR": installer.TARGET,
+    }
     ended = jobs.run(*command, **places).succeeded()
     passed = re.search(r"[1-9]\d* passed", ended.stdout)
     ended.expect(passed, "no test ran")

@@ -11,7 +11,7 @@ import pytest
 from ranks import DEADLINE
 
 ROOT = Path(__file__).parents[3]
-# `scripts/test-mpi --prepare` installs these.
+# `scripts/prepare peers` installs these.
 MPIS = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "mpi"
 # Two of Open MPI's launchers that start at once race to make one folder.
 OWN_TMPDIR = ["sh", "-c", 'TMPDIR=$(mktemp -d) exec "$@"', "sh"]
