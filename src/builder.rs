@@ -127,7 +127,7 @@ impl Builder {
             let job = job.transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);
             let mut core = Core::open(self.system, gpus, settings, job, go_on)?;
-            core.counters.tracer.rank = self.known_as.unwrap_or(core.rank);
+            core.env.counters.tracer.rank = self.known_as.unwrap_or(core.env.rank);
             Ok(core)
         };
         match (&self.membership, self.simulated_place) {

@@ -1,6 +1,6 @@
 //! The ladder: one pure function from two buffers and the facts of a pair to a rung.
 
-use crate::contest::Way;
+use crate::tuning::Way;
 use crate::{Rung, Rungs, Verdict, Why};
 
 /// The shortest message for [`Rung::GpuBounce`] when an end is managed memory.

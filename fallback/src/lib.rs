@@ -7,11 +7,11 @@
 //! Most programs want the crate `nearwire`.
 #![forbid(unsafe_code)]
 
-pub mod contest;
 pub mod direct;
 mod ladder;
 pub mod piped;
 mod rung;
+pub mod tuning;
 mod verdict;
 
 pub use ladder::{Choice, Class, Copiers, End, Facts, Limits, Route, Routes, choose};

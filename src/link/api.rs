@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use nearwire_shm::{Full, Mapped, Memory, Record};
 
-use super::core::{Core, CoreEvent, Ended, Turn};
+use super::core::{Core, Progress};
+use super::env::Report;
+use super::idle::Waiter;
 use super::key::Key;
-use super::record::{Payload, Reservation, Room};
-use super::transfer::TransferId;
-use super::wait::Waiter;
+use super::records::{Payload, Reservation};
+use super::transfers::TransferId;
 use super::wire::{self, Corrupt, kind};
 use crate::guard::Guarded;
 use crate::{
@@ -118,7 +119,7 @@ impl Link {
     pub const MAX_RECORD: usize = 64 << 10;
 
     pub(crate) fn new(core: Core) -> Self {
-        let (address, place) = (core.address(), (core.rank, core.size));
+        let (address, place) = (core.address(), (core.env.rank, core.env.size));
         Self { core: Guarded::new(core), current: None, refused: false, address, place }
     }
 
@@ -165,30 +166,21 @@ impl Link {
         len: usize,
     ) -> Result<Option<Reservation<'_>>> {
         let core = self.core.get_mut()?;
-        let Some(lane) = core.clear_lane(peer) else {
+        let Some(lane) = core.records.clear_lane(peer) else {
             self.refused = true;
-            return core.reach(peer).map(|_| None);
+            return core.peers.reach(peer).map(|_| None);
         };
-        let space = match core.is_inline(len) {
-            true => core.mailbox.reserve(lane, size_of::<u64>(), len),
-            false => core.mailbox.reserve_staged(lane, size_of::<u64>(), gap + len),
-        };
-        let room = match space {
-            Ok(mut space) => {
-                space.skip(gap);
-                Room::Shared(space)
-            }
+        match Reservation::new(&mut core.records, &mut core.env.counters, lane, gap, len) {
+            Ok(reservation) => Ok(Some(reservation)),
             Err(Full::Lane) => {
                 self.refused = true;
-                return Ok(None);
+                Ok(None)
             }
-            Err(Full::Staging) => Room::Private(vec![0; len]),
-            Err(Full::Never) => {
+            Err(_) => {
                 let text = format!("a record has at most {} bytes, not {len}", Self::MAX_RECORD);
-                return Err(Error::new(ErrorKind::Limit, text));
+                Err(Error::new(ErrorKind::Limit, text))
             }
-        };
-        Ok(Some(Reservation { core, lane, room: Some(room) }))
+        }
     }
 
     /// Reserves, fills and commits. False if there was no room.
@@ -201,11 +193,10 @@ impl Link {
     #[inline(always)]
     pub fn send_parts(&mut self, peer: usize, label: u64, parts: [&[u8]; 2]) -> Result<bool> {
         let core = self.core.get_mut()?;
-        if let Some(lane) = core.clear_lane(peer)
-            && core.settings.rungs.has(Rung::Inline)
-            && core.mailbox.send_in_slot(lane, kind::USER, &label.to_ne_bytes(), parts)
+        if let Some(lane) = core.records.clear_lane(peer)
+            && core.records.send_in_slot(lane, label, parts)
         {
-            core.counters.count_sent(Rung::Inline);
+            core.env.counters.count_sent(Rung::Inline);
             return Ok(true);
         }
         self.send_long(peer, label, parts)
@@ -239,37 +230,39 @@ impl Link {
     fn step(&mut self) -> Result<(Option<Event>, bool)> {
         self.release();
         let core = self.core.get_mut()?;
-        if let Some(event) = core.next_event() {
+        if let Some(event) = core.env.reports.pop_front() {
             return Ok((Some(translate(core, event)), true));
         }
-        let record = match core.turn() {
-            Turn::Record(record) => record,
-            Turn::Moved => return Ok((core.next_event().map(|it| translate(core, it)), true)),
-            Turn::Idle => return Ok((None, false)),
+        let record = match core.poll() {
+            Progress::Record(record) => record,
+            Progress::Moved => {
+                return Ok((core.env.reports.pop_front().map(|it| translate(core, it)), true));
+            }
+            Progress::Idle => return Ok((None, false)),
         };
         let is_valid = record.kind == kind::USER && record.body.len() <= Self::MAX_RECORD;
         let label = wire::head(&record).ok().filter(|_| is_valid);
         let Some(label) = label else {
-            core.release(&record);
+            core.records.release(&record);
             core.cut_off(record.lane, Corrupt("it is not a link, or sent a malformed record"));
             return Ok((None, true));
         };
-        core.counters.count_received(if record.staged { Rung::Staged } else { Rung::Inline });
+        core.env.counters.count_received(if record.staged { Rung::Staged } else { Rung::Inline });
         self.current = Some(record);
-        Ok((Some(Event::Record { peer: core.sender(record.lane), label }), true))
+        Ok((Some(Event::Record { peer: core.peers[record.lane].id, label }), true))
     }
 
     /// Polls until there is an event. It returns `None` when the time is up, and may do so sooner
     /// once a record that found no room could be tried again.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let mut waiter = Waiter::until(self.core.get()?.deadline(timeout));
+        let mut waiter = Waiter::until(self.core.get()?.env.deadline(timeout));
         loop {
             let (event, moved) = self.step()?;
             let core = self.core.get_mut()?;
             if event.is_some() || !core.carry_on(&mut waiter, moved) {
                 return Ok(event);
             }
-            if self.refused && (moved || core.mailbox.take_new_room()) {
+            if self.refused && (moved || core.records.take_new_room()) {
                 self.refused = false;
                 return Ok(None);
             }
@@ -287,7 +280,7 @@ impl Link {
     #[inline(always)]
     pub fn release(&mut self) {
         if let (Some(record), Ok(core)) = (self.current.take(), self.core.get_mut()) {
-            core.release(&record);
+            core.records.release(&record);
         }
     }
 
@@ -295,7 +288,7 @@ impl Link {
     /// [`Event::Withdrawn`] comes with `context`.
     pub fn expose(&mut self, buffer: RawBuffer, access: Access, context: u64) -> Result<Exposure> {
         let core = self.core.get_mut()?;
-        let region = core.admit(&buffer)?;
+        let region = core.gpu.admit(&buffer, &core.env)?;
         let (index, key) = core.expose(region, access == Access::ReadWrite, None, context)?;
         Ok(Exposure { index, key })
     }
@@ -304,10 +297,10 @@ impl Link {
     /// once their claimed copies have ended.
     pub fn withdraw(&mut self, exposure: Exposure) -> Result<()> {
         let core = self.core.get_mut()?;
-        if !core.is_exposure(exposure.index, exposure.key.fixed.generation) {
+        if !core.exposures.contains(exposure.index, exposure.key.fixed.generation) {
             return Err(Error::invalid("this exposure belongs to another link"));
         }
-        core.withdraw(exposure.index, None);
+        core.end_exposure(exposure.index, None);
         Ok(())
     }
 
@@ -356,14 +349,14 @@ impl Link {
         context: u64,
     ) -> Result<Operation> {
         let core = self.core.get_mut()?;
-        let (lane, len) = (core.reach(peer)?, buffer.len as u64);
+        let (lane, len) = (core.peers.reach(peer)?, buffer.len as u64);
         if offset.checked_add(len).is_none_or(|end| end > key.len()) {
             return Err(Error::invalid(format!(
                 "{len} bytes at offset {offset} run past the exposed buffer, which has {}",
                 key.len()
             )));
         }
-        let region = core.admit(&buffer)?;
+        let region = core.gpu.admit(&buffer, &core.env)?;
         Ok(Operation(core.transfer(lane, (key, offset), region, put, context)))
     }
 
@@ -377,12 +370,12 @@ impl Link {
     /// earlier record can be read there even if this process exits.
     pub fn flush(&mut self, peer: usize, context: u64) -> Result<()> {
         let core = self.core.get_mut()?;
-        core.reach(peer).map(|_| core.flush(peer, context))
+        core.peers.reach(peer).map(|lane| core.transfers.flush(lane, context, &mut core.env))
     }
 
     /// A descriptor for event loops. See [`arm`](Self::arm).
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.core.get()?.port.descriptor().map_err(Error::of_system)
+        self.core.get()?.env.port.descriptor().map_err(Error::of_system)
     }
 
     /// Has the [`descriptor`](Self::descriptor) become readable when there is something to poll
@@ -400,50 +393,48 @@ impl Link {
 
     /// See [`Endpoint::alloc_device`](crate::Endpoint::alloc_device).
     pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.core.get()?.alloc_device(gpu, len)
+        self.core.get()?.gpu.alloc_device(gpu, len)
     }
 
     /// See [`Endpoint::make_pool_exportable`](crate::Endpoint::make_pool_exportable).
     pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.core.get()?.make_pool_exportable(gpu)
+        self.core.get()?.gpu.make_pool_exportable(gpu)
     }
 
     /// See [`Endpoint::release_device`](crate::Endpoint::release_device).
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.core.get().map(|core| core.release_device(ptr as u64))
+        self.core.get().map(|core| core.gpu.release_device(ptr as u64, &core.env))
     }
 
     /// See [`Endpoint::is_host_memory`](crate::Endpoint::is_host_memory).
     pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
-        self.core.get().map(|core| core.is_host_memory(&buffer))
+        self.core.get().map(|core| core.gpu.is_host_memory(&buffer))
     }
 
     /// See [`Endpoint::describe_gpus`](crate::Endpoint::describe_gpus).
     pub fn describe_gpus(&self) -> Result<String> {
-        self.core.get().map(Core::describe_gpus)
+        self.core.get().map(|core| core.gpu.describe_gpus())
     }
 
     /// What it has carried, and what was refused.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.core.get()?.counters.clone())
+        Ok(self.core.get()?.env.counters.clone())
     }
 }
 
-fn translate(core: &mut Core, event: CoreEvent) -> Event {
-    match event {
-        CoreEvent::Connected(peer) => Event::Connected { peer },
-        CoreEvent::Lost(peer, error) => Event::Lost { peer, error },
-        CoreEvent::Done { context, what: Ended::Exposure, .. } => Event::Withdrawn { context },
-        CoreEvent::Done { context, what: Ended::Flush, result } => {
-            Event::Flushed { context, result: result.map(drop) }
+fn translate(core: &mut Core, report: Report) -> Event {
+    let counters = &mut core.env.counters;
+    match report {
+        Report::Connected(peer) => Event::Connected { peer },
+        Report::Lost(peer, error) => Event::Lost { peer, error },
+        Report::Withdrawn(context) | Report::OfferEnded(context, _) => Event::Withdrawn { context },
+        Report::Flushed(context, result) => Event::Flushed { context, result },
+        Report::Put(context, result) => {
+            let result = result.map(|it| it.rung()).inspect(|rung| counters.count_sent(*rung));
+            Event::Transferred { context, result }
         }
-        CoreEvent::Done { context, what, result } => {
-            let result = result.map(|verdict| verdict.rung());
-            match result {
-                Ok(rung) if what == Ended::Put => core.counters.count_sent(rung),
-                Ok(rung) => core.counters.count_received(rung),
-                Err(_) => {}
-            }
+        Report::Got(context, result) => {
+            let result = result.map(|it| it.rung()).inspect(|rung| counters.count_received(*rung));
             Event::Transferred { context, result }
         }
     }

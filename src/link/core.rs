@@ -1,125 +1,52 @@
-//! The state of a link, and the turn in which it makes progress.
+//! The parts of a link, and the poll in which they make progress.
 //!
-//! It never calls upward: [`Core::turn`] returns records, and everything else is an event.
+//! It never calls upward: [`Core::poll`] returns records, and everything else is a report.
 
-use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{Pod, bytes_of_mut};
 use nearwire_fallback::Verdict;
 use nearwire_ipc::Gpus;
-use nearwire_shm::{
-    Job, Layout, Mailbox, Mapped, Memory, Polled, Port, PortOptions, Record, System,
-};
-use rustc_hash::FxHashMap;
-use slab::Slab;
+use nearwire_shm::{Job, Layout, Mailbox, Mapped, Polled, Port, PortOptions, Record, System};
 
-use super::agent::GpuAgent;
-use super::device::Device;
-use super::exposure::Exposed;
-use super::fences::Watches;
-use super::flush::Flush;
-use super::peer::{Peer, abilities};
-use super::transfer::Transfer;
-use super::wait::Habit;
+use super::env::Env;
+use super::exposures::{Exposures, withdrawn};
+use super::gpu::fences::Watches;
+use super::gpu::{Gpu, GpuAgent, Region};
+use super::idle::{Waiter, YieldHistory};
+use super::key::Key;
+use super::peers::{Dials, Peers, abilities};
+use super::records::Records;
+use super::transfers::{Parts, TransferId, Transfers};
 use super::wire::{Checked, Corrupt, kind};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::trace::Tracer;
-use crate::{Address, Counters, Error, Result, Rung};
+use crate::{Address, Error, Result, Rung};
 
-/// Records taken in a row before transfers and queues get their turn.
-const STREAK: u32 = 64;
-
-/// Records taken from one lane before the others get theirs.
-const BURST: u32 = 64;
-
-/// What the layer above is told.
+/// What one poll came to.
 #[derive(Debug)]
-pub(crate) enum CoreEvent {
-    /// A transfer, an offer, a withdrawal or a flush has ended, and its buffer is free.
-    Done {
-        context: u64,
-        what: Ended,
-        result: Result<Verdict>,
-    },
-    Connected(usize),
-    /// All of its records have been passed up.
-    Lost(usize, Error),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ended {
-    Get,
-    Put,
-    Exposure,
-    Flush,
-}
-
-/// What one turn came to.
-#[derive(Debug)]
-pub(crate) enum Turn {
+pub enum Progress {
     /// Nothing happened.
     Idle,
-    /// Something did, perhaps an event.
+    /// Something did, perhaps a report.
     Moved,
-    /// A record for the layer above, which must release it before the next turn.
+    /// A record for the layer above, which must release it before the next poll.
     Record(Record<Mapped>),
 }
 
-/// Fields drop in this order: copies drain before their buffers go, and those before the port.
-pub(crate) struct Core {
-    pub(super) device: Device,
-    pub(super) transfers: Slab<Option<Box<Transfer>>>,
-    /// The transfers that are stepped in each pass. The others wait for a record or a copy.
-    pub(super) running: Vec<usize>,
-    /// The allocation that `running` swaps with.
-    pub(super) spare: Vec<usize>,
-    /// The piped transfers that we serve, by lane and id.
-    pub(super) served: FxHashMap<(usize, u64), usize>,
-    pub(super) exposures: Slab<Exposed>,
-    /// The entries of our table that have memory behind them.
-    pub(super) exposures_reserved: usize,
-    pub(super) withdrawing: Vec<usize>,
-    pub(super) flushes: Vec<Flush>,
-    /// By lane.
-    pub(super) peers: Vec<Option<Box<Peer>>>,
-    /// By lane: the number of its peer if a record can go straight into it, else `usize::MAX`.
-    pub(super) clear: Vec<usize>,
-    /// By lane: how many peers it has had.
-    pub(super) tenants: Vec<usize>,
-    /// Why each lost rank of the job was lost.
-    pub(super) lost_ranks: FxHashMap<usize, Error>,
-    /// The lanes with queued records, those with offers, and those on their way out.
-    pub(super) backlogged: Vec<usize>,
-    pub(super) offering: Vec<usize>,
-    pub(super) leaving: Vec<usize>,
-    pub(super) dial_failures: Vec<(u128, nearwire_shm::Error)>,
-    /// The endpoints that have connected by address lately, each with its number.
-    pub(super) recent: VecDeque<(u128, usize)>,
-    pub(super) mailbox: Mailbox<Mapped>,
-    /// The record that was last put together from pieces, and whether it is the one passed up.
-    pub(super) assembled: (Vec<u8>, bool),
-    pub(super) inbox: Mapped,
-    pub(super) table: Mapped,
-    pub(super) events: VecDeque<CoreEvent>,
-    pub(super) serial: u64,
+/// Fields drop in this order: copies drain before their buffers go, pins go before their
+/// connections, and all of those before the port.
+pub struct Core {
+    pub gpu: Gpu,
+    pub transfers: Transfers,
+    pub exposures: Exposures,
+    pub peers: Peers,
+    pub records: Records,
+    pub(super) dials: Dials,
     pub(super) next_pulse: Duration,
-    /// Whether something that no peer will wake us for needs looking at again soon.
-    pub(super) restless: bool,
-    pub(super) habit: Habit,
-    /// What is left of each.
-    streak: u32,
-    burst: u32,
-    pub counters: Counters,
-    pub settings: Settings,
-    pub rank: usize,
-    pub size: usize,
-    pub(super) process: u128,
-    pub(super) endpoint: u128,
-    pub port: Arc<dyn Port>,
+    pub(super) history: YieldHistory,
+    pub env: Env,
     service: Option<Arc<Service>>,
 }
 
@@ -143,50 +70,23 @@ impl Core {
             None => Service::get().map(|it| (Some(Arc::clone(&it)), it.board.open(options)))?,
         };
         let port: Arc<dyn Port> = port.map_err(Error::of_system)?.into();
-        let (own, layout, fencer) = (port.loopback(), Layout::STANDARD, Arc::clone(&port));
+        let (own, fencer, size) =
+            (port.loopback(), Arc::clone(&port), job.as_ref().map_or(1, Job::size));
+        let mailbox = Mailbox::new(own.inbox, Layout::STANDARD)
+            .timing_stores(service.is_some())
+            .with_heavy_fence(move || fencer.heavy_fence());
         let mut core = Self {
-            device: Device::new(gpus, watches, &settings),
-            transfers: Slab::new(),
-            running: Vec::new(),
-            spare: Vec::new(),
-            served: FxHashMap::default(),
-            exposures: Slab::new(),
-            exposures_reserved: 0,
-            withdrawing: Vec::new(),
-            flushes: Vec::new(),
-            peers: Vec::new(),
-            clear: Vec::new(),
-            tenants: Vec::new(),
-            lost_ranks: FxHashMap::default(),
-            backlogged: Vec::new(),
-            offering: Vec::new(),
-            leaving: Vec::new(),
-            dial_failures: Vec::new(),
-            recent: VecDeque::new(),
-            mailbox: Mailbox::new(own.inbox, layout)
-                .timing_stores(service.is_some())
-                .with_heavy_fence(move || fencer.heavy_fence()),
-            assembled: (Vec::new(), false),
-            inbox: own.inbox,
-            table: table_of(&own.inbox),
-            events: VecDeque::new(),
-            // The id is random on a real machine. A simulated one counts up, so it is spread out.
-            serial: (own.endpoint as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 10,
+            gpu: Gpu::new(gpus, watches, &own, &settings),
+            transfers: Transfers::default(),
+            exposures: Exposures::new(own.inbox),
+            peers: Peers::new(size, own.process),
+            records: Records::new(mailbox, settings.rungs.has(Rung::Inline)),
+            dials: Dials::default(),
             next_pulse: Duration::ZERO,
-            restless: false,
-            habit: Habit::default(),
-            streak: STREAK,
-            burst: BURST,
-            counters: Counters::default(),
-            rank: own.lane,
-            size: job.as_ref().map_or(1, Job::size),
-            process: own.process,
-            endpoint: own.endpoint,
-            settings,
-            port,
+            history: YieldHistory::default(),
+            env: Env::new(port, settings, &own, size),
             service,
         };
-        core.counters.tracer = Tracer { rank: core.rank, prints: core.settings.trace };
         core.attach(own);
         if let Some(job) = job {
             core.join(job, go_on)?;
@@ -195,12 +95,7 @@ impl Core {
     }
 
     pub fn address(&self) -> Address {
-        Address::new(self.port.address())
-    }
-
-    /// A number far from that of any other link, with room to count up from.
-    pub fn unique_base(&self) -> u64 {
-        self.serial
+        Address::new(self.env.port.address())
     }
 
     /// Whether it may hand work to a new thread. A simulated process has only one.
@@ -208,185 +103,181 @@ impl Core {
         self.service.is_some()
     }
 
-    /// The lanes that have been in use.
-    pub fn lanes(&self) -> usize {
-        self.peers.len()
-    }
-
-    /// A number that this link has not used before.
-    pub(super) fn next_serial(&mut self) -> u64 {
-        self.serial += 1;
-        self.serial
+    /// Calls the transfers with the parts that they use.
+    #[inline(always)]
+    pub(super) fn with_transfers<T>(
+        &mut self,
+        call: impl FnOnce(&mut Transfers, &mut Parts<'_>) -> T,
+    ) -> T {
+        let Self { transfers, peers, exposures, gpu, records, env, .. } = self;
+        call(transfers, &mut Parts { peers, exposures, gpu, records, env })
     }
 
     /// Takes one record, or failing that gives everything else a step.
     #[inline(always)]
-    pub fn turn(&mut self) -> Turn {
-        if self.streak == 0 {
+    pub fn poll(&mut self) -> Progress {
+        if self.records.is_streak_over() {
             self.tend();
-            return Turn::Moved;
+            return Progress::Moved;
         }
-        self.burst = BURST;
-        match self.mailbox.poll() {
-            Polled::Record(record) if record.kind < kind::OWN => {
-                self.streak -= 1;
-                Turn::Record(record)
-            }
-            Polled::Empty => {
-                if self.tend() {
-                    Turn::Moved
-                } else {
-                    Turn::Idle
-                }
-            }
-            Polled::Record(record) => self.handle(record),
+        match self.records.poll() {
+            Polled::Record(record) if record.kind < kind::OWN => Progress::Record(record),
+            Polled::Record(record) => self.on_own_record(record),
+            Polled::Empty if self.tend() => Progress::Moved,
+            Polled::Empty => Progress::Idle,
             Polled::News => self.on_news(),
             Polled::Corrupt(lane) => {
                 self.cut_off(lane, Corrupt("its lane is malformed"));
-                Turn::Moved
+                Progress::Moved
             }
         }
     }
 
-    /// Passes `take` the next records of one lane, for as long as they are of this kind and it takes
-    /// them: the sender's number, the head, the body and whether that is staged. It is cheaper than
-    /// turns, but stops when one is due. Returns whether any was taken, and counts those.
-    #[inline(always)]
-    pub fn take_quickly<H: Pod>(
-        &mut self,
-        lane: usize,
-        kind: u8,
-        most: u32,
-        mut take: impl FnMut(usize, H, Mapped, bool) -> bool,
-    ) -> bool {
-        let Some(Some(peer)) = self.peers.get(lane) else { return false };
-        let (peer, most) = (peer.id, most.min(self.burst));
-        let taken = self.mailbox.take_quickly(
-            lane,
-            (kind, size_of::<H>()),
-            most,
-            #[inline(always)]
-            |record| {
-                let mut head = H::zeroed();
-                record.head.read(0, bytes_of_mut(&mut head));
-                take(peer, head, record.body, record.staged) && {
-                    self.counters.count_received(if record.staged {
-                        Rung::Staged
-                    } else {
-                        Rung::Inline
-                    });
-                    true
-                }
-            },
-        );
-        if taken != 0 {
-            (self.burst, self.streak) = (self.burst - taken, self.streak.saturating_sub(taken));
-        }
-        taken != 0
-    }
-
-    /// Whether the record that the last turn gave comes again if it is not released.
-    pub fn is_in_lane(&self) -> bool {
-        !self.assembled.1
-    }
-
-    pub fn has_transfers(&self) -> bool {
-        !self.transfers.is_empty()
-    }
-
     #[inline(never)]
-    fn on_news(&mut self) -> Turn {
+    fn on_news(&mut self) -> Progress {
         self.take_news();
-        if self.tend() || self.mailbox.is_ready() { Turn::Moved } else { Turn::Idle }
+        if self.tend() || self.records.is_ready() { Progress::Moved } else { Progress::Idle }
     }
 
-    /// Takes a record of the link's own.
     #[inline(never)]
-    fn handle(&mut self, record: Record<Mapped>) -> Turn {
-        self.streak -= 1;
-        let handled = self.dispatch(&record);
-        self.mailbox.release(&record);
-        match handled {
-            Ok(Some(whole)) => {
-                self.assembled.1 = true;
-                return Turn::Record(whole);
+    fn on_own_record(&mut self, record: Record<Mapped>) -> Progress {
+        let handled = match record.kind {
+            kind::PIECE => self.records.on_piece(&record),
+            _ => {
+                let handled = self.dispatch(&record);
+                self.records.release(&record);
+                handled.map(|()| None)
             }
+        };
+        match handled {
+            Ok(Some(whole)) => return Progress::Record(whole),
             Ok(None) => {}
             Err(corrupt) => self.cut_off(record.lane, corrupt),
         }
-        Turn::Moved
+        Progress::Moved
     }
 
-    fn dispatch(&mut self, record: &Record<Mapped>) -> Checked<Option<Record<Mapped>>> {
-        match record.kind {
-            kind::PIECE => return self.on_piece(record),
-            kind::DATA => self.on_data(record),
-            kind::PIPE => self.on_pipe(record),
-            kind::LOAN => self.on_loan(record),
-            kind::RETURN => self.on_return(record),
-            kind::STOP => self.on_stop(record),
-            kind::END => self.on_end(record),
-            kind::ASSIST => self.on_assist(record),
-            kind::REFUSED => self.on_refused(record),
-            kind::DELIVERED | kind::REJECTED => self.on_receipt(record),
-            _ => Err(Corrupt("a record is of no known kind")),
+    fn dispatch(&mut self, record: &Record<Mapped>) -> Checked {
+        if !matches!(record.kind, kind::DELIVERED | kind::REJECTED) {
+            return self.with_transfers(|transfers, parts| transfers.on_record(record, parts));
         }
-        .map(|()| None)
-    }
-
-    /// Finishes with the record that the last turn gave.
-    #[inline(always)]
-    pub fn release(&mut self, record: &Record<Mapped>) {
-        if !std::mem::take(&mut self.assembled.1) {
-            self.mailbox.release(record);
+        let Self { exposures, peers, gpu, env, .. } = self;
+        if let Some((index, outcome)) =
+            exposures.on_receipt(record, &peers[record.lane], &gpu.fences, env)?
+        {
+            self.end_exposure(index, Some(outcome));
         }
-    }
-
-    #[inline(always)]
-    pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
-    }
-
-    #[inline(always)]
-    pub fn next_event(&mut self) -> Option<CoreEvent> {
-        self.events.pop_front()
+        Ok(())
     }
 
     /// Whether anything but the mailbox needs polling.
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        let lists =
-            [&self.running, &self.backlogged, &self.offering, &self.withdrawing, &self.leaving];
-        lists.iter().any(|list| !list.is_empty())
-            || !self.flushes.is_empty()
-            || self.device.is_busy()
+        self.transfers.has_chores()
+            || self.records.any_backlog()
+            || self.exposures.has_chores()
+            || !self.peers.leaving().is_empty()
+            || self.gpu.is_busy()
     }
 
-    /// Gives everything but the mailbox a step, and returns whether anything moved.
+    /// Gives everything but the mailbox a step, and returns whether anything moved. Each step may
+    /// finish what those before it have left.
     pub(super) fn tend(&mut self) -> bool {
-        (self.streak, self.restless) = (STREAK, false);
-        self.note_turn();
+        self.records.end_streak();
+        self.env.restless = false;
+        self.gpu.role.note_poll(&self.env);
         let mut moved = self.take_pulses();
         if self.has_chores() {
-            moved |= self.flush_backlogs();
-            moved |= self.poll_device();
-            moved |= self.step_transfers();
-            self.device.flush();
-            moved |= self.check_offers();
-            moved |= self.check_withdrawals();
-            moved |= self.check_flushes();
+            moved |= self.records.flush_backlogs();
+            moved |= self.poll_gpu();
+            moved |= self.with_transfers(Transfers::step_running);
+            self.gpu.flush();
+            if let Some(delivered) = self.exposures.check_offers(&mut self.records) {
+                self.withdraw_all(delivered, &withdrawn());
+                moved = true;
+            }
+            moved |= self.exposures.check_withdrawals(&self.gpu.fences, &mut self.env);
+            moved |= self.transfers.check_flushes(&self.records, &mut self.env);
             moved |= self.see_off();
         }
-        moved || !self.events.is_empty()
+        moved || !self.env.reports.is_empty()
+    }
+
+    /// Passes finished copies to their transfers, and opens the exposures that have become ready.
+    fn poll_gpu(&mut self) -> bool {
+        let mut moved = self.with_transfers(Transfers::take_copies);
+        if self.gpu.fences.any_pending() && self.gpu.fences.poll() {
+            moved = true;
+            let lanes = self.peers.lanes();
+            self.gpu.fences.watches.open_due(|audience| {
+                audience.map_or(0..lanes, |it| it..it + 1).for_each(|it| self.records.notify(it));
+            });
+        }
+        if moved {
+            self.note_presence();
+        }
+        moved
+    }
+
+    /// See [`Exposures::expose`]. The audience is a lane.
+    #[inline]
+    pub fn expose(
+        &mut self,
+        region: Region,
+        writable: bool,
+        audience: Option<usize>,
+        context: u64,
+    ) -> Result<(usize, Key)> {
+        let audience = audience.map(|lane| &self.peers[lane]);
+        self.exposures.expose(region, writable, audience, context, &mut self.gpu, &mut self.env)
+    }
+
+    /// Takes a buffer back, once claimed copies have ended. See [`Exposures::close`].
+    pub fn end_exposure(&mut self, index: usize, outcome: Option<Result<Verdict>>) {
+        let Some(is_served) =
+            self.exposures.close(index, outcome, &self.gpu.fences, &mut self.records)
+        else {
+            return;
+        };
+        if is_served {
+            self.with_transfers(|transfers, parts| transfers.stop_serving(index, parts));
+        }
+        self.exposures.release_when_free(index, &self.gpu.fences, &mut self.env);
+    }
+
+    pub(super) fn withdraw_all(&mut self, exposures: Vec<usize>, why: &Error) {
+        exposures.into_iter().for_each(|index| self.end_exposure(index, Some(Err(why.clone()))));
+    }
+
+    /// See [`Transfers::begin`].
+    #[inline]
+    pub fn transfer(
+        &mut self,
+        lane: usize,
+        at: (&Key, u64),
+        region: Region,
+        put: bool,
+        context: u64,
+    ) -> TransferId {
+        self.with_transfers(|transfers, parts| {
+            transfers.begin(lane, at, region, put, context, parts)
+        })
+    }
+
+    /// See [`Transfers::upload`].
+    pub fn upload(&mut self, source: *const u8, region: Region, context: u64) -> TransferId {
+        self.with_transfers(|transfers, parts| transfers.upload(source, region, context, parts))
+    }
+
+    pub fn stop_transfer(&mut self, id: TransferId, why: Error) {
+        self.with_transfers(|transfers, parts| transfers.stop(id, why, parts));
     }
 
     /// Withdraws everything that is unclaimed, and takes no new work from peers.
     pub fn begin_closing(&mut self, why: &Error) {
-        self.flush_backlogs();
-        self.stop_transfers(|_| true, why);
-        for index in self.exposures.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            self.withdraw(index, Some(why.clone()));
-        }
+        self.records.flush_backlogs();
+        self.with_transfers(|transfers, parts| transfers.stop_all(None, why, parts));
+        self.withdraw_all(self.exposures.indices(), why);
     }
 
     /// Whether no copy, ours or a peer's, can touch a caller's buffer any more.
@@ -396,32 +287,27 @@ impl Core {
 
     /// Waits, after `begin_closing`, until the link is drained or the deadline has come.
     pub fn drain(&mut self, deadline: Option<Duration>) {
-        let mut waiter = super::Waiter::until(deadline);
+        let mut waiter = Waiter::until(deadline);
         while !self.is_drained() {
-            self.events.clear();
-            match self.turn() {
-                Turn::Record(record) => self.release(&record),
-                Turn::Moved => {}
-                Turn::Idle if self.idle(&mut waiter) => {}
-                Turn::Idle => return,
+            self.env.reports.clear();
+            match self.poll() {
+                Progress::Record(record) => self.records.release(&record),
+                Progress::Moved => {}
+                Progress::Idle if self.idle(&mut waiter) => {}
+                Progress::Idle => return,
             }
         }
-        for peer in self.peers.iter().flatten() {
-            self.device.gpus.forget_all(peer.connection.process);
+        for peer in self.peers.iter() {
+            self.gpu.driver().forget_all(peer.connection.process);
         }
-        self.device.gpus.close_retired();
+        self.gpu.driver().close_retired();
     }
 
     pub fn print_stats(&self) {
-        if self.settings.stats {
+        if self.env.settings.stats {
             // One write, so that the lines of several ranks do not mix. There is nowhere to
             // report a failure.
-            let _ = std::io::stderr().write_all(self.counters.summary().as_bytes());
+            let _ = std::io::stderr().write_all(self.env.counters.summary().as_bytes());
         }
     }
-}
-
-pub(super) fn table_of(inbox: &Mapped) -> Mapped {
-    let range = Layout::STANDARD.exposure_table();
-    inbox.slice(range.start, range.len())
 }

@@ -2,20 +2,8 @@
 
 use nearwire_shm::Mapped;
 
-use super::{Core, Link};
+use super::Link;
 use crate::Endpoint;
-
-impl Core {
-    fn forge(&mut self, peer: usize, kind: u8, head: &[u8], body: &[u8]) {
-        if let Ok(lane) = self.reach(peer) {
-            self.post(lane, kind, head, body);
-        }
-    }
-
-    fn own_inbox(&self) -> Mapped {
-        self.inbox
-    }
-}
 
 macro_rules! hooks {
     ($type:ty, |$it:ident| $core:expr) => {
@@ -24,13 +12,17 @@ macro_rules! hooks {
             /// Sends any record at all.
             pub fn forge(&mut self, peer: usize, kind: u8, head: &[u8], body: &[u8]) {
                 let $it = self;
-                $core.into_iter().for_each(|core| core.forge(peer, kind, head, body));
+                if let Ok(core) = $core
+                    && let Ok(lane) = core.peers.reach(peer)
+                {
+                    core.records.post(lane, kind, head, body);
+                }
             }
 
             /// Its inbox, which is mapped until it is dropped.
             pub fn inbox(&mut self) -> Mapped {
                 let $it = self;
-                $core.map_or(Mapped::EMPTY, |core| core.own_inbox())
+                $core.map_or(Mapped::EMPTY, |core| core.peers[core.env.rank].connection.inbox)
             }
         }
     };

@@ -14,7 +14,7 @@ const CLASSES: [Class; 4] = [Class::Host, Class::Pinned, Class::Managed, Class::
 /// The segment of its process's shared heap that a buffer lies in, if any.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Segment(u8);
+pub(crate) struct Segment(u8);
 
 impl Segment {
     #[inline]

@@ -18,45 +18,33 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 
-mod agent;
-mod announce;
 mod api;
-mod assist;
-mod attempt;
-mod carrier;
 mod core;
-mod device;
-mod direct;
-mod drain;
-mod exposure;
-mod far_heap;
-mod feed;
-mod fences;
-mod flush;
+mod env;
+mod exposures;
 #[cfg(feature = "fuzz")]
 mod forge;
+mod gpu;
+mod idle;
 mod key;
 mod membership;
-mod offer;
-mod outbox;
-mod pace;
-mod peer;
-mod pull;
-mod record;
-mod transfer;
-mod turns;
-mod wait;
+mod peers;
+mod records;
+mod transfers;
+mod waiting;
 pub(crate) mod wire;
 
 pub use api::{Access, Event, Exposure, Link, Operation};
 pub use key::Key;
-pub use record::{Payload, Reservation};
+pub use records::{Payload, Reservation};
 
-pub(crate) use self::core::{Core, CoreEvent, Turn};
-pub(crate) use device::Region;
-pub(crate) use exposure::withdrawn;
+pub(crate) use self::core::{Core, Progress};
+pub(crate) use env::Report;
+pub(crate) use exposures::{offers, withdrawn};
+pub(crate) use gpu::Region;
+pub(crate) use idle::{Pause, SLICE, Waiter};
 pub(crate) use membership::GoOn;
-pub(crate) use outbox::{MAX_INLINE, Sent};
-pub(crate) use peer::lane_of;
-pub(crate) use transfer::TransferId;
-pub(crate) use wait::{Pause, SLICE, Waiter};
+pub(crate) use peers::lane_of;
+pub(crate) use records::Sent;
+pub(crate) use transfers::TransferId;
+pub(crate) use wire::MAX_INLINE;

@@ -6,21 +6,19 @@ use nearwire_shm::{Mapped, Memory, Record};
 use super::key::Segment;
 use crate::{Error, ErrorKind};
 
-/// The kinds of record. Those below [`kind::OWN`] are passed up.
+/// The longest payload that travels in the lane. It could take four times that, but a stream of
+/// such records would keep waiting for room.
+pub(crate) const MAX_INLINE: usize = 256;
+
+/// The kinds of record. Those below [`kind::OWN`] are passed up, and the layer above names them.
 pub(crate) mod kind {
     pub const USER: u8 = 0;
-    pub const EAGER: u8 = 1;
-    pub const ANNOUNCE: u8 = 2;
-    pub const SPOILT: u8 = 3;
-    pub const BARRIER: u8 = 4;
-    /// The start of the next `EAGER`.
-    pub const PREVIEW: u8 = 5;
 
     pub const OWN: u8 = 16;
     pub const PIECE: u8 = 16;
     pub const PIPE: u8 = 17;
     pub const DATA: u8 = 18;
-    pub const LOAN: u8 = 19;
+    pub const CHUNK: u8 = 19;
     pub const RETURN: u8 = 20;
     pub const STOP: u8 = 21;
     pub const END: u8 = 22;
@@ -60,7 +58,7 @@ macro_rules! heads {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Pod, Zeroable)]
         #[repr(C)]
-        pub(super) struct $name {
+        pub(crate) struct $name {
             $($(#[$about])* pub $field: $type,)*
         }
     )*};
@@ -93,13 +91,13 @@ heads! {
         offset: u64,
     }
     /// The same in a wide buffer, or in the bounce buffer whose handle is the body. A
-    /// `RETURN` with the loan's number gives it back.
-    Loan {
+    /// `RETURN` with the chunk's number gives it back.
+    Chunk {
         id: u64,
         offset: u64,
         len: u64,
         at: u64,
-        loan: u64,
+        number: u64,
     }
     /// The owner's side of a piped transfer has ended. Unless it landed, the body says why.
     End {

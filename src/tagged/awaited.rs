@@ -197,7 +197,7 @@ impl Engine {
 
     /// The peer of its status is the answer.
     pub fn begin_connect(&mut self, address: &Address) -> usize {
-        let (index, now) = (self.begin_errand(), self.core.port.now());
+        let (index, now) = (self.begin_errand(), self.core.env.port.now());
         if let Some(wait) = self.awaited.waits.get_mut(&index) {
             wait.dial = Some(Box::new((*address, now)));
         }
@@ -212,13 +212,13 @@ impl Engine {
             && matches!(self.ops[index].state, State::Errand)
             && let Some(result) = self.step_barrier()
         {
-            self.conclude(index, result.map(|()| status_of(self.core.rank)));
+            self.conclude(index, result.map(|()| status_of(self.core.env.rank)));
             moved = true;
         }
         if self.awaited.timers.is_empty() {
             return moved;
         }
-        let now = self.core.port.now();
+        let now = self.core.env.port.now();
         if self.awaited.next_timer().is_none_or(|at| at > now) {
             return moved;
         }

@@ -56,7 +56,7 @@ impl Turns {
 impl Engine {
     /// Whether bytes are on their way, or waiting to go.
     pub fn is_busy(&self) -> bool {
-        self.core.has_transfers() || self.core.has_chores() || !self.blocked.is_empty()
+        !self.core.transfers.is_empty() || self.core.has_chores() || !self.blocked.is_empty()
     }
 }
 
@@ -97,7 +97,7 @@ impl Shared {
     /// `Endpoint::arm`. The doorbell is the thread's, which passes on what it has done.
     pub fn arm(self: &Arc<Self>) -> Result<Option<Duration>> {
         let mut turns = self.lock();
-        let port = &turns.engine().core.port;
+        let port = &turns.engine().core.env.port;
         port.descriptor().map_err(Error::of_system)?;
         port.clear_descriptor();
         let moved = turns.engine().progress() | std::mem::take(&mut turns.background.has_news);
@@ -183,7 +183,7 @@ fn pause(engine: &mut Engine, waiter: &mut Waiter) -> Pause {
 fn tell_event_loop(turns: &mut Turns) {
     turns.background.has_news = true;
     if std::mem::take(&mut turns.background.loop_waits)
-        && let Ok(descriptor) = turns.engine().core.port.descriptor()
+        && let Ok(descriptor) = turns.engine().core.env.port.descriptor()
     {
         // SAFETY: it is an eventfd, and borrowed. This fails only if it is readable already.
         unsafe { libc::eventfd_write(descriptor.as_raw_fd(), 1) };

@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use nearwire_shm::{Mapped, Record};
 
 use super::engine::Engine;
-use crate::link::wire::{self, Checked, Corrupt, kind};
+use super::kind;
+use crate::link::wire::{self, Checked, Corrupt};
 use crate::{Error, ErrorKind, MAX_RANKS, Result};
 
 const ROUNDS: usize = MAX_RANKS.ilog2() as usize;
@@ -38,9 +39,9 @@ pub(super) struct Barrier {
 impl Engine {
     pub fn on_barrier(&mut self, record: &Record<Mapped>) -> Checked {
         let Signal { round, lost } = wire::head(record)?;
-        let (round, size) = (round as usize, self.core.size);
+        let (round, size) = (round as usize, self.core.env.size);
         if round >= ROUNDS
-            || (record.lane + (1 << round)) % size != self.core.rank
+            || (record.lane + (1 << round)) % size != self.core.env.rank
             || record.lane >= size
         {
             return Err(Corrupt("it sent a barrier signal that is not its to send"));
@@ -54,8 +55,10 @@ impl Engine {
 
     fn signal(&mut self, round: usize, lost: Option<usize>) {
         let signal = Signal { round: round as u32, lost: lost.map_or(0, |rank| rank as u32 + 1) };
-        if let Ok(lane) = self.core.reach((self.core.rank + (1 << round)) % self.core.size) {
-            self.core.post(lane, kind::BARRIER, bytes_of(&signal), &[]);
+        if let Ok(lane) =
+            self.core.peers.reach((self.core.env.rank + (1 << round)) % self.core.env.size)
+        {
+            self.core.records.post(lane, kind::BARRIER, bytes_of(&signal), &[]);
         }
     }
 
@@ -64,7 +67,7 @@ impl Engine {
         if std::mem::take(&mut self.barrier.is_over) {
             return Some(Ok(()));
         }
-        let (rank, size) = (self.core.rank, self.core.size);
+        let (rank, size) = (self.core.env.rank, self.core.env.size);
         let rounds = size.next_power_of_two().ilog2() as usize;
         while self.barrier.round < rounds && self.barrier.broken.is_none() {
             let round = self.barrier.round;
@@ -81,7 +84,7 @@ impl Engine {
                 |round| {
                     let partner = (rank + size - (1 << round)) % size;
                     self.barrier.reported[round]
-                        .or_else(|| self.core.reach(partner).err().map(|_| partner))
+                        .or_else(|| self.core.peers.reach(partner).err().map(|_| partner))
                 },
             )?;
             self.barrier.broken = Some(lost);
@@ -92,9 +95,9 @@ impl Engine {
             return Some(Err(Error::new(ErrorKind::PeerLost, text).with_peer(lost)));
         }
         // The caller may exit next, so no signal may be left in a queue here.
-        let partners =
-            (0..rounds).filter_map(|round| self.core.reach((rank + (1 << round)) % size).ok());
-        if partners.into_iter().any(|lane| self.core.has_backlog(lane)) {
+        let partners = (0..rounds)
+            .filter_map(|round| self.core.peers.reach((rank + (1 << round)) % size).ok());
+        if partners.into_iter().any(|lane| self.core.records.has_backlog(lane)) {
             return None;
         }
         self.barrier.round = 0;

@@ -37,7 +37,7 @@ impl Engine {
 
     #[cold]
     fn unreceive(&mut self, status: Status, bytes: Vec<u8>, arrival: u64) {
-        self.core.counters.uncount_received(status.rung());
+        self.core.env.counters.uncount_received(status.rung());
         self.put_back(status, bytes, arrival);
     }
 }
@@ -116,7 +116,8 @@ impl SharedEndpoint {
         limit: Duration,
     ) -> Option<Receipt> {
         let mut calls = self.calls().ok()?;
-        let (started, limit) = calls.with(|it| (request.with(it), it.core.deadline(Some(limit))));
+        let (started, limit) =
+            calls.with(|it| (request.with(it), it.core.env.deadline(Some(limit))));
         let Ok(Started::Pending(index)) = started else { return None };
         let ending = calls.collect_by(index, limit, |engine| engine.collect_ending(index))?;
         request.settle(&ending.result);
@@ -178,7 +179,7 @@ impl SharedEndpoint {
         started: &mut Option<Duration>,
     ) -> Result<Option<usize>> {
         self.calls()?.with(|engine| {
-            let started = *started.get_or_insert_with(|| engine.core.port.now());
+            let started = *started.get_or_insert_with(|| engine.core.env.port.now());
             engine.core.try_connect(address, started)
         })
     }

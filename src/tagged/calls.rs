@@ -123,13 +123,13 @@ pub(super) trait Calls {
     }
 
     fn receive_vec<T: Pod>(&mut self, wanted: &Match) -> Result<(Vec<T>, Status)> {
-        let deadline = self.with(|engine| engine.core.deadline(wanted.timeout));
+        let deadline = self.with(|engine| engine.core.env.deadline(wanted.timeout));
         let message = self.look_for("receive from", wanted, Engine::claim)?;
         let result =
             new_vec(message.status.len).map_err(|it| explain("receive from", &wanted.filter, it));
         let result = result.and_then(|mut values| {
-            let left =
-                self.with(|engine| deadline.map(|at| at.saturating_sub(engine.core.port.now())));
+            let left = self
+                .with(|engine| deadline.map(|at| at.saturating_sub(engine.core.env.port.now())));
             let status =
                 self.receive(&target(&mut values), &Match { timeout: left, ..message.claimed() })?;
             Ok((values, status))
@@ -148,7 +148,7 @@ pub(super) trait Calls {
         wanted: &Match,
         find: impl Fn(&mut Engine, &Match) -> Option<T> + Copy,
     ) -> Result<T> {
-        let deadline = self.with(|engine| engine.core.deadline(wanted.timeout));
+        let deadline = self.with(|engine| engine.core.env.deadline(wanted.timeout));
         let found =
             self.until(deadline, |_| Some(wanted.filter), |engine| engine.look(wanted, find));
         found.map_err(GaveUp::into_error).flatten().map_err(|it| explain(what, &wanted.filter, it))
@@ -178,7 +178,7 @@ pub(super) trait Calls {
         timeout: Option<Duration>,
     ) -> Option<Result<Status>> {
         let (started, limit) =
-            self.with(|engine| (request.with(engine), engine.core.deadline(timeout)));
+            self.with(|engine| (request.with(engine), engine.core.env.deadline(timeout)));
         match started {
             Ok(Started::Pending(index)) => {
                 self.finish_by(index, limit).inspect(|it| request.settle(it))
@@ -201,7 +201,7 @@ pub(super) trait Calls {
         requests: &mut [Request<B>],
         timeout: Option<Duration>,
     ) -> Result<Option<usize>> {
-        let limit = self.with(|engine| engine.core.deadline(timeout));
+        let limit = self.with(|engine| engine.core.env.deadline(timeout));
         let started = self
             .with(|engine| requests.iter().map(|it| it.with(engine)).collect::<Result<Vec<_>>>())?;
         let mut pending = Vec::new();
@@ -250,7 +250,7 @@ pub(super) trait Calls {
 
     fn meet(&mut self, timeout: Option<Duration>) -> Result<()> {
         let deadline =
-            self.with(|it| it.awaited.check_no_barrier().map(|()| it.core.deadline(timeout)))?;
+            self.with(|it| it.awaited.check_no_barrier().map(|()| it.core.env.deadline(timeout)))?;
         let met = self.until(deadline, |_| None, Engine::step_barrier);
         met.map_err(|gave_up| gave_up.into_error().within("the barrier is not over")).flatten()
     }
@@ -307,7 +307,7 @@ impl Engine {
         self.take_events();
         find(self, wanted).map(Ok).or_else(|| match wanted.claim {
             Some(_) => Some(Err(super::receive::no_such_claim())),
-            None => self.core.reach(wanted.filter.source()?).err().map(Err),
+            None => self.core.peers.reach(wanted.filter.source()?).err().map(Err),
         })
     }
 

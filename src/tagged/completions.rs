@@ -131,7 +131,7 @@ impl Endpoint {
     pub fn poll_for(&mut self, timeout: Option<Duration>) -> Result<Option<Completion>> {
         self.with(|engine| {
             let engine = engine?;
-            let limit = engine.core.deadline(timeout);
+            let limit = engine.core.env.deadline(timeout);
             loop {
                 engine.expire_submitted();
                 let deadline = engine.completions.earliest.into_iter().chain(limit).min();
@@ -195,7 +195,7 @@ impl Engine {
 
     #[inline(always)]
     fn expire_submitted(&mut self) {
-        if self.core.is_past(self.completions.earliest) {
+        if self.core.env.is_past(self.completions.earliest) {
             self.expire_each_submitted();
         }
     }
@@ -218,7 +218,7 @@ impl Engine {
     /// How long an event loop may wait before a poll has something to give.
     pub fn until_completion(&self) -> Option<Duration> {
         match self.completions.ready.is_empty() {
-            true => self.completions.earliest.map(|at| at.saturating_sub(self.core.port.now())),
+            true => self.completions.earliest.map(|at| at.saturating_sub(self.core.env.port.now())),
             false => Some(Duration::ZERO),
         }
     }

@@ -6,7 +6,7 @@ use super::envelope::Status;
 use super::op::{Held, State};
 use super::unexpected::{Arrived, Body};
 use crate::error::Bytes;
-use crate::link::{Region, TransferId, lane_of, withdrawn};
+use crate::link::{Region, TransferId, lane_of, offers, withdrawn};
 use crate::{Error, ErrorKind, Result};
 use nearwire_fallback::Verdict;
 
@@ -37,7 +37,7 @@ impl Engine {
             }
             // The bytes are on the heap, and stay there in `Receiving` until the upload ends.
             Body::Eager(bytes) => self.core.upload(bytes.as_ptr(), part, index as u64),
-            Body::Offer(key) => match self.core.reach(message.holder) {
+            Body::Offer(key) => match self.core.peers.reach(message.holder) {
                 Ok(_) => self.core.transfer(lane, (key, 0), part, false, index as u64),
                 Err(lost) => return self.spoil(index, status, lost),
             },
@@ -77,7 +77,12 @@ impl Engine {
         let result = match (result, &message.body) {
             (Err(why), _) => return self.fail(index, message, why),
             (Ok(verdict), Body::Offer(key))
-                if self.core.acknowledge(lane_of(message.holder), key, verdict) =>
+                if offers::acknowledge(
+                    &mut self.core.records,
+                    &self.core.peers[lane_of(message.holder)],
+                    key,
+                    verdict,
+                ) =>
             {
                 if message.holder == status.peer {
                     status.verdict = verdict;
@@ -108,10 +113,12 @@ impl Engine {
 
     /// The message of a failed receive waits for another, unless its sender can be told the cause.
     fn pass_on(&mut self, mut message: Arrived, why: &Error) {
-        let (lane, lost) = (lane_of(message.holder), self.core.reach(message.holder).err());
+        let (lane, lost) = (lane_of(message.holder), self.core.peers.reach(message.holder).err());
         let by_choice = is_by_choice(why);
         match (&message.body, lost) {
-            (Body::Offer(key), None) if !by_choice => return self.core.reject(lane, key, why),
+            (Body::Offer(key), None) if !by_choice => {
+                return offers::reject(&mut self.core.records, lane, key, why);
+            }
             (Body::Offer(_), Some(_)) if !by_choice => return,
             (Body::Offer(_), Some(lost)) => message.body = Body::Spoilt(lost),
             _ => {}
@@ -125,7 +132,7 @@ impl Engine {
             return self.unexpected.restore(&self.core, message);
         }
         if let Body::Offer(key) = &message.body {
-            self.core.unaccept(lane_of(message.holder), key);
+            self.core.peers[lane_of(message.holder)].unaccept(key);
         }
         if let Some(message) = self.offer_to_posted(message) {
             self.unexpected.restore(&self.core, message);
@@ -139,7 +146,7 @@ impl Engine {
 
     #[cold]
     fn truncated(&mut self, status: Status, room: usize) -> Error {
-        self.core.counters.count_received(status.rung());
+        self.core.env.counters.count_received(status.rung());
         let (len, room) = (Bytes(status.len as u64), Bytes(room as u64));
         let text =
             format!("the message has {len} and the buffer only {room}; the rest was dropped");

@@ -37,8 +37,8 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(core: Core) -> Result<Self> {
-        let (address, rank, size) = (core.address(), core.rank, core.size);
-        let has_thread = core.settings.progress_thread;
+        let (address, rank, size) = (core.address(), core.env.rank, core.env.size);
+        let has_thread = core.env.settings.progress_thread;
         let (engine, owner) = (Guarded::new(Engine::new(core)), Guarded::empty());
         let mut endpoint = Self { engine, owner, address, rank, size };
         if has_thread {
@@ -318,7 +318,7 @@ impl Endpoint {
 
     /// A descriptor for event loops. See [`arm`](Self::arm).
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        let own = self.engine.get().map(|engine| &engine.core.port);
+        let own = self.engine.get().map(|engine| &engine.core.env.port);
         let port = own.or_else(|_| self.owner.get().map(|owner| &owner.port))?;
         port.descriptor().map_err(Error::of_system)
     }
@@ -350,37 +350,37 @@ impl Endpoint {
     /// Allocates memory on the GPU with this ordinal, of the kind that takes the best rung. The
     /// application must have initialised its driver.
     pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.with_core(|core| core.alloc_device(gpu, len))?
+        self.with_core(|core| core.gpu.alloc_device(gpu, len))?
     }
 
     /// Makes what `cudaMallocAsync` allocates on this GPU from now on exportable, so that it goes
     /// by `gpu-ipc`. It replaces the device's current pool, for the whole process.
     pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.with_core(|core| core.make_pool_exportable(gpu))?
+        self.with_core(|core| core.gpu.make_pool_exportable(gpu))?
     }
 
     /// Has peers close what they keep open of the GPU allocation at `ptr`, without waiting for their
     /// leases to end. Once [`RawBuffer::ready`] has been used, this is also the call in which this
     /// process closes all that it keeps open of theirs, and so it waits for running kernels.
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.with_core(|core| core.release_device(ptr as u64))
+        self.with_core(|core| core.gpu.release_device(ptr as u64, &core.env))
     }
 
     /// Whether a buffer is ordinary host memory, which no GPU driver knows; pinned and managed
     /// memory are not. It may then be stated as [`RawBuffer::host`], which saves asking again.
     #[inline]
     pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
-        self.with_core(move |core| core.is_host_memory(&buffer))
+        self.with_core(move |core| core.gpu.is_host_memory(&buffer))
     }
 
     /// Says which GPU drivers this process has, or what is missing.
     pub fn describe_gpus(&self) -> Result<String> {
-        self.with_core(Core::describe_gpus)
+        self.with_core(|core| core.gpu.describe_gpus())
     }
 
     /// What it has carried, and what was refused.
     pub fn counters(&self) -> Result<Counters> {
-        self.with_core(|core| core.counters.clone())
+        self.with_core(|core| core.env.counters.clone())
     }
 
     /// Turns it into one that many threads can use at once. Its requests stay good.

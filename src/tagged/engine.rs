@@ -11,12 +11,13 @@ use super::chain::Chain;
 use super::completions::{Completion, Completions};
 use super::deliver::Receiving;
 use super::envelope::{Filter, Status};
+use super::kind;
 use super::op::{Fate, Op, Ops, Spares, State};
 use super::request::Orphans;
 use super::scope::Entry;
 use super::unexpected::Unexpected;
-use crate::link::wire::{Checked, Corrupt, kind};
-use crate::link::{Core, CoreEvent, MAX_INLINE, Region, Turn};
+use crate::link::wire::{Checked, Corrupt};
+use crate::link::{Core, MAX_INLINE, Progress, Region, Report};
 use crate::{Error, Result, Rung};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
@@ -54,9 +55,11 @@ impl Engine {
     pub fn new(core: Core) -> Self {
         let mut unexpected = Unexpected::default();
         unexpected.account(&core, 0, 0);
-        let eager_below = core.settings.eager_limit.min(core.max_body() as u64) as usize + 1;
+        let eager_below =
+            core.env.settings.eager_limit.min(core.records.max_body() as u64) as usize + 1;
         // The quickest way to send has no test for tracing, so a traced endpoint goes round it.
-        let is_quick = core.settings.rungs.has(Rung::Inline) && !core.counters.tracer.is_followed();
+        let is_quick =
+            core.env.settings.rungs.has(Rung::Inline) && !core.env.counters.tracer.is_followed();
         Self {
             ops: Ops::default(),
             posted: Chain::default(),
@@ -68,7 +71,7 @@ impl Engine {
             completions: Completions::default(),
             awaited: Awaited::default(),
             // Far from any other endpoint's, so that its probed messages are not taken for ours.
-            clock: core.unique_base(),
+            clock: core.env.unique_base(),
             eager_below,
             inline_below: if is_quick { eager_below.min(MAX_INLINE + 1) } else { 0 },
             orphans: Arc::default(),
@@ -99,17 +102,17 @@ impl Engine {
     fn take_turns(&mut self) -> bool {
         let mut moved = false;
         loop {
-            let record = match self.core.turn() {
-                Turn::Record(record) => record,
-                Turn::Moved => return true,
-                Turn::Idle => return moved,
+            let record = match self.core.poll() {
+                Progress::Record(record) => record,
+                Progress::Moved => return true,
+                Progress::Idle => return moved,
             };
             self.take_record(&record);
             // While receives wait, go straight on to the next eager message. The link ends a
             // streak of records by itself.
             if !matches!(record.kind, kind::EAGER | kind::PREVIEW)
                 || self.posted.is_empty()
-                || self.core.has_events()
+                || !self.core.env.reports.is_empty()
                 || self.match_quickly(record.lane)
             {
                 return true;
@@ -121,7 +124,7 @@ impl Engine {
     /// Takes turns until `ready` has an answer, nothing moves, or a batch is done.
     #[inline]
     pub fn catch_up<T>(&mut self, mut ready: impl FnMut(&mut Self) -> Option<T>) -> Option<T> {
-        for _ in 0..BATCH * self.core.lanes().max(2) {
+        for _ in 0..BATCH * self.core.peers.lanes().max(2) {
             if let found @ Some(_) = ready(self) {
                 return found;
             }
@@ -143,7 +146,7 @@ impl Engine {
 
     pub fn peers(&mut self) -> Vec<usize> {
         self.settle();
-        self.core.connected().filter(|peer| *peer != self.core.rank).collect()
+        self.core.peers.connected().filter(|peer| *peer != self.core.env.rank).collect()
     }
 
     #[inline(never)]
@@ -153,7 +156,7 @@ impl Engine {
             kind::EAGER => self.on_eager(record),
             _ => self.on_other(record),
         };
-        self.core.release(record);
+        self.core.records.release(record);
         if let Err(corrupt) = taken {
             self.core.cut_off(record.lane, corrupt);
         }
@@ -172,7 +175,7 @@ impl Engine {
     #[inline(always)]
     pub fn take_events(&mut self) -> bool {
         let mut any = false;
-        while let Some(event) = self.core.next_event() {
+        while let Some(event) = self.core.env.reports.pop_front() {
             self.on_event(event);
             any = true;
         }
@@ -180,20 +183,21 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn on_event(&mut self, event: CoreEvent) {
+    fn on_event(&mut self, event: Report) {
         match event {
-            CoreEvent::Done { context, result, .. } => match self.ops[context as usize].state {
+            Report::Got(context, result) => self.received(context as usize, result),
+            Report::OfferEnded(context, result) => match self.ops[context as usize].state {
                 State::Offered(_, status) => {
                     self.complete(
                         context as usize,
                         result.map(|verdict| Status { verdict, ..status }),
                     );
                 }
-                State::Kept => self.discard(context as usize),
-                _ => self.received(context as usize, result),
+                _ => self.discard(context as usize),
             },
-            CoreEvent::Connected(_) => {}
-            CoreEvent::Lost(peer, why) => {
+            Report::Connected(_) | Report::Put(..) | Report::Withdrawn(_) | Report::Flushed(..) => {
+            }
+            Report::Lost(peer, why) => {
                 self.unexpected.lose(&self.core, peer, &why);
                 let waits = |op: &Op| !op.is_in_transfer() && op.filter.source() == Some(peer);
                 let ops = self.ops.iter().filter(|(_, op)| waits(op));
@@ -213,8 +217,8 @@ impl Engine {
         result: Result<Status>,
     ) -> Result<Status> {
         match &result {
-            Ok(status) if is_send => self.core.counters.count_sent(status.rung()),
-            Ok(status) => self.core.counters.count_received(status.rung()),
+            Ok(status) if is_send => self.core.env.counters.count_sent(status.rung()),
+            Ok(status) => self.core.env.counters.count_received(status.rung()),
             Err(_) => {}
         }
         result.map_err(|error| {

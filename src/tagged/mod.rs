@@ -35,3 +35,13 @@ pub use envelope::{Match, Message, Status, To, from, from_any, to};
 pub use request::Request;
 pub use scope::{Scope, Ticket};
 pub use shared::SharedEndpoint;
+
+/// The kinds of record that endpoints exchange. Changing one means a new wire version.
+mod kind {
+    pub const EAGER: u8 = 1;
+    pub const ANNOUNCE: u8 = 2;
+    pub const SPOILT: u8 = 3;
+    pub const BARRIER: u8 = 4;
+    /// The start of the next `EAGER`.
+    pub const PREVIEW: u8 = 5;
+}

@@ -63,7 +63,7 @@ impl Engine {
         if raw.is_plain() {
             return Held::Host { address: raw.address, len: raw.len };
         }
-        match self.core.admit(raw) {
+        match self.core.gpu.admit(raw, &self.core.env) {
             Ok(Region { buffer, fence: None }) if buffer.place().is_none() => {
                 Held::Host { address: raw.address, len: raw.len }
             }

@@ -15,11 +15,12 @@ use super::calls::Calls;
 use super::completions::Completion;
 use super::engine::Engine;
 use super::envelope::{Envelope, Filter, Match, Status};
+use super::kind;
 use super::op::{Fate, Held, State};
 use super::receive::target;
 use super::send::eager_verdict;
-use crate::link::wire::{self, Checked, kind};
-use crate::link::{Turn, lane_of};
+use crate::link::wire::{self, Checked};
+use crate::link::{Progress, lane_of};
 use crate::{RawBuffer, Result};
 
 /// Copies what fits of a body into a buffer, but for the bytes that previews have put there.
@@ -62,10 +63,11 @@ impl Engine {
         let mut lane = filter.source().map_or(self.last_lane, lane_of);
         loop {
             let mut status = None;
-            self.core.take_quickly(
+            self.core.records.take_quickly(
                 lane,
                 kind::EAGER,
                 1,
+                &mut self.core.env.counters,
                 #[inline(always)]
                 |peer, envelope: Envelope, body, staged| {
                     if body.len() <= buffer.1 && filter.takes(peer, envelope.space, envelope.tag) {
@@ -95,22 +97,22 @@ impl Engine {
         filter: Filter,
         (lane, previewed): (usize, usize),
     ) -> ControlFlow<(), (usize, usize)> {
-        let record = match self.core.turn() {
-            Turn::Record(record) => record,
-            Turn::Idle
+        let record = match self.core.poll() {
+            Progress::Record(record) => record,
+            Progress::Idle
                 if self.blocked.is_empty() && !self.core.has_chores() && self.core.spin() =>
             {
                 return ControlFlow::Continue((lane, previewed));
             }
-            Turn::Idle | Turn::Moved => return ControlFlow::Break(()),
+            Progress::Idle | Progress::Moved => return ControlFlow::Break(()),
         };
-        let peer = self.core.sender(record.lane);
+        let peer = self.core.peers[record.lane].id;
         let is_ours =
             wire::head::<Envelope>(&record).is_ok_and(|it| filter.takes(peer, it.space, it.tag));
         if is_ours
             && record.kind == kind::EAGER
             && record.body.len() <= buffer.1
-            && self.core.is_in_lane()
+            && self.core.records.is_in_lane()
         {
             self.last_lane = record.lane;
             return ControlFlow::Continue((record.lane, previewed));
@@ -119,7 +121,7 @@ impl Engine {
             // SAFETY: it is plain host memory.
             let land = |_| unsafe { land(&record.body, buffer, previewed) };
             let previewed = filter.source().filter(|_| self.may_preview()).map_or(0, land);
-            self.core.release(&record);
+            self.core.records.release(&record);
             return ControlFlow::Continue((lane, previewed));
         }
         self.take_record(&record);
@@ -130,10 +132,11 @@ impl Engine {
     #[inline(always)]
     pub fn match_quickly(&mut self, lane: usize) -> bool {
         let Self { core, ops, posted, completions, .. } = self;
-        core.take_quickly(
+        core.records.take_quickly(
             lane,
             kind::EAGER,
             u32::MAX,
+            &mut core.env.counters,
             #[inline(always)]
             |peer, envelope: Envelope, body, staged| {
                 let takes =
@@ -164,15 +167,16 @@ impl Engine {
 
     /// Whether no earlier message can be given back, and get to a previewed receive first.
     fn may_preview(&self) -> bool {
-        !self.core.has_transfers()
-            && !self.core.has_events()
+        self.core.transfers.is_empty()
+            && self.core.env.reports.is_empty()
             && !self.unexpected.has_claims()
             && !self.may_take_back()
     }
 
     /// A receive from any source gets no previews, since another's message might match it first.
     pub fn on_preview(&mut self, record: &Record<Mapped>) -> Checked {
-        let (envelope, peer): (Envelope, _) = (wire::head(record)?, self.core.sender(record.lane));
+        let (envelope, peer): (Envelope, _) =
+            (wire::head(record)?, self.core.peers[record.lane].id);
         if self.may_preview()
             && let Some(index) = self.find_posted(peer, envelope.space, envelope.tag)
             && let op = &mut self.ops[index]

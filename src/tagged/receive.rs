@@ -6,11 +6,12 @@ use nearwire_shm::{Mapped, Memory, Record};
 
 use super::engine::Engine;
 use super::envelope::{Envelope, Match, Status};
+use super::kind;
 use super::op::{Held, Op, Started, State};
 use super::quick::land;
 use super::send::eager_verdict;
 use super::unexpected::{Arrived, Body, Found};
-use crate::link::wire::{self, Checked, kind};
+use crate::link::wire::{self, Checked};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// # Safety
@@ -29,7 +30,7 @@ impl Engine {
     #[inline(always)]
     fn eager_status(&self, record: &Record<Mapped>, envelope: &Envelope) -> Status {
         let verdict = eager_verdict(record.staged, record.body.len());
-        Status::new(self.core.sender(record.lane), envelope, record.body.len(), verdict)
+        Status::new(self.core.peers[record.lane].id, envelope, record.body.len(), verdict)
     }
 
     #[inline(always)]
@@ -49,7 +50,7 @@ impl Engine {
             && wanted.claim.is_none()
             && wanted.timeout.is_none()
             && !self.orphans.has_any()
-            && filter.source().is_none_or(|peer| self.core.clear_lane(peer).is_some()))
+            && filter.source().is_none_or(|peer| self.core.records.clear_lane(peer).is_some()))
         .then(
             #[inline(always)]
             || self.post(|| Op::new(State::Posted(held()), filter, false, owned, None)),
@@ -76,7 +77,7 @@ impl Engine {
     #[inline(always)]
     pub fn place_receive(&mut self, held: Held, wanted: &Match, owned: bool) -> usize {
         self.adopt_orphans();
-        let (filter, deadline) = (wanted.filter, self.core.deadline(wanted.timeout));
+        let (filter, deadline) = (wanted.filter, self.core.env.deadline(wanted.timeout));
         let op = |state| Op::new(state, filter, false, owned, deadline);
         let may_wait = !self.unexpected.is_empty() || wanted.claim.is_some();
         let waiting = match held.refusal() {
@@ -100,7 +101,7 @@ impl Engine {
                 }
                 return index;
             }
-            Ok(None) => match filter.source().map(|peer| self.core.reach(peer)) {
+            Ok(None) => match filter.source().map(|peer| self.core.peers.reach(peer)) {
                 Some(Err(error)) => error,
                 _ => return self.post(|| op(State::Posted(held))),
             },
@@ -175,11 +176,12 @@ impl Engine {
     }
 
     pub fn on_announce(&mut self, record: &Record<Mapped>) -> Checked {
-        let (envelope, peer): (Envelope, _) = (wire::head(record)?, self.core.sender(record.lane));
+        let (envelope, peer): (Envelope, _) =
+            (wire::head(record)?, self.core.peers[record.lane].id);
         let (len, body) = if record.kind == kind::SPOILT {
             (0, Body::Spoilt(wire::decode_error(record, peer)?))
         } else {
-            let key = self.core.read_key(record)?;
+            let key = self.core.gpu.announced.read_key(record)?;
             (key.len() as usize, Body::Offer(key))
         };
         self.arrive(

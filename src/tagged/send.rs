@@ -6,9 +6,10 @@ use nearwire_fallback::Verdict;
 
 use super::engine::Engine;
 use super::envelope::{Envelope, Filter, Status, To};
+use super::kind;
 use super::op::{Held, Op, Started, State};
 use super::unexpected::FLOODED;
-use crate::link::wire::{self, kind};
+use crate::link::wire::{self};
 use crate::link::{MAX_INLINE, Sent, lane_of};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung, Why};
 
@@ -42,23 +43,26 @@ unsafe fn source<'a>((address, len): (u64, usize)) -> &'a [u8] {
     if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, len) } }
 }
 
+/// An eager message's record, after that of its preview.
+const EAGER: [u8; 2] = [kind::PREVIEW, kind::EAGER];
+
 impl Engine {
     /// Sends a host message if that can be done at once, with no operation to keep.
     #[inline(always)]
     pub fn send_now(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
-        let lane = self.core.clear_lane(to.peer)?;
+        let lane = self.core.records.clear_lane(to.peer)?;
         if !(raw.is_plain()
             && raw.len < self.inline_below
             && self.blocked.is_empty()
             && !to.synchronous
-            && self.core.notice(lane) != FLOODED)
+            && self.core.records.notice(lane) != FLOODED)
         {
             return None;
         }
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { std::slice::from_raw_parts(raw.address as *const u8, raw.len) };
-        self.core.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), bytes).then(|| {
-            self.core.counters.count_sent(Rung::Inline);
+        self.core.records.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), bytes).then(|| {
+            self.core.env.counters.count_sent(Rung::Inline);
             Status::new(to.peer, &to.envelope, raw.len, Verdict::of(Rung::Inline))
         })
     }
@@ -71,7 +75,7 @@ impl Engine {
 
     #[inline]
     fn send_eager(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
-        let lane = self.core.clear_lane(to.peer)?;
+        let lane = self.core.records.clear_lane(to.peer)?;
         let first = self.sends.get(lane).is_none_or(|queue| queue.is_empty());
         if !first
             || !self.is_eager(lane, (raw.address, raw.len), to.synchronous)
@@ -81,10 +85,10 @@ impl Engine {
         }
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(self.hold(raw).plain()?) };
-        let staged = self.core.send_soon(lane, kind::EAGER, bytes_of(&to.envelope), bytes).ok()?;
+        let staged = self.core.send_soon(lane, EAGER, bytes_of(&to.envelope), bytes).ok()?;
         let verdict = eager_verdict(staged, raw.len);
-        self.core.counters.count_sent(verdict.rung());
-        self.core.counters.tracer.eager(to.peer, raw.len, verdict);
+        self.core.env.counters.count_sent(verdict.rung());
+        self.core.env.counters.tracer.eager(to.peer, raw.len, verdict);
         Some(Status::new(to.peer, &to.envelope, raw.len, verdict))
     }
 
@@ -92,8 +96,8 @@ impl Engine {
     fn is_eager(&self, lane: usize, (address, len): (u64, usize), synchronous: bool) -> bool {
         len < self.eager_below
             && !synchronous
-            && self.core.notice(lane) != FLOODED
-            && (len <= EAGER_FROM_HEAP || !self.core.has_heap_route(lane, address, len))
+            && self.core.records.notice(lane) != FLOODED
+            && (len <= EAGER_FROM_HEAP || !self.core.peers[lane].has_heap_route(address, len))
     }
 
     #[inline(always)]
@@ -113,7 +117,7 @@ impl Engine {
             return Started::Done(Ok(status));
         }
         let filter = Filter::of(to);
-        let lane = match self.core.reach(to.peer) {
+        let lane = match self.core.peers.reach(to.peer) {
             Ok(lane) => lane,
             Err(error) => return Started::Done(self.outcome(true, &filter, Err(error))),
         };
@@ -142,7 +146,7 @@ impl Engine {
             }
             self.sends[lane].push_back(index);
         }
-        let deadline = self.core.deadline(to.timeout);
+        let deadline = self.core.env.deadline(to.timeout);
         Started::Pending(self.ops.insert(|| Op::new(state, filter, true, owned, deadline)))
     }
 
@@ -162,12 +166,12 @@ impl Engine {
                 ),
             );
         };
-        self.core.clear_lane(peer)?;
+        self.core.records.clear_lane(peer)?;
         // SAFETY: it is host memory that the caller has given us to read.
         let bytes = unsafe { source(plain) };
-        let sent = self.core.send(lane, kind::EAGER, head, bytes);
+        let sent = self.core.records.send(lane, EAGER, head, bytes);
         if sent != Sent::Full {
-            self.core.counters.tracer.eager(peer, *len, status(sent != Sent::Inline).verdict);
+            self.core.env.counters.tracer.eager(peer, *len, status(sent != Sent::Inline).verdict);
         }
         match sent {
             Sent::Inline | Sent::Staged => Some(State::Done(Ok(status(sent == Sent::Staged)))),
@@ -178,18 +182,18 @@ impl Engine {
 
     fn announce(&mut self, lane: usize, outgoing: &Outgoing, index: usize) -> Result<usize> {
         let head = bytes_of(&outgoing.envelope);
-        self.core.claim_turn(lane);
+        self.core.gpu.role.take_if_back(lane);
         let region = outgoing.held.region();
         match region.and_then(|region| self.core.expose(region, false, Some(lane), index as u64)) {
             Ok((exposure, key)) => {
-                key.with_bytes(|key| self.core.post(lane, kind::ANNOUNCE, head, key));
+                key.with_bytes(|key| self.core.records.post(lane, kind::ANNOUNCE, head, key));
                 Ok(exposure)
             }
             // The caller can send it again once some of its other sends have ended.
             Err(why) if why.kind() == ErrorKind::Limit => Err(why),
             Err(why) => {
                 // The receive that waits for this message is told too.
-                self.core.post(lane, kind::SPOILT, head, &wire::encode_error(&why));
+                self.core.records.post(lane, kind::SPOILT, head, &wire::encode_error(&why));
                 Err(why)
             }
         }
@@ -211,14 +215,15 @@ impl Engine {
     /// Moves on the first send in a lane's queue, and returns whether it did.
     fn advance(&mut self, lane: usize, index: usize) -> bool {
         // The sends to a peer that is lost fail with the event that says so.
-        let peer = self.ops[index].filter.source().filter(|peer| self.core.reach(*peer).is_ok());
+        let peer =
+            self.ops[index].filter.source().filter(|peer| self.core.peers.reach(*peer).is_ok());
         let Some(peer) = peer else { return false };
         let (next, moved) = match std::mem::replace(&mut self.ops[index].state, State::Moving) {
             State::Queued(outgoing) => match self.try_send(peer, &outgoing, index) {
                 Some(next) => (next, true),
                 None => (State::Queued(outgoing), false),
             },
-            State::Trickling(status) if !self.core.is_trickling(lane) => {
+            State::Trickling(status) if !self.core.records.is_trickling(lane) => {
                 (State::Done(Ok(status)), true)
             }
             other => (other, false),
@@ -238,10 +243,10 @@ impl Engine {
         let Some(peer) = self.ops[index].filter.source() else { return };
         let mut result = Err(why);
         if let (State::Trickling(status), Ok(lane)) =
-            (&self.ops[index].state, self.core.reach(peer))
+            (&self.ops[index].state, self.core.peers.reach(peer))
         {
-            match self.core.is_trickling(lane) {
-                true => self.core.stop_trickling(lane),
+            match self.core.records.is_trickling(lane) {
+                true => self.core.records.stop_trickling(lane),
                 false => result = Ok(*status),
             }
         }

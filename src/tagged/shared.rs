@@ -186,32 +186,34 @@ impl SharedEndpoint {
 
     /// See [`Endpoint::alloc_device`].
     pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.calls()?.with(|engine| engine.core.alloc_device(gpu, len))
+        self.calls()?.with(|engine| engine.core.gpu.alloc_device(gpu, len))
     }
 
     /// See [`Endpoint::make_pool_exportable`].
     pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.calls()?.with(|engine| engine.core.make_pool_exportable(gpu))
+        self.calls()?.with(|engine| engine.core.gpu.make_pool_exportable(gpu))
     }
 
     /// See [`Endpoint::release_device`].
     pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.calls().map(|mut calls| calls.with(|engine| engine.core.release_device(ptr as u64)))
+        self.calls().map(|mut calls| {
+            calls.with(|engine| engine.core.gpu.release_device(ptr as u64, &engine.core.env))
+        })
     }
 
     /// See [`Endpoint::is_host_memory`].
     pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
-        Ok(self.calls()?.with(|engine| engine.core.is_host_memory(&buffer)))
+        Ok(self.calls()?.with(|engine| engine.core.gpu.is_host_memory(&buffer)))
     }
 
     /// See [`Endpoint::describe_gpus`].
     pub fn describe_gpus(&self) -> Result<String> {
-        Ok(self.calls()?.with(|engine| engine.core.describe_gpus()))
+        Ok(self.calls()?.with(|engine| engine.core.gpu.describe_gpus()))
     }
 
     /// See [`Endpoint::counters`].
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.calls()?.with(|engine| engine.core.counters.clone()))
+        Ok(self.calls()?.with(|engine| engine.core.env.counters.clone()))
     }
 }
 

@@ -66,7 +66,7 @@ pub(super) struct Owner {
 impl Owner {
     pub fn new(mut engine: Box<Engine>) -> Self {
         engine.awaited.is_shared = true;
-        let port = Arc::clone(&engine.core.port);
+        let port = Arc::clone(&engine.core.env.port);
         let shared = Shared {
             orphans: Arc::clone(&engine.orphans),
             port: RwLock::new(Some(Arc::clone(&port))),
@@ -184,14 +184,14 @@ impl Shared {
     /// Whoever has used the engine may have disarmed the doorbell, or ended the leader's wait.
     fn rouse_leader(&self, turns: &mut Turns) {
         if self.sleepers.load(Relaxed) != 0 {
-            turns.engine().core.port.interrupt();
+            turns.engine().core.env.port.interrupt();
         }
     }
 
     fn follow<'a>(&self, mut turns: Locked<'a>, deadline: Option<Duration>) -> Locked<'a> {
         self.rouse_leader(&mut turns);
         turns.followers += 1;
-        let port = &turns.engine().core.port;
+        let port = &turns.engine().core.env.port;
         let left = deadline.map_or(Duration::MAX, |at| at.saturating_sub(port.now()));
         let (mut turns, _) =
             self.moved.wait_timeout(turns, left).unwrap_or_else(PoisonError::into_inner);
@@ -217,7 +217,7 @@ impl Shared {
             engine.awaited.next_timer(),
         ) {
             (Pause::Sleep(limit), Some(at)) => {
-                Pause::Sleep(limit.min(at.saturating_sub(engine.core.port.now())))
+                Pause::Sleep(limit.min(at.saturating_sub(engine.core.env.port.now())))
             }
             (Pause::Moved, _) => {
                 self.rouse_followers(turns);
@@ -291,7 +291,7 @@ impl Calls for &Shared {
             if let Some(answer) = ready(turns.engine()) {
                 break Ok(answer);
             }
-            if turns.engine().core.is_past(deadline) {
+            if turns.engine().core.env.is_past(deadline) {
                 break turns.engine().catch_up(&mut ready).ok_or(GaveUp::TimedOut);
             }
             if !turns.engine().awaited.due.is_empty() {

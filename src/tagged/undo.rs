@@ -51,7 +51,7 @@ impl Engine {
             Err(why) => {
                 self.complete(index, Err(why.with_status(status)));
                 if let (Body::Offer(key), false) = (&message.body, message.claimed) {
-                    self.core.unaccept(lane_of(message.holder), key);
+                    self.core.peers[lane_of(message.holder)].unaccept(key);
                 }
                 Some(message)
             }
@@ -89,7 +89,7 @@ impl Engine {
             (Undo::Receive(wanted, raw), Ok(status)) => {
                 if let Some(raw) = raw.or(made) {
                     let body = self.keep(RawBuffer { len: status.len, ..raw }, &mut buffer);
-                    self.core.counters.uncount_received(status.rung());
+                    self.core.env.counters.uncount_received(status.rung());
                     self.take_back(&wanted, status, arrival, body);
                 }
             }
@@ -113,7 +113,7 @@ impl Engine {
         let Some(status) = why.status() else { return false };
         let cause = spoilt.or_else(|| {
             (why.kind() == ErrorKind::Truncated).then(|| {
-                self.core.counters.uncount_received(status.rung());
+                self.core.env.counters.uncount_received(status.rung());
                 let text =
                     "a receive, since dropped or cancelled, had taken it into too short a buffer";
                 Error::new(ErrorKind::Withdrawn, text)
@@ -125,12 +125,12 @@ impl Engine {
     /// Offers the bytes of a receive to this endpoint itself, whatever memory they are in, and
     /// keeps their buffer until another receive has them.
     fn keep(&mut self, raw: RawBuffer, buffer: &mut Option<Box<dyn Parked>>) -> Body {
-        let (index, lane) = (self.ops.next_index(), lane_of(self.core.rank));
+        let (index, lane) = (self.ops.next_index(), lane_of(self.core.env.rank));
         // The receive has waited for the stream, which may be gone by now.
-        let region = self.core.classify(&raw).map(|buffer| Region { buffer, fence: None });
+        let region = self.core.gpu.classify(&raw).map(|buffer| Region { buffer, fence: None });
         match region.and_then(|region| self.core.expose(region, false, Some(lane), index as u64)) {
             Ok((_, key)) => {
-                let filter = super::from(self.core.rank).filter;
+                let filter = super::from(self.core.env.rank).filter;
                 let fate = buffer.take().map_or(Fate::Collected, Fate::Parked);
                 let op = Op::new(State::Kept, filter, true, raw.contained, None);
                 self.ops.insert(|| Op { fate, ..op });
@@ -141,7 +141,7 @@ impl Engine {
     }
 
     pub fn take_back(&mut self, wanted: &Match, status: Status, arrival: u64, body: Body) {
-        let (space, holder, claimed) = (wanted.filter.space, self.core.rank, false);
+        let (space, holder, claimed) = (wanted.filter.space, self.core.env.rank, false);
         let message = Arrived { status, space, arrival, body, holder, claimed };
         // `give_back` takes one that is accepted.
         message.accept(&self.core);

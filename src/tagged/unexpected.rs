@@ -42,13 +42,13 @@ impl Arrived {
 
     /// Whether its sender has cancelled it.
     pub fn is_withdrawn(&self, core: &Core) -> bool {
-        matches!(&self.body, Body::Offer(key) if !core.is_offered(lane_of(self.holder), key))
+        matches!(&self.body, Body::Offer(key) if !core.peers[lane_of(self.holder)].is_offered(key))
     }
 
     /// Keeps its sender from cancelling it unnoticed. False if that has happened already.
     pub fn accept(&self, core: &Core) -> bool {
         match &self.body {
-            Body::Offer(key) if !self.claimed => core.accept(lane_of(self.holder), key),
+            Body::Offer(key) if !self.claimed => core.peers[lane_of(self.holder)].accept(key),
             _ => true,
         }
     }
@@ -98,10 +98,10 @@ impl Unexpected {
     /// Tells senders of a change. They go on announcing until a quarter of the cap is free.
     pub fn account(&mut self, core: &Core, added: u64, removed: u64) {
         self.bytes = self.bytes + added - removed;
-        let cap = core.settings.unexpected_limit;
+        let cap = core.env.settings.unexpected_limit;
         let flooded = self.bytes >= if self.flooded { cap - cap / 4 } else { cap };
         if std::mem::replace(&mut self.flooded, flooded) != flooded {
-            core.post_notice(if flooded { FLOODED } else { 0 });
+            core.records.post_notice(if flooded { FLOODED } else { 0 });
         }
     }
 

@@ -21,7 +21,7 @@ impl Engine {
         op.deadline = None;
         match &op.state {
             State::Queued(_) | State::Trickling(_) => self.unqueue(index, why),
-            &State::Offered(exposure, _) => self.core.withdraw(exposure, Some(why)),
+            &State::Offered(exposure, _) => self.core.end_exposure(exposure, Some(Err(why))),
             State::Posted(held) => {
                 self.posted.remove(index);
                 let why = held.region().err().unwrap_or_else(|| {
@@ -35,8 +35,9 @@ impl Engine {
                 self.complete(index, Err(why));
             }
             State::Receiving(receiving) => {
-                let why = self.core.explain(receiving.transfer, why);
-                if !self.core.let_finish(receiving.transfer, &why) {
+                let why =
+                    self.core.transfers.explain(receiving.transfer, why, &self.core.gpu.fences);
+                if !self.core.transfers.let_finish(receiving.transfer, &why) {
                     self.abandon(index, why);
                 }
             }
@@ -47,14 +48,14 @@ impl Engine {
 
     /// Aborts an operation whose timeout has run out.
     pub fn expire(&mut self, index: usize) {
-        if self.core.is_past(self.ops[index].deadline) {
+        if self.core.env.is_past(self.ops[index].deadline) {
             self.abort(index, timed_out());
         }
     }
 
     /// Why nothing can ever match what the only thread of this endpoint is waiting for.
     pub fn dead_end(&self, filter: &Filter) -> Option<Error> {
-        let (rank, size) = (self.core.rank, self.core.size);
+        let (rank, size) = (self.core.env.rank, self.core.env.size);
         if !self.core.is_quiet() || !self.blocked.is_empty() {
             return None;
         }
@@ -63,10 +64,12 @@ impl Engine {
                 "it would wait for ever, because only this endpoint could match it; start the \
                  other half first, with isend or irecv",
             )),
-            None if size > 1 && self.core.connected().all(|peer| peer == rank) => Some(Error::new(
-                ErrorKind::PeerLost,
-                "every other rank has exited or closed its endpoint",
-            )),
+            None if size > 1 && self.core.peers.connected().all(|peer| peer == rank) => {
+                Some(Error::new(
+                    ErrorKind::PeerLost,
+                    "every other rank has exited or closed its endpoint",
+                ))
+            }
             _ => None,
         }
     }
@@ -104,7 +107,7 @@ impl Engine {
         self.core.begin_closing(&closed());
         let all_owned = self.ops.iter().all(|(_, op)| op.owned || !op.is_in_transfer());
         let grace = (all_owned && self.core.has_threads()).then_some(GRACE);
-        self.core.drain(self.core.deadline(grace));
+        self.core.drain(self.core.env.deadline(grace));
         self.core.print_stats();
         if self.core.is_drained() {
             return self.orphans.close();

@@ -1,6 +1,6 @@
 //! The ladder, against a statement of what each rung needs.
 
-use nearwire_fallback::contest::Way;
+use nearwire_fallback::tuning::Way;
 use nearwire_fallback::{
     Choice, Class, Copiers, End, Facts, Limits, Route, Routes, Rung, Rungs, Verdict, Why, choose,
 };

@@ -12,14 +12,14 @@ use rustc_hash::FxHashMap;
 use crate::{Error, ErrorKind, Result};
 
 /// How often the chore thread looks at a new watch, and at an old one.
-pub(super) const LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
+pub const LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
 
 /// Names a fence of one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct FenceId(u64);
+pub struct FenceId(u64);
 
 #[derive(Debug)]
-pub(super) struct Fences {
+pub struct Fences {
     readiness: Readiness,
     pending: FxHashMap<FenceId, Arc<Fence>>,
     failed: FxHashMap<FenceId, Error>,
@@ -121,7 +121,7 @@ struct Watch {
 /// The exposures that wait for a fence. The chore thread opens them too, so that a peer can pull a
 /// buffer whose owner has not come back. It rings no doorbell, so such a peer naps.
 #[derive(Debug, Default)]
-pub(super) struct Watches(Mutex<List>);
+pub struct Watches(Mutex<List>);
 
 #[derive(Debug, Default)]
 struct List {

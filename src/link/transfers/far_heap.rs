@@ -4,41 +4,41 @@ use std::io;
 use std::task::{Poll, ready};
 
 use nearwire_ipc::Extent;
-use nearwire_shm::linux::heap;
+use nearwire_shm::linux::heap::FarSegment;
 
-use super::core::Core;
-use super::direct::Failure;
-use crate::{Error, ErrorKind, Rung};
+use crate::link::env::Env;
+use crate::link::peers::Peer;
+use crate::{Error, ErrorKind};
 
-impl Core {
-    /// Whether a buffer of ours could go to a peer by `shared-heap`.
-    pub fn has_heap_route(&self, lane: usize, address: u64, len: usize) -> bool {
-        self.peer(lane).limits.rungs.has(Rung::SharedHeap)
-            && heap::segment_of(address, len as u64).is_some()
-    }
+/// Why a side could not copy, and how widely that holds.
+pub type Failure = (Error, Extent);
 
+/// The segments that we have mapped.
+#[derive(Default)]
+pub struct FarHeap(Vec<(u8, FarSegment)>);
+
+impl FarHeap {
     /// Where this process has a range of a peer's heap. The segment is mapped on first use, and
     /// stays so while the peer is attached. After `Pending` it must be called again.
     #[inline]
-    pub(super) fn locate(
+    pub fn locate(
         &mut self,
-        lane: usize,
+        peer: &Peer,
         segment: u8,
         address: u64,
         len: u64,
+        env: &mut Env,
     ) -> Poll<Result<u64, Failure>> {
-        let peer = self.peer_mut(lane);
-        let at = match peer.heap.iter().position(|(index, _)| *index == segment) {
+        let at = match self.0.iter().position(|(index, _)| *index == segment) {
             Some(at) => at,
             None => {
                 let opened = peer.connection.line.open_heap(segment);
-                self.restless |= opened.is_pending();
-                let heap = &mut self.peer_mut(lane).heap;
-                heap.push((segment, ready!(opened).map_err(unmapped)?));
-                heap.len() - 1
+                env.restless |= opened.is_pending();
+                self.0.push((segment, ready!(opened).map_err(unmapped)?));
+                self.0.len() - 1
             }
         };
-        Poll::Ready(self.peer(lane).heap[at].1.locate(address, len).ok_or_else(|| {
+        Poll::Ready(self.0[at].1.locate(address, len).ok_or_else(|| {
             let text = "the buffer is not within the peer's shared heap";
             (Error::new(ErrorKind::System, text), Extent::Pair)
         }))

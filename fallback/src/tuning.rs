@@ -20,7 +20,7 @@ pub enum Way {
 
 /// From this length, one copy by both ranks is the first champion.
 pub const BOTH_FROM: u64 = 256 << 10;
-/// The lengths from this power of two share one contest.
+/// The lengths from this power of two share one tuning.
 const LAST_CLASS: u32 = 24;
 /// The spells whose median is a way's cost. The first ones find the caches as another way left them.
 const HEAT: usize = 5;
@@ -39,9 +39,9 @@ const PAUSE_COUNTED: u32 = 3;
 /// A stream with no pause is timed in spells of this many messages.
 const LONGEST_SPELL: u32 = 128;
 
-/// The contest for one rung and one class of length. Costs are in nanoseconds for each byte.
+/// The tuning for one rung and one class of length. Costs are in nanoseconds for each byte.
 #[derive(Clone, Debug)]
-struct Contest {
+struct Tuning {
     champion: Way,
     /// The ways that are still to be tried in this round. The last is being tried.
     challengers: Vec<Way>,
@@ -56,7 +56,7 @@ struct Contest {
     lost: f32,
 }
 
-impl Contest {
+impl Tuning {
     fn new(champion: Way) -> Self {
         let (challengers, heat) = (Vec::new(), Vec::with_capacity(HEAT));
         let (cost, crowned_at) = (f32::INFINITY, f32::INFINITY);
@@ -83,15 +83,15 @@ impl Contest {
         median
     }
 
-    fn record(&mut self, cost: f32, entrants: &[Way]) {
+    fn record(&mut self, cost: f32, candidates: &[Way]) {
         self.heat.push(cost);
         match self.challengers.last() {
             Some(&challenger) => self.judge(challenger, cost),
-            None => self.reign(entrants),
+            None => self.reign(candidates),
         }
     }
 
-    fn reign(&mut self, entrants: &[Way]) {
+    fn reign(&mut self, candidates: &[Way]) {
         self.reigned += 1;
         if self.heat.len() == HEAT {
             self.cost = self.median();
@@ -99,7 +99,7 @@ impl Contest {
         let changed =
             self.cost > self.crowned_at * FAR_APART || self.crowned_at > self.cost * FAR_APART;
         if self.reigned >= self.due || changed && self.reigned >= *REIGN.start() {
-            self.challengers.extend(entrants.iter().filter(|way| **way != self.champion));
+            self.challengers.extend(candidates.iter().filter(|way| **way != self.champion));
             self.heat.clear();
             self.lost = 0.0;
         }
@@ -124,7 +124,7 @@ impl Contest {
     }
 }
 
-/// Names a contest: whether it is the shared heap's, and the class of length.
+/// Names a tuning: whether it is the shared heap's, and the class of length.
 type Event = (bool, u32);
 
 /// A time in which transfers from the peer were under way without a pause. Those overlap, so only
@@ -138,22 +138,22 @@ struct Spell {
     entry: Option<(Event, Way)>,
 }
 
-/// The contests for the transfers from one peer.
+/// Chooses the way to copy for the transfers from one peer.
 #[derive(Debug, Default)]
-pub struct Contests {
-    contests: Vec<(Event, Contest)>,
+pub struct CopyTuner {
+    tunings: Vec<(Event, Tuning)>,
     spell: Option<Spell>,
     under_way: u32,
     /// When the last spell that was timed ended.
     rested: Duration,
 }
 
-impl Contests {
+impl CopyTuner {
     /// The way for a transfer that begins now, by `shared-heap` or else by `kernel-copy`.
     /// [`end`](Self::end) must follow.
     pub fn begin(&mut self, heap: bool, len: u64, now: impl FnOnce() -> Duration) -> Way {
         let event = (heap, len.max(1).ilog2().min(LAST_CLASS));
-        let way = self.contest(event).way();
+        let way = self.tuning(event).way();
         let entry = Some((event, way));
         let spell =
             self.spell.get_or_insert_with(|| Spell { since: now(), bytes: 0, messages: 0, entry });
@@ -178,22 +178,22 @@ impl Contests {
         let took = now.saturating_sub(since);
         let nanos = (took + pause.min(took * PAUSE_COUNTED)).as_nanos() as u64;
         let cost = nanos.max(1) as f32 / bytes.max(1) as f32;
-        let entrants: &[Way] = match event {
+        let candidates: &[Way] = match event {
             (true, _) => &[Way::Both, Way::Alone],
             (false, _) => &[Way::Staged, Way::Alone, Way::Both],
         };
-        let contest = self.contest(event);
-        if contest.way() == way {
-            contest.record(cost, entrants);
+        let tuning = self.tuning(event);
+        if tuning.way() == way {
+            tuning.record(cost, candidates);
         }
     }
 
-    fn contest(&mut self, event @ (heap, class): Event) -> &mut Contest {
-        let at = self.contests.iter().position(|it| it.0 == event).unwrap_or_else(|| {
-            self.contests.push((event, Contest::new(Way::first(heap, 1 << class))));
-            self.contests.len() - 1
+    fn tuning(&mut self, event @ (heap, class): Event) -> &mut Tuning {
+        let at = self.tunings.iter().position(|it| it.0 == event).unwrap_or_else(|| {
+            self.tunings.push((event, Tuning::new(Way::first(heap, 1 << class))));
+            self.tunings.len() - 1
         });
-        &mut self.contests[at].1
+        &mut self.tunings[at].1
     }
 }
 
@@ -217,20 +217,20 @@ mod tests {
     /// Runs windows of transfers whose microseconds are given by way, with noise of up to
     /// `noise` percent. Returns the way of each window and the microseconds of all.
     fn run(
-        contests: &mut Contests,
+        tuner: &mut CopyTuner,
         (windows, depth): (u64, u64),
         costs: [u64; 3],
         noise: u64,
     ) -> (Vec<Way>, u64) {
-        let began = contests.rested;
+        let began = tuner.rested;
         let mut now = began;
         let ways = (0..windows).map(|window| {
-            let ways: Vec<_> = (0..depth).map(|_| contests.begin(false, LEN, || now)).collect();
+            let ways: Vec<_> = (0..depth).map(|_| tuner.begin(false, LEN, || now)).collect();
             let jitter = 100 + window * 7919 % 101 * noise / 100;
             now += Duration::from_nanos(
                 ways.iter().map(|way| costs[*way as usize] * jitter * 10).sum(),
             );
-            (0..depth).for_each(|_| contests.end(Some(LEN), || now));
+            (0..depth).for_each(|_| tuner.end(Some(LEN), || now));
             ways[0]
         });
         (ways.collect(), (now - began).as_micros() as u64)
@@ -240,9 +240,9 @@ mod tests {
     fn the_fastest_way_wins_and_trials_cost_little() {
         for costs in [[5, 8, 16], [8, 5, 16], [8, 16, 5], [5, 500, 5000]] {
             for depth in [1, 64] {
-                let mut contests = Contests::default();
-                run(&mut contests, (50, depth), costs, 0);
-                let (_, took) = run(&mut contests, (2_000_000 / depth / 10, depth), costs, 0);
+                let mut tuner = CopyTuner::default();
+                run(&mut tuner, (50, depth), costs, 0);
+                let (_, took) = run(&mut tuner, (2_000_000 / depth / 10, depth), costs, 0);
                 let allowed = if costs[2] == 5000 { 1_250_000 } else { 1_020_000 };
                 assert!(took <= allowed, "{costs:?} in windows of {depth} took {took}");
             }
@@ -251,38 +251,35 @@ mod tests {
 
     #[test]
     fn the_first_messages_take_the_first_way() {
-        let (ways, _) = run(&mut Contests::default(), (9, 1), [1, 1, 100], 0);
+        let (ways, _) = run(&mut CopyTuner::default(), (9, 1), [1, 1, 100], 0);
         assert_eq!((&ways[..8], ways[8]), (&[Way::Staged; 8][..], Way::Both));
     }
 
     #[test]
     fn it_follows_ranks_that_move_apart_and_together() {
-        let mut contests = Contests::default();
+        let mut tuner = CopyTuner::default();
         for (costs, best) in
             [([9, 12, 4], Way::Staged), ([9, 12, 16], Way::Both), ([9, 12, 4], Way::Staged)]
         {
-            let (ways, _) = run(&mut contests, (5000, 1), costs, 0);
+            let (ways, _) = run(&mut tuner, (5000, 1), costs, 0);
             assert!(ways.iter().filter(|way| **way == best).count() > 4300, "{costs:?}");
         }
     }
 
     #[test]
     fn a_tie_does_not_change_the_champion() {
-        let (ways, _) = run(&mut Contests::default(), (5000, 1), [10; 3], 3);
+        let (ways, _) = run(&mut CopyTuner::default(), (5000, 1), [10; 3], 3);
         assert!(ways.iter().filter(|way| **way == Way::Staged).count() > 4200);
     }
 
     #[test]
     fn mixed_and_failed_transfers_decide_nothing() {
-        let mut contests = Contests::default();
+        let mut tuner = CopyTuner::default();
         for round in 0..100 {
             let lens = [LEN, if round % 2 == 0 { LEN } else { 4 * LEN }];
-            assert_eq!(
-                lens.map(|len| contests.begin(false, len, Duration::default))[0],
-                Way::Staged
-            );
-            contests.end((round % 2 == 1).then_some(LEN), Duration::default);
-            contests.end(Some(lens[1]), Duration::default);
+            assert_eq!(lens.map(|len| tuner.begin(false, len, Duration::default))[0], Way::Staged);
+            tuner.end((round % 2 == 1).then_some(LEN), Duration::default);
+            tuner.end(Some(lens[1]), Duration::default);
         }
     }
 }

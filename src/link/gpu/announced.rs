@@ -8,11 +8,23 @@ use std::sync::Arc;
 use nearwire_ipc::Handle;
 use nearwire_shm::{Mapped, Memory, Record};
 
-use super::core::Core;
-use super::key::Key;
-use super::wire::{self, Checked, Corrupt};
+use crate::link::env::Lanes;
+use crate::link::key::Key;
+use crate::link::wire::{self, Checked, Corrupt};
 
-impl Core {
+/// By lane: the last handle in our announcements, and the last in the peer's.
+#[derive(Default)]
+pub struct Announced {
+    ours: Lanes<Option<Arc<Handle>>>,
+    theirs: Lanes<Option<Arc<Handle>>>,
+}
+
+impl Announced {
+    pub(super) fn reset(&mut self, lane: usize) {
+        self.ours.reset(lane);
+        self.theirs.reset(lane);
+    }
+
     /// The handle for a key, unless the last one to its audience serves again. If there is an
     /// audience, that key must be the next announced to it.
     #[inline]
@@ -22,7 +34,7 @@ impl Core {
         audience: Option<usize>,
     ) -> Option<Arc<Handle>> {
         let Some(lane) = audience else { return Some(Arc::new(handle)) };
-        let last = &mut self.peer_mut(lane).announced;
+        let last = &mut self.ours[lane];
         if last.as_ref().is_some_and(|last| last.opens_same(&handle)) {
             return None;
         }
@@ -39,9 +51,9 @@ impl Core {
         let malformed = || Corrupt("it announced a message with a malformed key");
         let mut key = key.map_err(|_| malformed())?;
         if key.handle.is_some() {
-            self.peer_mut(record.lane).last_handle.clone_from(&key.handle);
+            self.theirs[record.lane].clone_from(&key.handle);
         } else if key.has(Key::AS_BEFORE) {
-            let last = self.peer_mut(record.lane).last_handle.as_mut().ok_or_else(malformed)?;
+            let last = self.theirs[record.lane].as_mut().ok_or_else(malformed)?;
             if let Some(whole) = last.widened() {
                 *last = Arc::new(whole);
             }

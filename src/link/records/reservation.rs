@@ -1,14 +1,14 @@
 //! A record's bytes, on their way out and on their way in.
 
 use bytemuck::bytes_of;
-use nearwire_shm::{Mapped, Memory, Space};
+use nearwire_shm::{Full, Mapped, Memory, Space};
 
-use super::core::Core;
-use super::wire::kind;
-use crate::Rung;
+use super::Records;
+use crate::link::wire::kind;
+use crate::{Counters, Rung};
 
 #[derive(Debug)]
-pub(super) enum Room {
+enum Room {
     Shared(Space<Mapped>),
     /// No staging buffer is free, so it will trickle through the lane.
     Private(Vec<u8>),
@@ -17,12 +17,37 @@ pub(super) enum Room {
 /// Room for one record, to be filled in place. Dropping it sends nothing.
 #[must_use = "a record is sent by `commit`"]
 pub struct Reservation<'link> {
-    pub(super) core: &'link mut Core,
-    pub(super) lane: usize,
-    pub(super) room: Option<Room>,
+    records: &'link mut Records,
+    counters: &'link mut Counters,
+    lane: usize,
+    room: Option<Room>,
 }
 
-impl Reservation<'_> {
+impl<'link> Reservation<'link> {
+    /// Finds room on a clear lane, with a gap before the record if that is staged.
+    #[inline(always)]
+    pub(in crate::link) fn new(
+        records: &'link mut Records,
+        counters: &'link mut Counters,
+        lane: usize,
+        gap: usize,
+        len: usize,
+    ) -> Result<Self, Full> {
+        let space = match records.is_inline(len) {
+            true => records.mailbox.reserve(lane, size_of::<u64>(), len),
+            false => records.mailbox.reserve_staged(lane, size_of::<u64>(), gap + len),
+        };
+        let room = match space {
+            Ok(mut space) => {
+                space.skip(gap);
+                Room::Shared(space)
+            }
+            Err(Full::Staging) => Room::Private(vec![0; len]),
+            Err(full) => return Err(full),
+        };
+        Ok(Self { records, counters, lane, room: Some(room) })
+    }
+
     /// Where the record's bytes go. They are aligned to eight.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         match &mut self.room {
@@ -39,7 +64,7 @@ impl Reservation<'_> {
     #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         match &mut self.room {
-            Some(Room::Shared(space)) => self.core.mailbox.fill(space, offset, bytes),
+            Some(Room::Shared(space)) => self.records.mailbox.fill(space, offset, bytes),
             Some(Room::Private(room)) => room[offset..][..bytes.len()].copy_from_slice(bytes),
             None => {}
         }
@@ -54,14 +79,14 @@ impl Reservation<'_> {
                 if !space.is_staged() {
                     rung = Rung::Inline;
                 }
-                self.core.mailbox.commit(space, kind::USER, bytes_of(&label));
+                self.records.mailbox.commit(space, kind::USER, bytes_of(&label));
             }
             Some(Room::Private(bytes)) => {
-                _ = self.core.trickle(self.lane, kind::USER, bytes_of(&label), &bytes)
+                _ = self.records.trickle(self.lane, kind::USER, bytes_of(&label), &bytes)
             }
             None => {}
         }
-        self.core.counters.count_sent(rung);
+        self.counters.count_sent(rung);
     }
 }
 
@@ -69,7 +94,7 @@ impl Drop for Reservation<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(Room::Shared(space)) = self.room.take() {
-            self.core.mailbox.abandon(space);
+            self.records.mailbox.abandon(space);
         }
     }
 }
@@ -83,7 +108,7 @@ impl std::fmt::Debug for Reservation<'_> {
 /// The bytes of a received record. They lie in shared memory, so they are copied out and not
 /// borrowed.
 #[derive(Clone, Copy, Debug)]
-pub struct Payload<'link>(pub(super) &'link Mapped);
+pub struct Payload<'link>(pub(in crate::link) &'link Mapped);
 
 impl Payload<'_> {
     /// The number of bytes.

@@ -9,7 +9,7 @@ use nearwire_shm::Agent;
 
 use super::fences::Watches;
 
-pub(super) struct GpuAgent {
+pub struct GpuAgent {
     pub watches: Arc<Watches>,
     pub gpus: Upkeep,
 }

@@ -1,0 +1,197 @@
+//! The sending side of the rungs that pass through a buffer: `staged` and `gpu-bounce`.
+#![allow(unsafe_code, reason = "reads the caller's buffer")]
+
+use bytemuck::bytes_of;
+use nearwire_fallback::Rung;
+use nearwire_fallback::piped::{Drain, Feed, State};
+use nearwire_ipc::{Buffer, Side};
+
+use super::context::{Cx, Job, Purpose};
+use super::transfer::{Phase, Role, Stepped, Transfer};
+use crate::link::gpu::pipe_buffers::{BOUNCE_UNIT, PipeBuffer, Shortage, WIDE_UNIT};
+use crate::link::key::class_of;
+use crate::link::wire::{self, Checked, Chunk, Corrupt, Data, End, Pipe, TO_OWNER, kind};
+use crate::{Error, ErrorKind};
+
+/// Chunks started in one step, so that records and other transfers get their turn.
+const BURST: usize = 8;
+/// The chunk of GPU memory that goes through the heap when no wide buffer is free.
+const PRIVATE_CHUNK: u64 = 64 << 10;
+
+/// The feeds to one peer that are under way at once. Each is stepped in every pass, and more
+/// could only wait for the same lane.
+const MAX_FEEDS: usize = 64;
+
+/// Whether a feed is among those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    New,
+    Waiting,
+    Admitted,
+}
+
+/// The buffers that a piped transfer passes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// The staging buffers: small, so that they stay in the processors' caches.
+    Narrow,
+    /// The wide ones, for GPU memory at either end.
+    Wide,
+    Bounce,
+}
+
+impl Via {
+    /// The bytes of each chunk of a message of `len`. Smaller chunks fill the pipe sooner, and
+    /// larger ones cost less each.
+    fn chunk(self, len: u64) -> u64 {
+        match self {
+            Self::Narrow => (len / 16).next_power_of_two().clamp(8 << 10, 32 << 10),
+            // Each costs the two copy engines about 5 µs.
+            Self::Wide => (len / 3).next_multiple_of(WIDE_UNIT).clamp(WIDE_UNIT, 2 << 20),
+            // A shared GPU changes process for each one.
+            Self::Bounce => 32 * BOUNCE_UNIT,
+        }
+    }
+}
+
+/// # Safety
+/// The range must lie in `buffer`, which must be host memory that a caller has given us to read.
+unsafe fn bytes<'a>(buffer: &Buffer, offset: u64, len: u64) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts((buffer.address() + offset) as *const u8, len as usize) }
+}
+
+/// The owner's side of the transfer, unless it has been refused. `is_served` says whether its id is
+/// in use already.
+pub fn on_pipe(cx: &mut Cx<'_>, pipe: Pipe, is_served: bool) -> Checked<Option<Box<Transfer>>> {
+    let Pipe { id, generation, offset, len, exposure, put, via } = pipe;
+    let (lane, put) = (cx.peer.lane, put != 0);
+    let via = [Via::Narrow, Via::Wide, Via::Bounce].get(usize::from(via)).copied();
+    let via = via.filter(|_| id & TO_OWNER == 0 && !is_served);
+    let via = via.ok_or(Corrupt("it began a transfer wrongly"))?;
+    match cx.exposures.lend((exposure, generation), (offset, len), put, &cx.gpu.fences)? {
+        Ok(buffer) => {
+            let phase =
+                if put { Phase::Drain(Drain::new(len)) } else { Phase::Feed(Feed::new(len), via) };
+            let rung = if via == Via::Bounce { Rung::GpuBounce } else { Rung::Staged };
+            let mut transfer =
+                Transfer::new(lane, buffer, !put, Role::Owner(exposure as usize), phase);
+            (transfer.id, transfer.rung) = (id, rung);
+            Ok(Some(transfer))
+        }
+        Err(why) => {
+            let end = End { id, outcome: End::FAILED };
+            cx.records.post(lane, kind::END, bytes_of(&end), &wire::encode_error(&why));
+            Ok(None)
+        }
+    }
+}
+
+pub fn step_feed(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Stepped {
+    if transfer.ending.is_none() && !admit_feed(cx, transfer) {
+        return Stepped::Parked;
+    }
+    let mut moved = false;
+    for _ in 0..BURST {
+        if !(publish_chunk(cx, transfer) | start_chunk(cx, transfer)) {
+            break;
+        }
+        moved = true;
+    }
+    let Phase::Feed(feed, _) = &mut transfer.phase else { return Stepped::Ended };
+    match feed.state() {
+        State::Running if moved => Stepped::Moved,
+        State::Running => Stepped::Stuck,
+        State::Done | State::Stopped => {
+            feed.take_buffers()
+                .for_each(|piped| cx.gpu.pipe_buffers.give_back(transfer.lane, piped));
+            Stepped::Ended
+        }
+    }
+}
+
+fn admit_feed(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
+    let pair = &mut *cx.pair;
+    if transfer.admission == Admission::New && pair.feeds < MAX_FEEDS {
+        (pair.feeds, transfer.admission) = (pair.feeds + 1, Admission::Admitted);
+    } else if transfer.admission == Admission::New {
+        pair.waiting_feeds.push_back(transfer.index);
+        transfer.admission = Admission::Waiting;
+    }
+    transfer.admission == Admission::Admitted
+}
+
+/// Tells the peer of the oldest chunk, if that has been filled.
+fn publish_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
+    let (lane, id) = (transfer.lane, transfer.outgoing_id());
+    let Phase::Feed(feed, _) = &mut transfer.phase else { return false };
+    let Some((offset, len, piped)) = feed.ready() else { return false };
+    let handle = match piped {
+        PipeBuffer::Private(chunk) => {
+            let rest = &chunk[chunk.len() - len as usize..];
+            let sent = cx.records.send_data(lane, Data { id, offset }, rest);
+            feed.published(sent);
+            return sent != 0;
+        }
+        PipeBuffer::Bounce(index, _) => Some(cx.gpu.pipe_buffers.bounce_handle(*index).clone()),
+        PipeBuffer::Wide(_) => None,
+    };
+    let chunk = Chunk { id, offset, len, at: piped.offset(), number: cx.env.next_serial() };
+    cx.post_with_handle(kind::CHUNK, bytes_of(&chunk), handle.as_ref());
+    if let Some(piped) = feed.published(len) {
+        cx.gpu.pipe_buffers.lend(lane, chunk.number, piped);
+    }
+    true
+}
+
+/// Begins the next chunk, if there is a buffer for it.
+fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
+    let (Transfer { index, lane, buffer, .. }, id) = (&*transfer, transfer.outgoing_id());
+    let (index, lane, buffer) = (*index, *lane, *buffer);
+    let Phase::Feed(feed, via) = &mut transfer.phase else { return false };
+    let Some((offset, left)) = feed.unstarted() else { return false };
+    let place = buffer.place().filter(|_| !class_of(buffer.kind()).is_host());
+    let bounce = place.filter(|_| *via == Via::Bounce);
+    let mut len = via.chunk(buffer.len()).min(left);
+    let taken = match via {
+        Via::Narrow => Err(Shortage::None(None)),
+        Via::Wide | Via::Bounce => cx.gpu.pipe_buffers.take_for(lane, len, bounce, cx.env),
+    };
+    let mut piped = match (taken, place) {
+        (Ok(piped), _) => piped,
+        (Err(Shortage::Wait), _) => return false,
+        (Err(Shortage::None(cause)), _) if bounce.is_some() => {
+            let in_use = || Error::new(ErrorKind::Limit, "other peers hold the bounce buffer");
+            transfer.copy_failed(cause.unwrap_or_else(in_use), false);
+            return false;
+        }
+        (Err(_), _) if !feed.is_clear() => return false,
+        (Err(_), Some(_)) => {
+            len = PRIVATE_CHUNK.min(left);
+            PipeBuffer::Private(vec![0; len as usize])
+        }
+        (Err(_), None) => {
+            let len = Via::Narrow.chunk(buffer.len()).min(left);
+            // SAFETY: it is host memory, and the feed keeps within it.
+            let sent = cx
+                .records
+                .send_data(lane, Data { id, offset }, unsafe { bytes(&buffer, offset, len) });
+            feed.published(sent);
+            return sent != 0;
+        }
+    };
+    let Some(place) = place else {
+        // SAFETY: as above.
+        cx.gpu.pipe_buffers.fill(&piped, unsafe { bytes(&buffer, offset, len) });
+        let chunk = feed.filling(len, piped);
+        feed.filled(chunk);
+        return true;
+    };
+    let sides = [cx.gpu.pipe_buffers.side_of(&mut piped, place, cx.env), Side::of(&buffer, offset)];
+    let job =
+        Job { transfer: index, purpose: Purpose::Fill(feed.filling(len, piped)), import: None };
+    // SAFETY: the feed keeps within the caller's buffer and the pipe buffer is long enough. It
+    // holds both until the chunk is filled.
+    unsafe { cx.copy(sides, len, place, job) };
+    true
+}
