@@ -100,11 +100,14 @@ unsafe impl Driver for Cuda {
 
     fn locate(&self, stream: Stream) -> Result<Option<(Context, u32)>> {
         let mut context = 0;
-        match self.api.cuStreamGetCtx(stream.0, &mut context) {
-            Err(Failure { code: NO_CONTEXT | DESTROYED, .. }) if stream.is_default() => {
-                return Ok(None);
-            }
+        // Asking about the default stream fails while a blocking stream is being captured.
+        let found = match stream.is_default() {
+            true => self.api.cuCtxGetCurrent(&mut context),
+            false => self.api.cuStreamGetCtx(stream.0, &mut context),
+        };
+        match found {
             Err(failure) if is_not_running(failure) => return Ok(None),
+            Ok(()) if context == 0 => return Ok(None),
             answer => answer?,
         }
         let previous = self.enter(Context(context))?;
@@ -112,7 +115,14 @@ unsafe impl Driver for Cuda {
         if previous != Context(context) {
             self.leave(previous);
         }
-        Ok(Some((Context(context), ordinal?)))
+        match ordinal {
+            Err(why)
+                if stream.is_default() && matches!(why.code(), Some(NO_CONTEXT | DESTROYED)) =>
+            {
+                Ok(None)
+            }
+            ordinal => Ok(Some((Context(context), ordinal?))),
+        }
     }
 
     fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
