@@ -186,17 +186,8 @@ pub unsafe trait Driver: Send + Sync + Debug {
     /// Undoes `open_legacy`.
     fn close_legacy(&self, address: u64) -> Result<()>;
 
-    /// Takes a reference to the VMM piece at an address, which nobody may be freeing. A driver
-    /// that can look an address up while it is being freed needs none, and returns the address.
-    fn retain_piece(&self, address: u64) -> Result<u64> {
-        Ok(address)
-    }
-    /// Undoes `retain_piece`.
-    fn release_piece(&self, _piece: u64) -> Result<()> {
-        Ok(())
-    }
-    /// Makes a descriptor for a retained piece.
-    fn export_piece(&self, _piece: u64) -> Result<OwnedFd> {
+    /// Makes a descriptor for the VMM piece at an address, which nobody may be freeing.
+    fn export_piece(&self, _address: u64) -> Result<OwnedFd> {
         lacks("VMM")
     }
     /// Takes a reference to the piece behind a descriptor.

@@ -1,13 +1,13 @@
 //! The export table: an allocation is exported once, and dropped again when it lies idle.
 //!
-//! Nothing here asks the driver about an address that no operation holds, since that can crash it.
+//! Nothing here calls the driver about memory that no operation holds. A query, and the release of
+//! a retained VMM handle, can both crash it while another thread frees that memory.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::Life;
 use crate::driver::{Attributes, Driver, Span};
 use crate::error::Result;
 use crate::gpus::walk_pieces;
@@ -36,10 +36,10 @@ struct Pools {
 
 #[derive(Debug)]
 struct Export {
-    life: Life,
+    place: Place,
     reservation: Span,
     pool: u64,
-    /// Our reference to a VMM piece, which keeps its memory from the device even after a free.
+    /// Where it starts, if it is a VMM piece.
     piece: Option<u64>,
     form: Result<Form>,
     holds: usize,
@@ -52,14 +52,6 @@ impl Export {
         self.used = true;
         self.holds += usize::from(self.form.as_ref().is_ok_and(Form::needs_descriptors));
         self.form.clone()
-    }
-}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        if let Some(piece) = self.piece {
-            self.life.release(|driver| driver.release_piece(piece));
-        }
     }
 }
 
@@ -105,10 +97,7 @@ impl Exports {
 
     /// Drops the chosen exports, unless an operation holds them.
     fn remove(&self, mut chosen: impl FnMut(&mut Export) -> bool) {
-        // Collected first, because dropping one calls the driver.
-        let removed: Vec<_> =
-            lock(&self.table).extract_if(|_, export| export.holds == 0 && chosen(export)).collect();
-        drop(removed);
+        lock(&self.table).retain(|_, export| export.holds != 0 || !chosen(export));
     }
 
     fn known(&self, id: u64) -> Option<Result<Form>> {
@@ -212,21 +201,17 @@ impl Gpus {
         let life = self.life(place)?;
         let driver = life.enter()?;
         let Attributes { reservation, pool, extent, id, .. } = *found;
-        let mut piece = None;
+        let piece = (found.kind == Kind::Vmm).then_some(extent.start);
         let form = match found.kind {
             Kind::Pool => pools.export(&*driver, found),
             // The descriptor only proves that one can be made; importers ask for their own.
-            Kind::Vmm => driver
-                .retain_piece(extent.start)
-                .and_then(|retained| driver.export_piece(*piece.insert(retained)))
-                .map(|_| Form::Pieces {
-                    reservation,
-                    pieces: [Piece { id, len: extent.len }].into(),
-                }),
+            Kind::Vmm => driver.export_piece(extent.start).map(|_| Form::Pieces {
+                reservation,
+                pieces: [Piece { id, len: extent.len }].into(),
+            }),
             _ => driver.export_legacy(extent.start).map(Form::Legacy),
         };
-        let mut export =
-            Export { life: life.clone(), reservation, pool, piece, form, holds: 0, used: true };
+        let mut export = Export { place, reservation, pool, piece, form, holds: 0, used: true };
         let form = export.take();
         lock(&self.exports.table).insert(id, export);
         form
@@ -242,7 +227,7 @@ impl Gpus {
         if proof::is_token(token) {
             return self.proofs.lend(self, token);
         }
-        // Locked throughout, so that the hold, and with it the pool, outlasts the driver's call.
+        // Locked throughout, so that the hold, and with it the memory, outlasts the driver's call.
         let table = lock(&self.exports.table);
         let held = |export: &&Export| export.holds > 0;
         let export = match token & POOL_TOKEN {
@@ -252,7 +237,7 @@ impl Gpus {
             ),
         };
         let export = export.ok_or_else(|| Error::new(Hold::MISSING))?;
-        let life = self.life(export.life.place)?;
+        let life = self.life(export.place)?;
         let driver = life.enter()?;
         export.piece.map_or_else(|| driver.export_pool(export.pool), |it| driver.export_piece(it))
     }

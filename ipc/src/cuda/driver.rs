@@ -203,17 +203,12 @@ unsafe impl Driver for Cuda {
         Ok(self.api.cuIpcCloseMemHandle(address)?)
     }
 
-    fn retain_piece(&self, address: u64) -> Result<u64> {
-        output(|piece| self.api.cuMemRetainAllocationHandle(piece, address))
-    }
-
-    fn release_piece(&self, piece: u64) -> Result<()> {
-        self.close_piece(piece)
-    }
-
-    fn export_piece(&self, piece: u64) -> Result<OwnedFd> {
-        output(|fd| self.api.cuMemExportToShareableHandle(fd, piece, POSIX_DESCRIPTOR, 0))
-            .map(adopt)
+    fn export_piece(&self, address: u64) -> Result<OwnedFd> {
+        let piece = output(|piece| self.api.cuMemRetainAllocationHandle(piece, address))?;
+        let descriptor =
+            output(|fd| self.api.cuMemExportToShareableHandle(fd, piece, POSIX_DESCRIPTOR, 0))
+                .map(adopt);
+        self.close_piece(piece).and(descriptor)
     }
 
     fn open_piece(&self, descriptor: BorrowedFd<'_>) -> Result<u64> {

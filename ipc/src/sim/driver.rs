@@ -38,9 +38,7 @@ unsafe impl Driver for SimDriver {
             Err(_) if state.gone || !state.config.initialised => return Ok(None),
             outcome => outcome?,
         }
-        if state.freeing.iter().any(|span| span.holds(address, 1)) {
-            return Err(state.misuse(Call::Query));
-        }
+        state.check_not_freeing(Call::Query, address)?;
         Ok(state.memory.find(address).map(|region| {
             let has_context = !matches!(region.kind, Kind::Pool | Kind::Vmm);
             Attributes {
@@ -205,7 +203,9 @@ unsafe impl Driver for SimDriver {
     }
 
     fn export_piece(&self, address: u64) -> Result<OwnedFd> {
-        lock(&self.state).export_piece(address)
+        let mut state = lock(&self.state);
+        state.check_not_freeing(Call::ExportPiece, address)?;
+        state.export_piece(address)
     }
 
     fn open_piece(&self, descriptor: BorrowedFd<'_>) -> Result<u64> {

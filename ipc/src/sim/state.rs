@@ -101,6 +101,14 @@ impl State {
         self.error(call, 400)
     }
 
+    /// A real driver can crash on such a call.
+    pub fn check_not_freeing(&mut self, call: Call, address: u64) -> Result<()> {
+        match self.freeing.iter().any(|span| span.holds(address, 1)) {
+            true => Err(self.misuse(call)),
+            false => Ok(()),
+        }
+    }
+
     /// Starts a call that needs no context.
     pub fn begin(&mut self, call: Call) -> Result<()> {
         let code = match self.faults.strike(call) {
