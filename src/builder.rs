@@ -77,8 +77,8 @@ impl Builder {
     /// Uses a simulated GPU driver in place of the real ones. The endpoints of one driver share
     /// their imports, as those of one process do.
     #[cfg(feature = "sim-gpu")]
-    pub fn simulated_gpu(self, driver: Arc<nearwire_ipc::sim::SimDriver>) -> Self {
-        Self { gpus: Some(nearwire_ipc::app::App::gpus(&*driver)), ..self }
+    pub fn simulated_gpu(self, driver: Arc<nearwire_testbed::sim::SimDriver>) -> Self {
+        Self { gpus: Some(nearwire_testbed::app::App::gpus(&*driver)), ..self }
     }
 
     /// Opens on a simulated machine, with no sockets, threads or real time.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nearwire::{Endpoint, Rung, Status, Why, from, to};
-use nearwire_ipc::app::Allocator;
+use nearwire_testbed::app::Allocator;
 
 use crate::launch::Job;
 use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use nearwire::{Builder, Endpoint, RawBuffer};
-use nearwire_ipc::app::{self, Allocator, App};
-use nearwire_ipc::sim::SimDriver;
+use nearwire_testbed::app::{self, Allocator, App};
+use nearwire_testbed::sim::SimDriver;
 
 const PAGE: usize = 4096;
 

@@ -174,8 +174,13 @@ impl Stream {
         self.0 as *mut c_void
     }
 
+    /// The same as a number.
+    pub fn handle(self) -> u64 {
+        self.0
+    }
+
     /// Whether it means another stream in each context: a default stream, by any of its handles.
-    pub(crate) fn is_default(self) -> bool {
+    pub fn is_default(self) -> bool {
         self.0 <= Stream::PER_THREAD.0
     }
 }

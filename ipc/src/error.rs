@@ -46,7 +46,8 @@ impl Error {
         Error(Arc::new(Cause { text, call: Some(call), code: Some(code), ..Cause::default() }))
     }
 
-    pub(crate) fn bad_buffer(text: String) -> Error {
+    /// A range that is not memory of the kind that it should be.
+    pub fn bad_buffer(text: String) -> Error {
         Error(Arc::new(Cause { text, bad_buffer: true, ..Cause::default() }))
     }
 

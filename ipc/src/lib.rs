@@ -3,7 +3,7 @@
 //!
 //! [`Gpus`] classifies, exports and imports. [`Readiness`] finds the application's work that a
 //! transfer must wait for. A [`Copier`] runs copies and reports when they have finished. All sit on
-//! a [`Driver`]: CUDA, HIP or, with the feature `sim`, a simulator.
+//! a [`Driver`]: CUDA, HIP, or the simulator in `nearwire-testbed`.
 //!
 //! ```
 //! use nearwire_ipc::{Gpus, Kind};
@@ -14,28 +14,29 @@
 //! # Ok::<(), nearwire_ipc::Error>(())
 //! ```
 
-#[cfg(feature = "app")]
-pub mod app;
 pub mod driver;
-#[cfg(feature = "sim")]
-pub mod sim;
+
+// The drivers' function tables, which the application in `nearwire-testbed` loads too.
+#[doc(hidden)]
+pub mod cuda;
+#[doc(hidden)]
+pub mod hip;
+#[doc(hidden)]
+pub mod symbols;
 
 mod backend;
 mod backoff;
 mod buffer;
 mod copier;
-mod cuda;
 mod error;
 mod exports;
 mod fence;
 mod gpus;
 mod handle;
-mod hip;
 mod imports;
 mod memory;
 mod proof;
 mod readiness;
-mod symbols;
 mod upkeep;
 
 pub use buffer::{After, Buffer, GpuId, Kind, Place, Stream};

@@ -3,7 +3,7 @@
 use crate::Error;
 
 /// The code for a function that the library lacks, in CUDA and in HIP.
-pub(crate) const NOT_FOUND: u32 = 500;
+pub const NOT_FOUND: u32 = 500;
 /// The code for work that has not finished.
 const NOT_READY: u32 = 600;
 /// The code for the default stream while a blocking stream is being captured.
@@ -11,7 +11,7 @@ const IMPLICIT_CAPTURE: u32 = 906;
 
 /// A call's failure. Unlike an [`Error`] it costs no allocation, and polls fail all the time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Failure {
+pub struct Failure {
     pub call: &'static str,
     pub code: u32,
 }
@@ -45,9 +45,7 @@ pub(crate) fn is_capturing(
 }
 
 /// Runs a call that has one result, which it writes through a pointer.
-pub(crate) fn output<T: Default>(
-    call: impl FnOnce(&mut T) -> Result<(), Failure>,
-) -> Result<T, Error> {
+pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<(), Failure>) -> Result<T, Error> {
     let mut value = T::default();
     call(&mut value)?;
     Ok(value)
@@ -58,7 +56,9 @@ pub(crate) fn output<T: Default>(
 /// that no enum of ours would, and a missing function fails with [`NOT_FOUND`].
 ///
 /// A function is `safe` if its references and the driver's own checks rule out harm to host memory,
-/// given that the crate passes only handles that it got from this driver and has not destroyed.
+/// given the promise that `load` takes.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! functions {
     (@method safe $($rest:tt)*) => { pub fn $($rest)* };
     (@method raw $($rest:tt)*) => { pub unsafe fn $($rest)* };
@@ -68,14 +68,15 @@ macro_rules! functions {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug)]
         #[allow(non_snake_case, clippy::type_complexity, reason = "the driver's own names and types")]
-        pub(crate) struct $table {
+        pub struct $table {
             $($name: Option<unsafe extern "C" fn($($type),*) -> u32>,)*
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments, reason = "the driver's own signatures")]
         impl $table {
             /// # Safety
-            /// The library must be the one that the table describes, and stay loaded for good.
+            /// The library must be the one that the table describes, and stay loaded for good. The
+            /// table must be given only handles that came from it and have not been destroyed.
             pub unsafe fn load(library: &libloading::Library) -> $table {
                 $table {$(
                     $name: [$($symbol,)? stringify!($name)].into_iter().find_map(|symbol| {
@@ -103,4 +104,4 @@ macro_rules! functions {
     };
 }
 
-pub(crate) use functions;
+pub use functions;

@@ -43,10 +43,10 @@ mod simulation;
 mod task;
 
 pub use fault::Fault;
-pub use nearwire_ipc::app::Allocator;
-pub use nearwire_ipc::sim::{Builder, Call, Live, PeerAccess, SimDriver};
 #[doc(hidden)]
 pub use nearwire_shm::sim::{Machine, Process};
+pub use nearwire_testbed::app::Allocator;
+pub use nearwire_testbed::sim::{Builder, Call, Live, PeerAccess, SimDriver};
 pub use outcome::{Failure, FailureKind, Outcome};
 pub use rank::Rank;
 pub use runtime::GpuRuntime;

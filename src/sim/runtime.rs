@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use nearwire_ipc::app::App;
+use nearwire_testbed::app::App;
 
 use super::{Allocator, SimDriver};
 use crate::{Error, Result};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use nearwire::RawBuffer;
 use nearwire::sim::Allocator;
 use nearwire_ipc::Stream;
-use nearwire_ipc::app::{App, VMM_GRANULE};
+use nearwire_testbed::app::{App, VMM_GRANULE};
 
 use crate::support::pattern;
 

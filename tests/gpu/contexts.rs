@@ -139,7 +139,7 @@ fn a_rank_that_has_no_gpu_is_never_asked_to_use_one() {
 /// With the machine's own drivers: none at all, or CUDA that is shown no device.
 fn a_host_job_without_a_gpu_is_silent_and_can_say_why(gpu: Gpu) {
     let logs = gpu.cast(Cast::new(2).env("CUDA_VISIBLE_DEVICES", ""), |rank| {
-        assert!(gpu == Gpu::Simulated || nearwire_ipc::app::cuda().is_err());
+        assert!(gpu == Gpu::Simulated || nearwire_testbed::app::cuda().is_err());
         let (mut endpoint, mut bytes) = (rank.join(), vec![rank.rank as u8; MIB]);
         let mut unstated = crate::buf::raw(bytes.as_mut_ptr() as u64, MIB);
         match rank.rank {

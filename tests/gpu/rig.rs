@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nearwire::sim::{self, SimDriver};
 use nearwire::{Builder, Endpoint, Status, from, to};
-use nearwire_ipc::app::App;
+use nearwire_testbed::app::App;
 
 use crate::buf::{Buf, Mem, Part};
 use crate::support::{Cast, Rank};
@@ -53,7 +53,7 @@ impl Gpu {
         match self {
             Self::Simulated => Rig::simulated(rank, SimDriver::builder()),
             Self::Cuda => {
-                let app = nearwire_ipc::app::cuda().unwrap();
+                let app = nearwire_testbed::app::cuda().unwrap();
                 Rig { process: rank, app, sim: None, base: Builder::new() }
             }
         }

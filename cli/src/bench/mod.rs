@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use nearwire::{Endpoint, Rung, from, to};
-use nearwire_ipc::app::Allocator;
+use nearwire_testbed::app::Allocator;
 
 use crate::launch::{Job, parse_ranks};
 use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};

@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
-use nearwire_ipc::app::{self, Allocator, App};
+use nearwire_testbed::app::{self, Allocator, App};
 
 use super::errands::Errand;
 use super::pair::Pair;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use nearwire::{Builder, Endpoint, ErrorKind, Rung, Status, Why, from, to};
-use nearwire_ipc::app::{Allocator, App};
+use nearwire_testbed::app::{Allocator, App};
 use serde::{Deserialize, Serialize};
 
 use super::report::{Finding, Level, Outcome, Subject};

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use nearwire::Builder;
 use nearwire::sim::{Allocator, SimDriver};
-use nearwire_ipc::app::App;
 use nearwire_ipc::{Driver, Gpus, Stream};
+use nearwire_testbed::app::App;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 

@@ -76,7 +76,6 @@ impl Properties {
     }
 
     /// Memory on the host's first NUMA node.
-    #[cfg(feature = "app")]
     pub fn on_host() -> Properties {
         Properties { location: Location { kind: 3, id: 0 }, ..Properties::new(0, 0) }
     }

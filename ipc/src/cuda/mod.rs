@@ -1,7 +1,7 @@
 //! NVIDIA's driver, loaded at run time.
 #![allow(unsafe_code, reason = "calls the CUDA driver")]
 
-pub(crate) mod api;
+pub mod api;
 mod driver;
 mod graphs;
 mod kernel;
@@ -20,11 +20,15 @@ use crate::{Driver, Error};
 const STUB: u32 = 34;
 
 pub(crate) fn driver() -> Result<Arc<dyn Driver>> {
-    Ok(Arc::new(driver::Cuda::new(&library()?.1)))
+    Ok(Arc::new(driver::Cuda::new(&loaded()?.1)))
 }
 
 /// The driver library, loaded for good but not initialised.
-pub(crate) fn library() -> Result<&'static (&'static Library, Api)> {
+pub fn library() -> Result<&'static Library> {
+    Ok(loaded()?.0)
+}
+
+fn loaded() -> Result<&'static (&'static Library, Api)> {
     static LOADED: OnceLock<Result<(&'static Library, Api)>> = OnceLock::new();
     LOADED.get_or_init(load).as_ref().map_err(Error::clone)
 }

@@ -7,7 +7,7 @@ use crate::symbols::output;
 
 impl Api {
     /// Maps pieces one after another in a fresh range. A failure leaves nothing behind.
-    pub(crate) fn map_pieces(&self, pieces: &[(u64, u64)], ordinal: u32) -> Result<u64> {
+    pub fn map_pieces(&self, pieces: &[(u64, u64)], ordinal: u32) -> Result<u64> {
         let total = pieces.iter().map(|(_, len)| len).sum();
         let start = output(|start| self.cuMemAddressReserve(start, total, 0, 0, 0))?;
         let mut mapped = 0;
@@ -28,7 +28,7 @@ impl Api {
         Ok(start)
     }
 
-    pub(crate) fn unmap_pieces(&self, span: Span) -> Result<()> {
+    pub fn unmap_pieces(&self, span: Span) -> Result<()> {
         self.cuMemUnmap(span.start, span.len)?;
         Ok(self.cuMemAddressFree(span.start, span.len)?)
     }

@@ -1,4 +1,4 @@
-//! HIP's types and numbers. `tests/hip/layouts` checks this file against hip-sys.
+//! HIP's types and numbers. `tests/hip-layouts` checks this file against hip-sys.
 
 /// `hipPointerAttribute_t`.
 #[repr(C)]

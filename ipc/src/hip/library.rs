@@ -20,7 +20,6 @@ const CLOSED: u32 = 0x100b;
 /// A HIP library, which may not have been started.
 #[derive(Debug)]
 pub(crate) struct Loaded {
-    #[cfg_attr(not(feature = "app"), allow(dead_code, reason = "only keeps the library loaded"))]
     pub library: Library,
     pub api: Api,
     rocr: Rocr,

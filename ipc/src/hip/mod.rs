@@ -4,9 +4,9 @@
 //! library is never loaded here, and is called only on a sign that the application has called it.
 #![allow(unsafe_code, reason = "calls the HIP runtime and the dynamic loader")]
 
-pub(crate) mod api;
+pub mod api;
 mod driver;
-pub(crate) mod layout;
+pub mod layout;
 mod library;
 mod streams;
 
@@ -16,8 +16,7 @@ use std::sync::{Arc, OnceLock};
 
 use self::api::Api;
 use self::layout::MemoryTypes;
-use self::library::Loaded;
-pub(crate) use self::library::loaded;
+use self::library::{Loaded, loaded};
 use crate::error::Result;
 use crate::symbols::{Failure, output};
 use crate::{Driver, Error, Stream};
@@ -41,6 +40,11 @@ pub(crate) fn driver() -> Result<Arc<dyn Driver>> {
         return Ok(Arc::new(driver::Hip::default()));
     }
     Err(Error::new("no HIP: there is no /dev/kfd"))
+}
+
+/// The library, once the application has loaded it.
+pub fn library() -> Option<&'static libloading::Library> {
+    Some(&loaded()?.library)
 }
 
 /// The runtime, until the process exits. It counts as started from when this thread has called it,
