@@ -256,6 +256,8 @@ impl Link {
     /// once a record that found no room could be tried again.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
         let mut waiter = Waiter::until(self.core.get()?.env.deadline(timeout));
+        #[cfg(feature = "sim")]
+        let _call = crate::sim::waiting_in(|| "Link::wait".into());
         loop {
             let (event, moved) = self.step()?;
             let core = self.core.get_mut()?;

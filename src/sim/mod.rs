@@ -51,4 +51,4 @@ pub use outcome::{Failure, FailureKind, Outcome};
 pub use rank::Rank;
 pub use runtime::GpuRuntime;
 pub use simulation::Simulation;
-pub(crate) use task::{catch_kill, end_if_killed};
+pub(crate) use task::{catch_kill, end_if_killed, waiting_in};

@@ -131,11 +131,17 @@ impl<'a> Schedule<'a> {
 
     /// Unwinds the ranks that have not ended, and gives the first problem of the run.
     pub fn finish(&mut self, result: Result<(), Problem>) -> Result<(), Problem> {
+        let calls = self.runners.iter().enumerate().filter(|(_, runner)| runner.alive);
+        let calls: String = calls
+            .filter_map(|(rank, it)| {
+                Some(format!("; rank {rank} is in {}", it.task.call.as_ref()?))
+            })
+            .collect();
         let ended: Vec<_> = (0..self.runners.len()).map(|rank| self.end(rank)).collect();
         ended
             .into_iter()
             .fold(result, Result::and)
-            .map_err(|(kind, text)| (kind, text + &self.struck))
+            .map_err(|(kind, text)| (kind, text + &calls + &self.struck))
     }
 
     /// Runs until no rank is left. [`finish`](Self::finish) must follow.

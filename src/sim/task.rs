@@ -22,6 +22,8 @@ thread_local! {
     static RUNNING: Cell<*const Yielder> = const { Cell::new(ptr::null()) };
     /// Whether that task has been told to end, and has not begun to unwind.
     static ENDING: Cell<bool> = const { Cell::new(false) };
+    /// The call that it waits in, in words.
+    static CALL: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 /// What a task is entered for.
@@ -83,7 +85,21 @@ pub(crate) fn end_if_killed() {
     }
 }
 
+/// Names the call that the running task waits in, for the report of a hang, until the value drops.
+pub(crate) fn waiting_in(call: impl FnOnce() -> String) -> Option<Waiting> {
+    (!RUNNING.get().is_null()).then(|| CALL.set(Some(call()))).map(|()| Waiting)
+}
+
+pub(crate) struct Waiting;
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        CALL.set(None);
+    }
+}
+
 pub(super) struct Task<'a> {
+    pub call: Option<String>,
     coroutine: Coroutine<Order, Paused, Result<(), Panic>>,
     borrows: PhantomData<&'a ()>,
 }
@@ -105,7 +121,7 @@ impl<'a> Task<'a> {
             RUNNING.set(ptr::null());
             result
         });
-        Self { coroutine, borrows: PhantomData }
+        Self { call: None, coroutine, borrows: PhantomData }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -115,9 +131,10 @@ impl<'a> Task<'a> {
     /// Enters it until its next step.
     pub fn step(&mut self, order: Order) -> Stepped {
         // The caller may itself be a rank of another simulation.
-        let outer = RUNNING.get();
+        let (outer, outer_call) = (RUNNING.get(), CALL.replace(self.call.take()));
         let result = self.coroutine.resume(order);
         RUNNING.set(outer);
+        self.call = CALL.replace(outer_call);
         match result {
             CoroutineResult::Yield(paused) => Stepped::Paused(paused),
             CoroutineResult::Return(Err(cause)) if !cause.is::<Killed>() => {

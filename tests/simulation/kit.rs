@@ -72,6 +72,18 @@ fn a_deadlock_is_reported() {
 }
 
 #[test]
+fn a_deadlock_names_the_calls_that_are_pending_and_no_others() {
+    let failure = Simulation::new(3).check(0..1, |rank| {
+        let mut link = rank.builder().launch().open_link().unwrap();
+        link.wait((rank.index() == 1).then_some(Duration::from_millis(1))).unwrap();
+        rank.sleep(Duration::MAX);
+    });
+    let (text, end) =
+        (failure.unwrap_err().to_string(), "rank 0 is in Link::wait; rank 2 is in Link::wait");
+    assert!(text.ends_with(&format!("nothing woke ranks 0, 1, 2 for 100s; {end}")), "{text}");
+}
+
+#[test]
 fn endless_polling_is_reported() {
     let failure = Simulation::new(1).step_limit(1000).check(0..1, |rank| {
         let mut endpoint = rank.join().unwrap();
