@@ -44,7 +44,8 @@ pub enum Event {
     Flushed {
         /// What the call was given.
         context: u64,
-        /// The first failure among the puts that had completed here but not yet landed.
+        /// The first failure among the puts since the flush before it that had completed here but
+        /// not yet landed.
         result: Result<()>,
     },
     /// A buffer that was withdrawn is the caller's again.

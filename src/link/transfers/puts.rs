@@ -8,10 +8,10 @@ use crate::{Error, Result};
 pub struct Puts {
     /// By serial number.
     unlanded: BTreeSet<u64>,
-    /// The first failure of one that had already completed here.
+    /// The first failure of one that had already completed here, and that no flush follows yet.
     error: Option<Error>,
-    /// Each waits for the puts below its serial number, and has its context.
-    flushes: VecDeque<(u64, u64)>,
+    /// Each waits for the puts below its serial number, and has its context and such a failure.
+    flushes: VecDeque<(u64, u64, Option<Error>)>,
 }
 
 impl Puts {
@@ -22,11 +22,14 @@ impl Puts {
     /// `unreported` is a failure that came after the caller was told of success.
     pub fn end(&mut self, serial: u64, unreported: Option<Error>) {
         self.unlanded.remove(&serial);
-        self.error = self.error.take().or(unreported);
+        if let Some(failure) = unreported {
+            let next = self.flushes.iter_mut().find(|it| it.0 > serial);
+            next.map_or(&mut self.error, |it| &mut it.2).get_or_insert(failure);
+        }
     }
 
     pub fn flush(&mut self, serial: u64, context: u64) {
-        self.flushes.push_back((serial, context));
+        self.flushes.push_back((serial, context, self.error.take()));
     }
 
     pub fn is_flushing(&self) -> bool {
@@ -36,13 +39,13 @@ impl Puts {
     /// The context of a flush that has ended.
     pub fn next_flushed(&mut self) -> Option<(u64, Result<()>)> {
         let oldest = self.unlanded.first().copied().unwrap_or(u64::MAX);
-        let (_, context) = self.flushes.pop_front_if(|(serial, _)| *serial <= oldest)?;
-        Some((context, self.error.take().map_or(Ok(()), Err)))
+        let (_, context, error) = self.flushes.pop_front_if(|it| it.0 <= oldest)?;
+        Some((context, error.map_or(Ok(()), Err)))
     }
 
     /// The contexts of all flushes, which can no longer end.
     pub fn abandon_flushes(&mut self) -> impl Iterator<Item = u64> {
-        self.flushes.drain(..).map(|(_, context)| context)
+        self.flushes.drain(..).map(|(_, context, _)| context)
     }
 }
 
