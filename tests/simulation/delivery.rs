@@ -1,16 +1,16 @@
 //! With any limits, buffers and faults, messages arrive whole and in order, or fail truthfully.
+//! Each rank has an `Endpoint` or a `SharedEndpoint`.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::time::Duration;
 
-use nearwire::sim::{Fault, Live, Outcome};
+use nearwire::sim::{Live, Outcome};
 use nearwire::{Error, ErrorKind, Rung};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
-use crate::plan::{Plan, plans};
+use crate::plan::{Plan, message, plans};
 use crate::traffic::{Log, delivered, take_part};
 
 fn run(plan: &Plan) -> (Outcome<()>, Vec<Log>) {
@@ -24,22 +24,12 @@ fn run(plan: &Plan) -> (Outcome<()>, Vec<Log>) {
     (outcome.unwrap_or_else(|failure| panic!("{failure}\n{:?}", said().collect::<Vec<_>>())), logs)
 }
 
-fn is_death(fault: Fault) -> bool {
-    matches!(fault, Fault::Kill | Fault::Die(_))
-}
-
-/// What a process sees or sends after its own death has been noticed counts for nothing.
-fn is_dying(plan: &Plan, rank: usize) -> bool {
-    plan.has_fault(&[rank], |it| matches!(it, Fault::Die(_)))
-}
-
 fn check(plan: &Plan) {
     let (outcome, logs) = run(plan);
-    let everyone: Vec<_> = (0..logs.len()).collect();
     for (rank, log) in logs.iter().enumerate() {
-        assert!(log.finished || plan.has_fault(&everyone, is_death));
+        assert!(log.finished || plan.has_death());
         check_order(plan, rank, log);
-        if !is_dying(plan, rank) {
+        if !plan.is_dying(rank) {
             check_errors(plan, rank, &logs);
         }
         if let Some(gpu) = log.gpu.as_ref().filter(|_| outcome.results[rank].is_some()) {
@@ -47,10 +37,7 @@ fn check(plan: &Plan) {
         }
     }
     (0..plan.messages.len()).for_each(|id| check_agreement(plan, id, &logs));
-    // A sleeper looks around every 50 ms, which would hide a lost wake-up.
-    if !plan.has_fault(&everyone, |it| is_death(it) || matches!(it, Fault::Stop(_))) {
-        assert!(outcome.longest_lull < Duration::from_millis(40), "a wake-up was lost");
-    }
+    plan.check_wake_ups(&outcome);
 }
 
 fn check_agreement(plan: &Plan, id: usize, logs: &[Log]) {
@@ -65,7 +52,7 @@ fn check_agreement(plan: &Plan, id: usize, logs: &[Log]) {
             (message.source, message.tag, message.len)
         );
     }
-    let dying = |rank| is_dying(plan, rank);
+    let dying = |rank| plan.is_dying(rank);
     match source.sends.iter().find(|(other, _)| *other == id).map(|(_, result)| result) {
         Some(Ok(_)) if target.finished && !dying(message.source) && !dying(message.target) => {
             assert!(!received.is_empty(), "message {id} was sent and lost: {:#?}", target.receives);
@@ -100,14 +87,9 @@ fn check_order(plan: &Plan, rank: usize, log: &Log) {
 /// Each error must have a cause in the plan.
 fn check_errors(plan: &Plan, rank: usize, logs: &[Log]) {
     let explained = |peer: usize, error: &Error, own: &[ErrorKind]| {
-        let has = |such: fn(Fault) -> bool| plan.has_fault(&[rank, peer], such);
         own.contains(&error.kind())
-            || match error.kind() {
-                ErrorKind::PeerLost => has(is_death) || !logs[peer].finished,
-                ErrorKind::Driver => has(|it| matches!(it, Fault::FailDriverCall { .. })),
-                ErrorKind::System => has(|it| matches!(it, Fault::ExhaustMemoryAfter(_))),
-                _ => false,
-            }
+            || plan.explains(&[rank, peer], error.kind())
+            || error.kind() == ErrorKind::PeerLost && !logs[peer].finished
     };
     for (id, result) in &logs[rank].sends {
         let (message, Err(error)) = (&plan.messages[*id], result) else { continue };
@@ -133,12 +115,12 @@ proptest! {
     #![proptest_config(crate::config(300))]
 
     #[test]
-    fn any_limits_and_buffers_deliver(plan in plans(0)) {
+    fn any_limits_and_buffers_deliver(plan in plans(0, message)) {
         check(&plan);
     }
 
     #[test]
-    fn any_faults_deliver_or_fail_truthfully(plan in plans(4)) {
+    fn any_faults_deliver_or_fail_truthfully(plan in plans(4, message)) {
         check(&plan);
     }
 }
@@ -147,19 +129,21 @@ proptest! {
 #[test]
 fn plans_replay_exactly_and_reach_every_rung_and_error() {
     let (mut runner, mut rungs, mut kinds) = (TestRunner::deterministic(), Vec::new(), Vec::new());
-    for _ in 0..150 {
-        let plan = plans(4).new_tree(&mut runner).unwrap().current();
+    for _ in 0..250 {
+        let plan = plans(4, message).new_tree(&mut runner).unwrap().current();
         let [(first, logs), (second, _)] = [run(&plan), run(&plan)];
         assert_eq!(first, second, "{plan:?}");
-        for (.., result) in logs.iter().flat_map(|log| &log.receives) {
-            match result {
-                Ok(status) => rungs.push(status.rung()),
-                Err(error) => kinds.push(error.kind()),
+        for (log, rank) in logs.iter().zip(&plan.ranks) {
+            for (.., result) in &log.receives {
+                match result {
+                    Ok(status) => rungs.push((status.rung(), rank.shared)),
+                    Err(error) => kinds.push(error.kind()),
+                }
             }
         }
     }
-    for rung in Rung::ALL {
-        assert!(rungs.contains(rung), "no message went by {rung}");
+    for (rung, shared) in Rung::ALL.iter().flat_map(|it| [(*it, false), (*it, true)]) {
+        assert!(rungs.contains(&(rung, shared)), "no message went by {rung}; shared: {shared}");
     }
     use ErrorKind::{Driver, PeerLost, System, TimedOut, Truncated, Withdrawn};
     for kind in [Driver, PeerLost, System, TimedOut, Truncated, Withdrawn] {

@@ -1,11 +1,13 @@
-//! The simulation kit, and the properties of whole endpoints that are checked with it.
+//! The simulation kit, and the properties of whole endpoints and links that are checked with it.
 //!
 //! `PROPTEST_CASES` sets the number of cases, and `PROPTEST_RNG_SEED` picks others.
 
 mod delivery;
 mod endings;
 mod kit;
+mod links;
 mod matching;
+mod memory;
 mod plan;
 mod traffic;
 

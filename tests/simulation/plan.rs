@@ -1,8 +1,10 @@
 //! A random job: its settings, its GPUs, its messages and its faults.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
-use nearwire::sim::{Allocator, Fault, PeerAccess, SimDriver, Simulation};
+use nearwire::sim::{Allocator, Fault, Outcome, PeerAccess, Rank, SimDriver, Simulation};
+use nearwire::{Builder, ErrorKind};
 use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
@@ -11,11 +13,11 @@ use proptest::sample::{select, subsequence};
 pub const LONGEST: usize = 5 << 20;
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct Plan<M = Message> {
     pub seed: u64,
     pub ranks: Vec<RankPlan>,
     pub peer_access: PeerAccess,
-    pub messages: Vec<Message>,
+    pub messages: Vec<M>,
     /// A rank, and the step at which the fault strikes.
     pub faults: Vec<(usize, Fault, u64)>,
 }
@@ -29,6 +31,8 @@ pub struct RankPlan {
     pub window: usize,
     /// How long it stays away before it receives, in microseconds.
     pub delay: u64,
+    /// Whether its endpoint is a `SharedEndpoint`.
+    pub shared: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -48,7 +52,7 @@ pub struct Message {
     pub timeouts: [Option<u64>; 2],
 }
 
-impl Plan {
+impl<M> Plan<M> {
     pub fn simulation(&self) -> Simulation {
         let simulation = Simulation::new(self.ranks.len()).patience(Duration::from_secs(2));
         let simulation = simulation.set("join_timeout", "1s").gpus(|rank| {
@@ -61,9 +65,41 @@ impl Plan {
             .fold(simulation, |it, &(rank, fault, step)| it.fault(rank, fault, step..step))
     }
 
+    pub fn builder(&self, rank: &Rank) -> Builder {
+        let builder = rank.builder().job("plan", rank.index(), rank.size());
+        let settings = self.ranks[rank.index()].settings.iter();
+        settings.fold(builder, |it, (name, value)| it.set(name, value))
+    }
+
     /// Whether one of these ranks is to suffer such a fault.
-    pub fn has_fault(&self, ranks: &[usize], such: impl Fn(Fault) -> bool) -> bool {
+    fn has_fault(&self, ranks: &[usize], such: impl Fn(Fault) -> bool) -> bool {
         self.faults.iter().any(|(rank, fault, _)| ranks.contains(rank) && such(*fault))
+    }
+
+    /// What a process sees or sends after its own death has been noticed counts for nothing.
+    pub fn is_dying(&self, rank: usize) -> bool {
+        self.has_fault(&[rank], |it| matches!(it, Fault::Die(_)))
+    }
+
+    /// Whether a fault of one of these ranks can cause such an error.
+    pub fn explains(&self, ranks: &[usize], kind: ErrorKind) -> bool {
+        self.has_fault(ranks, |fault| match fault {
+            Fault::Kill | Fault::Die(_) => kind == ErrorKind::PeerLost,
+            Fault::FailDriverCall { .. } => kind == ErrorKind::Driver,
+            Fault::ExhaustMemoryAfter(_) => kind == ErrorKind::System,
+            _ => false,
+        })
+    }
+
+    pub fn has_death(&self) -> bool {
+        self.faults.iter().any(|(_, fault, _)| matches!(fault, Fault::Kill | Fault::Die(_)))
+    }
+
+    /// A sleeper looks around every 50 ms, which would hide a lost wake-up.
+    pub fn check_wake_ups(&self, outcome: &Outcome<()>) {
+        if !self.has_death() && !self.faults.iter().any(|it| matches!(it.1, Fault::Stop(_))) {
+            assert!(outcome.longest_lull < Duration::from_millis(40), "a wake-up was lost");
+        }
     }
 }
 
@@ -90,17 +126,20 @@ fn settings() -> impl Strategy<Value = Vec<(&'static str, String)>> {
 }
 
 fn rank() -> impl Strategy<Value = RankPlan> {
-    (settings(), select(&[0_u8, 0, 0, 1][..]), 0..5_u32, 1..7_usize, select(&[0, 0, 300, 5000][..]))
-        .prop_map(|(settings, gpu, lateness, window, delay)| RankPlan {
+    let (gpu, delay) = (select(&[0_u8, 0, 0, 1][..]), select(&[0, 0, 300, 5000][..]));
+    (settings(), gpu, 0..5_u32, 1..7_usize, delay, any::<bool>()).prop_map(
+        |(settings, gpu, lateness, window, delay, shared)| RankPlan {
             settings,
             gpu,
             lateness,
             window,
             delay,
-        })
+            shared,
+        },
+    )
 }
 
-fn message(size: usize, on_gpu: f64, hasty: f64) -> impl Strategy<Value = Message> {
+pub fn message(size: usize, on_gpu: f64, hasty: f64) -> impl Strategy<Value = Message> {
     let edge = (select(&[64, 1024, 4096, 16 << 10, 64 << 10, 256 << 10][..]), 0..3_usize);
     let len = prop_oneof![
         5 => 0..3_usize,
@@ -145,7 +184,10 @@ fn fault() -> impl Strategy<Value = Fault> {
 }
 
 /// Plans with up to this many faults.
-pub fn plans(most_faults: usize) -> impl Strategy<Value = Plan> {
+pub fn plans<M: Debug, S: Strategy<Value = M>>(
+    most_faults: usize,
+    message: fn(usize, f64, f64) -> S,
+) -> impl Strategy<Value = Plan<M>> {
     let access = [PeerAccess::Works, PeerAccess::Works, PeerAccess::Absent, PeerAccess::Broken];
     (2..4_usize, select(&[0.001, 0.6, 0.95][..]), select(&[0.001, 0.3][..])).prop_flat_map(
         move |(size, on_gpu, hasty)| {

@@ -1,28 +1,17 @@
 //! One rank's part in a [`Plan`]. It checks the bytes, and logs what each call said.
-#![allow(unsafe_code, reason = "GPU memory is given by its address")]
 
 use std::cell::RefCell;
-use std::ops::DerefMut;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire::sim::{Allocator, GpuRuntime, Rank, SimDriver};
-use nearwire::{Endpoint, ErrorKind, RawBuffer, Request, Result, Status, from, to};
+use nearwire::sim::{Rank, SimDriver};
+use nearwire::{Endpoint, ErrorKind, RawBuffer, Request, Result, SharedEndpoint, Status, from, to};
 
-use crate::plan::{LONGEST, Message, Plan};
+use crate::memory::{Memory, POISON, payload};
+use crate::plan::{Message, Plan};
 
 /// The space of the message that follows the end of all of a rank's sends.
 const FAREWELL: u32 = 1;
-const POISON: u8 = 0xa5;
-
-static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let byte = |at: u64| (at.wrapping_mul(at).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
-    (0..(LONGEST + 4096) as u64).map(byte).collect()
-});
-
-fn payload(id: usize, len: usize) -> &'static [u8] {
-    &NOISE[1 + id * 7..][..len]
-}
 
 /// What the calls of one rank have said. A message's `data` is its index in the plan.
 #[derive(Clone, Debug, Default)]
@@ -34,59 +23,19 @@ pub struct Log {
     pub gpu: Option<Arc<SimDriver>>,
 }
 
-enum Memory {
-    Host(Box<dyn DerefMut<Target = [u8]>>),
-    Gpu(u64, usize),
+enum AnyEndpoint {
+    Own(Endpoint),
+    Shared(SharedEndpoint),
 }
 
-impl Memory {
-    fn new(
-        gpu: &SimDriver,
-        allocator: Option<Allocator>,
-        heap: Option<&Endpoint>,
-        bytes: &[u8],
-    ) -> Self {
-        let address = allocator.and_then(|it| gpu.alloc(it, bytes.len() as u64).ok());
-        // A ruined context allocates nothing.
-        match address.filter(|address| gpu.write(*address, bytes).is_ok()) {
-            Some(address) => Self::Gpu(address, bytes.len()),
-            None => Self::Host(match heap {
-                Some(endpoint) => {
-                    let mut buffer = endpoint.alloc(bytes.len()).unwrap();
-                    buffer.copy_from_slice(bytes);
-                    Box::new(buffer)
-                }
-                None => Box::new(bytes.to_vec()),
-            }),
+/// Calls a method that both kinds of endpoint have.
+macro_rules! call {
+    ($endpoint:expr, $($call:tt)*) => {
+        match &mut $endpoint {
+            AnyEndpoint::Own(it) => it.$($call)*,
+            AnyEndpoint::Shared(it) => it.$($call)*,
         }
-    }
-
-    fn raw(&mut self) -> RawBuffer {
-        // SAFETY: a `Traffic` keeps each buffer for longer than its endpoint, and touches it only
-        // once its operation has ended.
-        unsafe {
-            match self {
-                Self::Host(bytes) => RawBuffer::new(bytes.as_mut_ptr().cast(), bytes.len()).host(),
-                Self::Gpu(address, len) => RawBuffer::new(*address as _, *len),
-            }
-        }
-    }
-
-    /// `None` in a ruined context.
-    fn read(&self, gpu: &SimDriver) -> Option<Vec<u8>> {
-        match self {
-            Self::Host(bytes) => Some(bytes.to_vec()),
-            Self::Gpu(address, len) => gpu.read_vec(*address, *len).ok(),
-        }
-    }
-
-    /// A late read then delivers wrong bytes, and a late write spoils these.
-    fn poison(&mut self, gpu: &SimDriver) {
-        match self {
-            Self::Host(bytes) => bytes.fill(POISON),
-            Self::Gpu(address, len) => drop(gpu.write(*address, &vec![POISON; *len])),
-        }
-    }
+    };
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,7 +47,7 @@ enum Purpose {
 
 struct Traffic<'a> {
     /// First, so that a killed rank drops it before its buffers.
-    endpoint: Endpoint,
+    endpoint: AnyEndpoint,
     requests: Vec<Request<RawBuffer>>,
     /// For each request, what it is for and the index of its buffer.
     purposes: Vec<(Purpose, usize)>,
@@ -113,10 +62,9 @@ struct Traffic<'a> {
 pub fn take_part(plan: &Plan, rank: &Rank, log: &RefCell<Log>) {
     let (me, size) = (rank.index(), rank.size());
     log.borrow_mut().gpu = Some(Arc::clone(rank.gpu()));
-    let settings = plan.ranks[me].settings.iter();
-    let builder = settings.fold(rank.builder(), |it, (name, value)| it.set(name, value));
-    let endpoint = match builder.job("plan", me, size).open() {
-        Ok(endpoint) => endpoint,
+    let endpoint = match plan.builder(rank).open() {
+        Ok(endpoint) if plan.ranks[me].shared => AnyEndpoint::Shared(endpoint.into_shared()),
+        Ok(endpoint) => AnyEndpoint::Own(endpoint),
         Err(error) => return assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}"),
     };
     let unposted = plan.messages.iter().filter(|it| it.target == me).cloned().collect();
@@ -134,15 +82,9 @@ pub fn take_part(plan: &Plan, rank: &Rank, log: &RefCell<Log>) {
     traffic.finish_all(|purpose| purpose == Purpose::Farewell);
     traffic.take_leftovers();
 
-    let Traffic { endpoint, buffers, .. } = &mut traffic;
     rank.sleep(Duration::from_micros(rank.random(0..500)));
-    endpoint.progress().unwrap();
-    for bytes in buffers.iter().filter_map(|it| it.read(rank.gpu())) {
-        assert!(
-            bytes == vec![POISON; bytes.len()],
-            "a buffer was written after it was handed back"
-        );
-    }
+    call!(traffic.endpoint, progress()).unwrap();
+    traffic.buffers.iter().for_each(|it| it.check_poison(rank.gpu()));
     log.borrow_mut().finished = true;
 }
 
@@ -151,7 +93,7 @@ impl Traffic<'_> {
         &mut self,
         purpose: Purpose,
         mut memory: Memory,
-        call: impl FnOnce(&mut Endpoint, RawBuffer) -> Request<RawBuffer>,
+        call: impl FnOnce(&mut AnyEndpoint, RawBuffer) -> Request<RawBuffer>,
     ) {
         let raw = memory.raw();
         self.purposes.push((purpose, self.buffers.len()));
@@ -169,16 +111,20 @@ impl Traffic<'_> {
         let memory = Memory::new(
             self.rank.gpu(),
             message.memory[0],
-            message.in_heap[0].then_some(&self.endpoint),
+            message.in_heap[0].then(|| call!(self.endpoint, alloc(message.len)).unwrap()),
             payload(id, message.len),
         );
-        self.start(Purpose::Send(id), memory, |endpoint, raw| endpoint.isend(raw, to));
+        self.start(Purpose::Send(id), memory, |it, raw| call!(*it, isend(raw, to)));
     }
 
     fn say_farewell(&mut self, peer: usize) {
         let empty = || Memory::Host(Box::new(Vec::new()));
-        self.start(Purpose::Farewell, empty(), |it, raw| it.irecv(raw, from(peer).space(FAREWELL)));
-        self.start(Purpose::Farewell, empty(), |it, raw| it.isend(raw, to(peer).space(FAREWELL)));
+        self.start(Purpose::Farewell, empty(), |it, raw| {
+            call!(*it, irecv(raw, from(peer).space(FAREWELL)))
+        });
+        self.start(Purpose::Farewell, empty(), |it, raw| {
+            call!(*it, isend(raw, to(peer).space(FAREWELL)))
+        });
     }
 
     fn receive(&mut self, like: &Message) {
@@ -189,11 +135,11 @@ impl Traffic<'_> {
         let memory = Memory::new(
             self.rank.gpu(),
             like.memory[1],
-            like.in_heap[1].then_some(&self.endpoint),
+            like.in_heap[1].then(|| call!(self.endpoint, alloc(room.len())).unwrap()),
             &room,
         );
         self.start(Purpose::Receive((like.source, like.tag)), memory, |it, raw| {
-            it.irecv(raw, wanted)
+            call!(*it, irecv(raw, wanted))
         });
     }
 
@@ -212,7 +158,7 @@ impl Traffic<'_> {
     fn finish_all(&mut self, such: impl Fn(Purpose) -> bool) {
         while self.purposes.iter().any(|(purpose, _)| such(*purpose)) {
             self.fill_windows();
-            let at = self.endpoint.wait_any(&mut self.requests, None).unwrap().unwrap();
+            let at = call!(self.endpoint, wait_any(&mut self.requests, None)).unwrap().unwrap();
             self.conclude(at);
         }
     }
@@ -220,12 +166,12 @@ impl Traffic<'_> {
     /// Every send has ended, so whatever is still posted either has its message or never will.
     fn take_leftovers(&mut self) {
         while let Some(last) = self.requests.last_mut() {
-            self.endpoint.wait_for(last, Duration::from_micros(self.rank.random(0..300)));
-            self.endpoint.cancel(last).unwrap();
+            call!(self.endpoint, wait_for(last, Duration::from_micros(self.rank.random(0..300))));
+            call!(self.endpoint, cancel(last)).unwrap();
             self.conclude(self.requests.len() - 1);
         }
         for peer in 0..self.rank.size() {
-            while let Ok(Some(status)) = self.endpoint.try_peek(from(peer)) {
+            while let Ok(Some(status)) = call!(self.endpoint, try_peek(from(peer))) {
                 let (tag, len, like) = (status.tag(), status.len(), self.plan.messages[0].clone());
                 let (memory, timeouts) = Default::default();
                 self.receive(&Message {
@@ -243,7 +189,7 @@ impl Traffic<'_> {
     }
 
     fn conclude(&mut self, at: usize) {
-        let result = self.endpoint.wait(&mut self.requests.remove(at));
+        let result = call!(self.endpoint, wait(&mut self.requests.remove(at)));
         let ((purpose, buffer), gpu) = (self.purposes.remove(at), self.rank.gpu());
         match purpose {
             Purpose::Farewell => {}
