@@ -34,8 +34,8 @@ impl Scratch {
     }
 
     fn make(life: &Life) -> Option<Scratch> {
-        let memory =
-            MmapRaw::from(MmapOptions::new().len(MAPPED as usize).populate().map_anon().ok()?);
+        // Pinning brings the pages in.
+        let memory = MmapRaw::from(MmapOptions::new().len(MAPPED as usize).map_anon().ok()?);
         // A fork would otherwise move our side of these pages away from the device.
         memory.advise(Advice::DontFork).ok()?;
         let span = Span { start: memory.as_mut_ptr() as u64, len: MAPPED };
