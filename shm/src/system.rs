@@ -64,7 +64,7 @@ pub enum Target {
 pub trait Port: Send + Sync {
     /// Its address.
     fn address(&self) -> Address;
-    /// Its connection to itself, whose `inbox` is its own.
+    /// Its connection to itself, whose inbox is its own and stays mapped while the port lives.
     fn loopback(&self) -> Connection;
     /// Puts memory behind part of the inbox, so that touching it cannot fail.
     fn reserve(&self, range: Range<usize>) -> Result<(), Error>;
@@ -121,10 +121,27 @@ pub struct Connection {
     pub abilities: u64,
     /// Whether [`Port::heavy_fence`] reaches it.
     pub light_fences: bool,
-    /// Its inbox, mapped for as long as `line` lives.
+    #[cfg(not(feature = "fuzz"))]
+    pub(crate) inbox: Mapped,
+    /// A hook for the fuzz targets, which write to it.
+    #[cfg(feature = "fuzz")]
+    #[doc(hidden)]
     pub inbox: Mapped,
     /// Everything else. Dropping it hangs up.
     pub line: Arc<dyn Line>,
+}
+
+impl Connection {
+    /// A view of its inbox.
+    ///
+    /// # Safety
+    /// The view, and all that is built on it, may be used only while the `line` that this
+    /// connection came with lives, or what that line's [`Line::keep_inbox`] gave. The view of a
+    /// [loopback](Port::loopback) may also be used while its port lives.
+    #[allow(unsafe_code, reason = "the view does not keep the memory mapped")]
+    pub unsafe fn inbox(&self) -> Mapped {
+        self.inbox
+    }
 }
 
 impl std::fmt::Debug for Connection {

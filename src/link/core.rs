@@ -1,6 +1,7 @@
 //! The parts of a link, and the poll in which they make progress.
 //!
 //! It never calls upward: [`Core::poll`] returns records, and everything else is a report.
+#![allow(unsafe_code, reason = "views the link's own inbox")]
 
 use std::io::Write;
 use std::sync::Arc;
@@ -72,13 +73,15 @@ impl Core {
         let port: Arc<dyn Port> = port.map_err(Error::of_system)?.into();
         let (own, fencer, size) =
             (port.loopback(), Arc::clone(&port), job.as_ref().map_or(1, Job::size));
-        let mailbox = Mailbox::new(own.inbox, Layout::STANDARD)
+        // SAFETY: the port keeps its own inbox mapped, and is dropped after the parts.
+        let inbox = unsafe { own.inbox() };
+        let mailbox = Mailbox::new(inbox, Layout::STANDARD)
             .timing_stores(service.is_some())
             .with_heavy_fence(move || fencer.heavy_fence());
         let mut core = Self {
-            gpu: Gpu::new(gpus, watches, &own, &settings),
+            gpu: Gpu::new(gpus, watches, &own, inbox, &settings),
             transfers: Transfers::default(),
-            exposures: Exposures::new(own.inbox),
+            exposures: Exposures::new(inbox),
             peers: Peers::new(size, own.process),
             records: Records::new(mailbox, settings.rungs.has(Rung::Inline)),
             dials: Dials::default(),

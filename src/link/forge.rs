@@ -22,7 +22,7 @@ macro_rules! hooks {
             /// Its inbox, which is mapped until it is dropped.
             pub fn inbox(&mut self) -> Mapped {
                 let $it = self;
-                $core.map_or(Mapped::EMPTY, |core| core.peers[core.env.rank].connection.inbox)
+                $core.map_or(Mapped::EMPTY, |core| core.peers[core.env.rank].inbox)
             }
         }
     };

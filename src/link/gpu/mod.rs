@@ -76,6 +76,7 @@ impl Gpu {
         gpus: Arc<Gpus>,
         watches: Arc<Watches>,
         own: &Connection,
+        inbox: Mapped,
         settings: &Settings,
     ) -> Self {
         let mut copier = Copier::new(Arc::clone(&gpus));
@@ -85,7 +86,7 @@ impl Gpu {
         }
         Self {
             copier,
-            pipe_buffers: PipeBuffers::new(Arc::clone(&gpus), own.lane, own.inbox),
+            pipe_buffers: PipeBuffers::new(Arc::clone(&gpus), own.lane, inbox),
             fences: Fences::new(Arc::clone(&gpus), watches),
             role: CopyRole::default(),
             announced: Announced::default(),

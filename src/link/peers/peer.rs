@@ -1,4 +1,5 @@
 //! A connected peer, and what the two sides allow.
+#![allow(unsafe_code, reason = "views the peer's inbox")]
 
 use nearwire_fallback::{Limits, Rung, Rungs};
 use nearwire_shm::claim::Entry;
@@ -47,6 +48,8 @@ pub struct Peer {
     pub gone: bool,
     pub limits: Limits,
     pub same_process: bool,
+    /// Mapped by `connection`, so no copy of either view may be used once the peer is dropped.
+    pub inbox: Mapped,
     pub table: Mapped,
     pub connection: Connection,
 }
@@ -59,6 +62,9 @@ impl Peer {
         settings: &Settings,
     ) -> Self {
         let theirs = connection.abilities;
+        // SAFETY: the peer holds the connection, and is dropped only once the link's parts have
+        // finished with its lane. A pin of its wide buffers keeps the inbox mapped by itself.
+        let inbox = unsafe { connection.inbox() };
         Self {
             id,
             lane: connection.lane,
@@ -74,7 +80,8 @@ impl Peer {
                 gpu_bounce_min: settings.gpu_bounce_min,
             },
             same_process: connection.process == process,
-            table: table_of(&connection.inbox),
+            inbox,
+            table: table_of(&inbox),
             connection,
         }
     }

@@ -63,9 +63,9 @@ impl Records {
     }
 
     /// Returns the pair's words in our inbox, and those in the peer's.
-    pub fn attach(&mut self, &Peer { id, lane, ref connection, .. }: &Peer) -> [Mapped; 2] {
+    pub fn attach(&mut self, &Peer { id, lane, inbox, ref connection, .. }: &Peer) -> [Mapped; 2] {
         let (remote_lane, waker) = (connection.remote_lane, Arc::clone(&connection.line));
-        self.mailbox.attach(lane, remote_lane, connection.inbox, waker, connection.light_fences);
+        self.mailbox.attach(lane, remote_lane, inbox, waker, connection.light_fences);
         self.clear.resize(self.clear.len().max(lane + 1), usize::MAX);
         self.lanes.reset(lane);
         (self.clear[lane], self.lanes[lane].peer) = (id, id);

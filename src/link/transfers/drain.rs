@@ -134,7 +134,7 @@ pub fn land_chunk(
 ) -> Checked<bool> {
     let (Chunk { offset, len, at, .. }, lane) = (*chunk, record.lane);
     let bad = Corrupt("it lent a buffer that it does not have");
-    let wide = wide_of(&cx.peer.connection.inbox);
+    let wide = wide_of(&cx.peer.inbox);
     let handle = match wire::body(record, &mut [0; Handle::MAX_BYTES])? {
         [] => None,
         bytes if transfer.rung == Rung::GpuBounce => {
@@ -157,8 +157,7 @@ pub fn land_chunk(
     match handle {
         Some(handle) => transfer.bounced.push_back((*chunk, handle)),
         None => {
-            let from =
-                cx.gpu.pipe_buffers.wide_side((lane, cx.peer.connection.inbox), at, place, cx.env);
+            let from = cx.gpu.pipe_buffers.wide_side((lane, cx.peer.inbox), at, place, cx.env);
             copy_chunk(cx, transfer, chunk, (from, None), place);
         }
     }
