@@ -353,6 +353,11 @@ impl Link {
     ) -> Result<Operation> {
         let core = self.core.get_mut()?;
         let (lane, len) = (core.peers.reach(peer)?, buffer.len as u64);
+        if core.peers[lane].disowns(key) {
+            return Err(Error::invalid(format!(
+                "this key is another peer's, not peer {peer}'s; name the peer that exposed the buffer"
+            )));
+        }
         if offset.checked_add(len).is_none_or(|end| end > key.len()) {
             return Err(Error::invalid(format!(
                 "{len} bytes at offset {offset} run past the exposed buffer, which has {}",

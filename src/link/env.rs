@@ -39,12 +39,16 @@ pub struct Env {
     serial: u64,
 }
 
+/// Where the link with this id starts counting, and so where the generations of its keys start.
+pub fn first_serial(endpoint: u128) -> u64 {
+    // The id is random on a real machine. A simulated one counts up, so it is spread out.
+    (endpoint as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 10
+}
+
 impl Env {
     pub fn new(port: Arc<dyn Port>, settings: Settings, own: &Connection, size: usize) -> Self {
         let (rank, mut counters) = (own.lane, Counters::default());
         counters.tracer = Tracer { rank, prints: settings.trace };
-        // The id is random on a real machine. A simulated one counts up, so it is spread out.
-        let serial = (own.endpoint as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 10;
         Self {
             rank,
             size,
@@ -53,7 +57,7 @@ impl Env {
             counters,
             settings,
             port,
-            serial,
+            serial: first_serial(own.endpoint),
         }
     }
 

@@ -346,3 +346,27 @@ fn more_gets_from_one_peer_than_an_exposure_has_seats_keep_their_rung() {
         me.meet("end");
     });
 }
+
+#[test]
+fn a_key_is_turned_down_for_any_peer_but_its_owner() {
+    on_each_large_rung(|me, _| {
+        let mut link = me.link();
+        let region = Region::of(pattern(me.rank as _, MIB));
+        if me.rank == 0 {
+            let _exposure = region.expose(me, &mut link, Access::ReadWrite);
+            serve_until(me, &mut link, "done");
+        } else {
+            let (theirs, own) = (key(me), link.expose(region.0, Access::ReadWrite, 0).unwrap());
+            let words = ["another peer's", "peer 0"];
+            fails(region.get(&mut link, own.key(), 0), InvalidInput, &words);
+            fails(region.put(&mut link, own.key(), 0), InvalidInput, &words);
+            // SAFETY: the key is as rank 0 made it, and the bytes are allocated for ever.
+            fails(unsafe { link.get(1, &theirs, 0, region.0, 1) }, InvalidInput, &["peer 1"]);
+            region.get(&mut link, &theirs, 0).unwrap();
+            transferred(&mut link).unwrap();
+            assert!(region.bytes() == pattern(0, MIB));
+            me.tell("done");
+        }
+        me.meet("end");
+    });
+}

@@ -7,6 +7,7 @@ use nearwire_shm::linux::heap;
 use nearwire_shm::{Connection, Health, Layout, Mapped, Memory};
 
 use crate::Error;
+use crate::link::env::first_serial;
 use crate::link::key::Key;
 use crate::link::wire::MAX_INLINE;
 use crate::settings::Settings;
@@ -99,6 +100,13 @@ impl Peer {
     #[inline]
     pub fn entry(&self, key: &Key) -> Option<Entry<Mapped>> {
         Entry::new(&self.table, key.fixed.exposure, key.fixed.generation)
+    }
+
+    /// Whether some other link made a key: its generation is far from where this peer started
+    /// counting. The gate has the last word, so that a peer may count past that distance.
+    pub fn disowns(&self, key: &Key) -> bool {
+        key.fixed.generation.wrapping_sub(first_serial(self.connection.endpoint)) >= 1 << 40
+            && self.entry(key).is_none_or(|entry| entry.readiness().is_none())
     }
 
     /// Whether its loss is about to be noticed, and to fail its transfers. A GPU mapping
