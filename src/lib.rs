@@ -42,6 +42,8 @@ mod settings;
 pub mod sim;
 mod tagged;
 mod trace;
+#[doc(hidden)]
+pub mod yielding;
 
 pub use address::Address;
 pub use buffer::{Buffer, BufferMut, OwnedBuffer, RawBuffer};

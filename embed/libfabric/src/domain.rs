@@ -1,6 +1,7 @@
 //! A domain, which owns all that was opened on it.
 
 use nearwire::Builder;
+use nearwire::yielding::IdleYield;
 use slab::Slab;
 
 use crate::abi::*;
@@ -8,7 +9,6 @@ use crate::endpoint::Ep;
 use crate::failure::{Failure, Result};
 use crate::memory::Regions;
 use crate::name::{Name, Site};
-use crate::pace::Pace;
 use crate::queue::{Counter, Queue};
 
 /// Where launchers put a process's rank in `MPI_COMM_WORLD`, the innermost first.
@@ -22,6 +22,9 @@ pub struct Domain {
     pub builder: Builder,
 }
 
+/// Even on a shared core it lets two polls pass, which an MPI may make on its way to a send.
+pub type Yielding = IdleYield<512, 3, 1500>;
+
 /// What a domain's endpoints have in common.
 #[derive(Debug)]
 pub struct Shared {
@@ -30,7 +33,7 @@ pub struct Shared {
     /// The address vectors. An `fi_addr_t` is an index, and none is used twice.
     pub vectors: Slab<Vec<Option<Name>>>,
     pub regions: Regions,
-    pub pace: Pace,
+    pub yielding: Yielding,
     pub site: Site,
 }
 
@@ -43,7 +46,7 @@ impl Domain {
             counters: Slab::new(),
             vectors: Slab::new(),
             regions: Regions::new(mr_mode),
-            pace: Pace::new(),
+            yielding: Yielding::START,
             site: Site::here(),
         };
         Self { endpoints: Slab::new(), shared, builder }
@@ -52,7 +55,7 @@ impl Domain {
     /// Moves the work of every endpoint on, whichever queue or counter the caller is watching.
     #[inline(always)]
     pub fn progress(&mut self) {
-        self.shared.pace.idle();
+        self.shared.yielding.note_idle();
         for (_, endpoint) in &mut self.endpoints {
             endpoint.progress(&mut self.shared);
         }
@@ -63,7 +66,7 @@ impl Domain {
         for (_, endpoint) in &mut self.endpoints {
             endpoint.settle(&mut self.shared);
         }
-        self.shared.pace.is_due()
+        self.shared.yielding.is_due()
     }
 
     /// How many injected messages have yet to leave.

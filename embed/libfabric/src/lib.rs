@@ -14,7 +14,6 @@ mod endpoint;
 mod failure;
 mod memory;
 mod name;
-mod pace;
 mod queue;
 
 /// What libfabric calls once it has loaded this library.

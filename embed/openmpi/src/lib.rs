@@ -16,7 +16,6 @@ mod fragment;
 mod host;
 mod modex;
 mod ob1;
-mod pace;
 mod peers;
 mod progress;
 mod rdma;

@@ -14,9 +14,9 @@ use crate::fragment::Fragment;
 use crate::host::{Host, Series};
 use crate::peers::Failure;
 use crate::rdma::Operation;
+use crate::report;
 use crate::send::label;
-use crate::state::{self, Btl};
-use crate::{pace, report};
+use crate::state::{self, Btl, Yielding};
 
 /// The most steps in one call, so that a stream of records does not keep the caller.
 const BATCH: c_int = 32;
@@ -78,8 +78,10 @@ pub extern "C" fn progress() -> c_int {
 
 #[cold]
 fn give_way() {
-    let took = pace::timed_yield();
-    state::with(|btl| btl.pace.note(took));
+    let mut next = Yielding::yield_now();
+    // What comes next has still been waited for.
+    next.note_idle();
+    state::with(|btl| btl.yielding = next);
 }
 
 impl Btl {
@@ -101,20 +103,24 @@ impl Btl {
         match self.link.poll() {
             Ok(Some(Event::Record { peer, label, .. })) if label < abi::TAG_MAX => {
                 self.heard.note(peer);
-                let (payload, was_awaited) = (self.link.payload(), self.pace.stir());
+                let (payload, was_awaited) = (self.link.payload(), self.yielding.note_work());
                 let segment = Segment { address: payload.as_ptr().cast_mut(), len: payload.len() };
                 Step::Record { host: self.host, peer, tag: label as u8, segment, was_awaited }
             }
             Ok(Some(event)) => {
-                self.pace.stir();
+                self.yielding.note_work();
                 self.handle(event);
                 Step::Other
             }
             // Only a forked child gets an error, and it has no part in the job.
             Ok(None) | Err(_) => {
                 self.is_calling_up = false;
+                if count != 0 {
+                    return Step::Idle;
+                }
+                self.yielding.note_idle();
                 // SAFETY: the flag lives as long as Open MPI.
-                let yields = count == 0 && self.pace.is_due() && !unsafe { *self.host.yields };
+                let yields = self.yielding.is_due() && !unsafe { *self.host.yields };
                 if yields { Step::Yield } else { Step::Idle }
             }
         }

@@ -7,17 +7,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use nearwire::link::Link;
+use nearwire::yielding::IdleYield;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use crate::abi::ErrorCallback;
 use crate::fragment::{Fragment, Pool};
 use crate::host::Host;
-use crate::pace::Pace;
 use crate::peers::{Heard, Peer};
 use crate::progress::Upcall;
 use crate::rdma::Operation;
 use crate::registration::Registration;
+
+/// Open MPI yields only if its launcher counted more ranks than cores. That count misses CPU sets,
+/// other jobs and a host file's own numbers.
+pub type Yielding = IdleYield<1024, 8, 2000>;
 
 pub struct Btl {
     pub link: Link,
@@ -29,7 +33,7 @@ pub struct Btl {
     pub upcalls: VecDeque<Upcall>,
     /// Whether a thread is in an upcall, and so may be reading the link's current record.
     pub is_calling_up: bool,
-    pub pace: Pace,
+    pub yielding: Yielding,
     pub peers: FxHashMap<usize, Peer>,
     pub heard: Heard,
     pub operations: Slab<Operation>,
@@ -85,7 +89,7 @@ pub fn install(host: &'static Host, link: Link) {
         backlogs: FxHashMap::default(),
         upcalls: VecDeque::new(),
         is_calling_up: false,
-        pace: Pace::new(),
+        yielding: Yielding::START,
         peers: FxHashMap::default(),
         heard: Heard::new(),
         operations: Slab::new(),

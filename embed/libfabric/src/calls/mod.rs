@@ -26,14 +26,18 @@ use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use self::courier::Courier;
 pub use self::fabric::provider;
 use crate::abi::*;
-use crate::domain::{Domain, Shared};
+use crate::domain::{Domain, Shared, Yielding};
 use crate::endpoint::Ep;
 use crate::failure::Result;
-use crate::pace::{Pace, Wait};
+
+/// A blocking call that has lasted this long sleeps between polls, for `LONGEST_SLEEP` at most.
+const SLEEP_AFTER: Duration = Duration::from_millis(10);
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// A domain and its lock.
 struct Home {
@@ -151,7 +155,8 @@ unsafe fn operate(object: Object, work: impl FnOnce(&mut Ep, &mut Shared) -> Res
 unsafe fn poll<T>(object: Object, work: impl FnOnce(&mut Domain, usize) -> Result<T>) -> Result<T> {
     let mut is_due = false;
     let work = |domain: &mut Domain, index| {
-        work(domain, index).inspect_err(|_| is_due = domain.shared.pace.is_due() && domain.settle())
+        work(domain, index)
+            .inspect_err(|_| is_due = domain.shared.yielding.is_due() && domain.settle())
     };
     // SAFETY: the contract.
     let result = unsafe { enter(object, work) };
@@ -165,13 +170,13 @@ unsafe fn poll<T>(object: Object, work: impl FnOnce(&mut Domain, usize) -> Resul
 /// Yields without the lock, which the thread that runs next may want.
 #[inline(never)]
 unsafe fn give_way(object: Object) {
-    let pace = Pace::yield_now();
-    let keep = |domain: &mut Domain, _| Ok(std::mem::replace(&mut domain.shared.pace, pace));
+    let next = Yielding::yield_now();
+    let keep = |domain: &mut Domain, _| Ok(std::mem::replace(&mut domain.shared.yielding, next));
     // SAFETY: the contract.
     let _ = unsafe { enter(object, keep) };
 }
 
-/// Polls until `work` gives anything but `FI_EAGAIN`, for `millis` at most.
+/// Polls until `work` gives anything but `FI_EAGAIN`, for `millis` at most unless negative.
 ///
 /// # Safety
 /// The contract.
@@ -180,12 +185,15 @@ unsafe fn block<T>(
     millis: c_int,
     mut work: impl FnMut(&mut Domain, usize) -> Result<T>,
 ) -> Result<T> {
-    let wait = Wait::of_millis(millis);
+    let (began, limit) = (Instant::now(), millis.try_into().ok().map(Duration::from_millis));
     loop {
         // SAFETY: the contract.
-        match unsafe { poll(object, &mut work) } {
-            Err(FI_EAGAIN) if wait.pause() => {}
-            result => return result,
+        let result = unsafe { poll(object, &mut work) };
+        let Err(FI_EAGAIN) = result else { return result };
+        match began.elapsed() {
+            waited if limit.is_some_and(|limit| waited >= limit) => return result,
+            waited if waited > SLEEP_AFTER => std::thread::sleep((waited / 256).min(LONGEST_SLEEP)),
+            _ => {}
         }
     }
 }

@@ -142,7 +142,7 @@ impl Ep {
     pub(super) fn complete(&mut self, shared: &mut Shared, completion: Completion) {
         let op = self.ops.remove(completion.context as usize);
         if !matches!(op, Op::Kept(_) | Op::Owed(_)) {
-            shared.pace.stir();
+            shared.yielding.note_work();
         }
         if let (&Op::Receive(report, span), &Ok(status)) = (&op, &completion.result)
             && report.flags & FI_TAGGED != 0

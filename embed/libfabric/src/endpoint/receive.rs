@@ -131,7 +131,7 @@ impl Ep {
             }
             Ok(None) => {
                 // A caller that peeks in a loop never finds its queue empty.
-                shared.pace.idle();
+                shared.yielding.note_idle();
                 self.progress(shared);
                 self.fail(shared, report.entry(), Failure::new(FI_ENOMSG, "no message matches"), 0);
             }
