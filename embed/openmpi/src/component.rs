@@ -7,8 +7,10 @@ use nearwire::Builder;
 use nearwire::link::Link;
 
 use crate::abi::{self, BaseComponent, Component, Function, Module};
-use crate::host::{self, Host, Series};
-use crate::{atomics, fragment, peers, progress, rdma, registration, report, send, state, swaps};
+use crate::calls::{peers, progress, rdma, send};
+use crate::host::{self, Host, module};
+use crate::library::Series;
+use crate::{registration, report, state, swaps};
 
 /// The longest fragment that is sent without waiting for its receive: 16 KiB, and room for ob1's
 /// longest header. Its two copies do not overlap, so past that a `get` is faster.
@@ -43,13 +45,6 @@ static mut COMPONENT: Component = Component {
     progress: progress::progress as Function,
 };
 
-// SAFETY: it has only numbers and raw pointers.
-static mut MODULE: Module = unsafe { std::mem::zeroed() };
-
-pub fn module() -> *mut Module {
-    &raw mut MODULE
-}
-
 const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
     bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
@@ -81,10 +76,10 @@ unsafe extern "C" fn register() -> c_int {
         let [framework, name, limit] =
             [c"btl", c"nearwire", c"accelerator_eager_limit"].map(|it| it.as_ptr());
         if (host.find_parameter)(ptr::null(), framework, name, limit) >= 0
-            && MODULE.accelerator_eager_limit == 0
+            && (*module()).accelerator_eager_limit == 0
         {
             // To ob1 this means that no device buffer is eager, so each one takes the ladder.
-            MODULE.accelerator_eager_limit = usize::MAX;
+            (*module()).accelerator_eager_limit = usize::MAX;
         }
         status
     }
@@ -114,13 +109,13 @@ fn defaults(host: &Host) -> Module {
     module.register_error = peers::register_error as Function;
     module.finalize = finalize as Function;
     module.dump = host.dump;
-    module.alloc = fragment::alloc as Function;
-    module.free = fragment::free as Function;
-    module.prepare_src = fragment::prepare_src as Function;
+    module.alloc = send::alloc as Function;
+    module.free = send::free as Function;
+    module.prepare_src = send::prepare_src as Function;
     module.send = send::send as Function;
     module.sendi = send::sendi as Function;
-    module.register_mem = registration::register_mem as Function;
-    module.deregister_mem = registration::deregister_mem as Function;
+    module.register_mem = rdma::register_mem as Function;
+    module.deregister_mem = rdma::deregister_mem as Function;
     module.put = rdma::put as Function;
     module.get = rdma::get as Function;
     match host.series {
@@ -128,7 +123,7 @@ fn defaults(host: &Host) -> Module {
         Series::V4 => {
             module.flags |= abi::FLAGS_ATOMIC_FOPS;
             module.atomic_flags = abi::ATOMIC_SUPPORT;
-            module.atomic_fop = atomics::fetch_and_op as Function;
+            module.atomic_fop = rdma::fetch_and_op as Function;
             module.atomic_cswap = swaps::turn_down as Function;
         }
         Series::V5 => module.flags |= abi::FLAGS_ACCELERATOR_GET,
@@ -158,7 +153,7 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
             }
         }
         // A fragment is one record.
-        for limit in [&raw mut MODULE.eager_limit, &raw mut MODULE.max_send_size] {
+        for limit in [&raw mut (*module()).eager_limit, &raw mut (*module()).max_send_size] {
             *limit = (*limit).clamp(MIN_SEND_SIZE, Link::MAX_RECORD);
         }
         (*modules, *count) = (module(), 1);
@@ -177,7 +172,7 @@ fn open(host: &Host) -> Result<Link, String> {
 
 unsafe extern "C" fn finalize(_: *mut Module) -> c_int {
     let Some(mut btl) = state::remove() else { return abi::SUCCESS };
-    if !btl.is_chosen && report::is_required() {
+    if !btl.peers.is_chosen() && report::is_required() {
         report::decline("Open MPI did not choose the PML ob1, which a BTL needs");
     }
     btl.take_leave();

@@ -1,12 +1,10 @@
 //! Fragments: the descriptors that Open MPI fills in and then sends.
 
-use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
 use nearwire::link::Link;
 
-use crate::abi::{self, Convertor, Descriptor, Endpoint, Module, Segment};
-use crate::{convertor, state};
+use crate::abi::{self, Descriptor, Segment};
 
 /// The most fragments that are kept for reuse.
 const POOL_LIMIT: usize = 128;
@@ -57,6 +55,20 @@ impl Fragment {
 
     pub fn set_label(&mut self, label: u64) {
         self.parts_mut().label = label;
+    }
+
+    /// Where its own buffer starts.
+    pub fn start(&self) -> *mut u8 {
+        self.parts().segments[0].address
+    }
+
+    /// Keeps `len` bytes of its own buffer, and then perhaps a piece of the user's.
+    pub fn set_pieces(&mut self, len: usize, users: Option<Segment>) {
+        let Parts { descriptor, segments, .. } = self.parts_mut();
+        segments[0].len = len;
+        if let Some(users) = users {
+            (segments[1], descriptor.segment_count) = (users, 2);
+        }
     }
 
     /// Its bytes, in two pieces.
@@ -129,52 +141,4 @@ impl Pool {
             self.0.push(fragment);
         }
     }
-}
-
-pub extern "C" fn alloc(
-    _: *mut Module,
-    _: Endpoint,
-    _order: u8,
-    len: usize,
-    flags: u32,
-) -> *mut Descriptor {
-    state::with(|btl| btl.pool.lend(len, flags)).unwrap_or_default()
-}
-
-pub unsafe extern "C" fn free(_: *mut Module, descriptor: *mut Descriptor) -> c_int {
-    // SAFETY: Open MPI frees only what we have lent it.
-    let fragment = unsafe { Fragment::reclaim(descriptor) };
-    state::with(|btl| btl.pool.give(fragment));
-    abi::SUCCESS
-}
-
-/// A fragment with room for a header, and then up to `*len` of the convertor's next bytes.
-pub unsafe extern "C" fn prepare_src(
-    _: *mut Module,
-    _: Endpoint,
-    convertor: *mut Convertor,
-    _order: u8,
-    header_len: usize,
-    len: *mut usize,
-    flags: u32,
-) -> *mut Descriptor {
-    // SAFETY: Open MPI gives a prepared convertor and a length, which no other thread uses. The
-    // fragment has room for what is packed into it.
-    let prepare = || unsafe {
-        let wanted = (*len).min(Link::MAX_RECORD.checked_sub(header_len)?);
-        let in_place = wanted == 0 || (*convertor).is_plain();
-        let room = if in_place { header_len } else { header_len + wanted };
-        let (host, mut fragment) = state::with(|btl| (btl.host, btl.pool.take(room, flags)))?;
-        let Parts { descriptor, segments, .. } = fragment.parts_mut();
-        if !in_place {
-            *len = convertor::pack(host, convertor, segments[0].address.add(header_len), wanted)?;
-            segments[0].len = header_len + *len;
-        } else if wanted != 0 {
-            let address = (*convertor).position().cast_mut();
-            *len = convertor::pack(host, convertor, ptr::null_mut(), wanted)?;
-            (segments[1], descriptor.segment_count) = (Segment { address, len: *len }, 2);
-        }
-        Some(fragment.lend())
-    };
-    prepare().unwrap_or_default()
 }

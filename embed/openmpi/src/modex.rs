@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nearwire::Address;
 
 use crate::abi::{self, Name, OpalValue, PmixProc, PmixTable, PmixValue};
-use crate::host::{Library, Series};
+use crate::library::{Library, Series};
 
 /// The key of a process's latest address, which other jobs ask for.
 const KEY: &CStr = c"btl.nearwire.address";

@@ -1,14 +1,14 @@
 //! Registered memory: an exposure, and the handle that Open MPI copies to peers.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use bytemuck::{Pod, Zeroable};
 use nearwire::RawBuffer;
-use nearwire::link::{Access, Exposure, Key};
+use nearwire::link::{Access, Exposure, Key, Link};
+use slab::Slab;
 
-use crate::abi::{self, Endpoint, Module};
-use crate::host::Series;
-use crate::state::{self, Btl};
+use crate::abi::{self};
+use crate::library::Series;
 
 /// The start of a handle. The key follows it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -26,18 +26,18 @@ const KEY_ROOM: usize = abi::REG_HANDLE_MAX_SIZE - size_of::<Head>();
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Handle {
-    head: Head,
+    pub head: Head,
     key: [u8; KEY_ROOM],
 }
 
-pub struct Registration {
+struct Registration {
     handle: Handle,
     access: Access,
     exposure: Exposure,
 }
 
 /// For memory that no peer will reach, which needs no exposure.
-static UNEXPOSED: Handle =
+pub static UNEXPOSED: Handle =
     Handle { head: Head { base: 0, index: u32::MAX, key_len: 0 }, key: [0; KEY_ROOM] };
 
 /// The same for the buffer of one of ob1's receives. Its address tells ob1's gets from others.
@@ -51,7 +51,7 @@ pub fn handle_size(series: Series) -> usize {
 /// Reads a peer's handle, which may be unaligned.
 ///
 /// # Safety
-/// `handle` must be a copy of one that [`register_mem`] gave under this series.
+/// `handle` must be a copy of one that [`Registrations::add`] gave under this series.
 pub unsafe fn read(handle: *const c_void, series: Series) -> (Head, nearwire::Result<Key>) {
     // SAFETY: the caller's promise.
     let bytes = unsafe { std::slice::from_raw_parts(handle.cast::<u8>(), handle_size(series)) };
@@ -60,58 +60,24 @@ pub unsafe fn read(handle: *const c_void, series: Series) -> (Head, nearwire::Re
     (head, Key::from_bytes(key.get(..head.key_len as usize).unwrap_or_default()))
 }
 
-/// Returns null if the memory cannot be exposed, and ob1 then packs the message into fragments.
-pub unsafe extern "C" fn register_mem(
-    _: *mut Module,
-    _: Endpoint,
-    base: *mut c_void,
-    len: usize,
-    flags: u32,
-) -> *const Handle {
-    const WRITE: u32 = abi::REG_REMOTE_WRITE | abi::REG_REMOTE_ATOMIC;
-    // ob1 registers the target of a get so, for a put in case the BTL turns the get down as not
-    // available. We never do.
-    const GET_TARGET: u32 = abi::REG_LOCAL_WRITE | abi::REG_REMOTE_WRITE;
-    let access = match flags & (abi::REG_LOCAL_WRITE | abi::REG_REMOTE_READ | WRITE) {
-        0 | abi::REG_LOCAL_WRITE => return &UNEXPOSED,
-        GET_TARGET => return &RECEIVE,
-        flags if flags & WRITE != 0 => Access::ReadWrite,
-        _ => Access::Read,
-    };
-    let register = |btl: &mut Btl| {
-        // Without `acc_use_amo`, 4.1 first reads the aligned word around a short element.
-        let by_words = flags & abi::REG_REMOTE_ATOMIC != 0 && btl.host.series == Series::V4;
-        let word = if by_words && len != 0 { size_of::<u64>() } else { 1 };
-        let before = base.addr() % word;
-        let (base, len) = (base.wrapping_byte_sub(before), (before + len).next_multiple_of(word));
-        // SAFETY: Open MPI keeps the memory until it deregisters it, and orders the accesses. The
-        // bytes around it are on the same pages, and it only reads them.
-        btl.register(unsafe { RawBuffer::new(base, len) }, access)
-    };
-    state::with(register).flatten().unwrap_or_default()
-}
+#[derive(Default)]
+pub struct Registrations(Slab<Box<Registration>>);
 
-pub unsafe extern "C" fn deregister_mem(_: *mut Module, handle: *const Handle) -> c_int {
-    // SAFETY: it is a handle that we gave.
-    let index = unsafe { (*handle).head.index };
-    state::with(|btl| {
-        if let Some(registration) = btl.registrations.try_remove(index as usize) {
-            // Open MPI has seen its transfers end, so the event is not waited for.
-            let _ = btl.link.withdraw(registration.exposure);
-        }
-    });
-    abi::SUCCESS
-}
-
-impl Btl {
-    fn register(&mut self, buffer: RawBuffer, access: Access) -> Option<*const Handle> {
-        let exposure = self.link.expose(buffer, access, 0).ok()?;
+impl Registrations {
+    pub fn add(
+        &mut self,
+        link: &mut Link,
+        series: Series,
+        buffer: RawBuffer,
+        access: Access,
+    ) -> Option<*const Handle> {
+        let exposure = link.expose(buffer, access, 0).ok()?;
         let bytes = exposure.key().to_bytes();
-        if size_of::<Head>() + bytes.len() > handle_size(self.host.series) {
-            let _ = self.link.withdraw(exposure);
+        if size_of::<Head>() + bytes.len() > handle_size(series) {
+            let _ = link.withdraw(exposure);
             return None;
         }
-        let entry = self.registrations.vacant_entry();
+        let entry = self.0.vacant_entry();
         let (base, index) = (buffer.as_ptr() as u64, entry.key() as u32);
         let mut handle =
             Handle { head: Head { base, index, key_len: bytes.len() as u32 }, ..UNEXPOSED };
@@ -119,9 +85,16 @@ impl Btl {
         Some(&entry.insert(Box::new(Registration { handle, access, exposure })).handle)
     }
 
+    pub fn remove(&mut self, link: &mut Link, index: u32) {
+        if let Some(registration) = self.0.try_remove(index as usize) {
+            // Open MPI has seen its transfers end, so the event is not waited for.
+            let _ = link.withdraw(registration.exposure);
+        }
+    }
+
     /// Whether peers may write these bytes of a registration.
     pub fn is_writable(&self, index: u32, address: u64, len: u64) -> bool {
-        self.registrations.get(index as usize).is_some_and(|it| {
+        self.0.get(index as usize).is_some_and(|it| {
             let end = address.checked_sub(it.handle.head.base).and_then(|at| at.checked_add(len));
             it.access == Access::ReadWrite && end.is_some_and(|end| end <= it.exposure.key().len())
         })

@@ -53,7 +53,7 @@ unsafe extern "C" fn add_others(
         // cleared the endpoints, and itself adds single processes with no bitmap.
         unsafe {
             let (process, endpoint) = (processes.add(index), endpoints.add(index));
-            if state::with(|btl| btl.has_taken(*process)) == Some(true) {
+            if state::with(|btl| btl.peers.has_taken(*process)) == Some(true) {
                 continue;
             }
             match theirs(module, 1, process, endpoint, ptr::null_mut()) {

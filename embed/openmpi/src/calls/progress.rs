@@ -6,45 +6,15 @@
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 
-use nearwire::link::Event;
-
+use super::send;
 use crate::abi::{self, Descriptor, Endpoint, ReceiveDescriptor, Segment};
-use crate::component::module;
-use crate::fragment::Fragment;
-use crate::host::{Host, Series};
-use crate::peers::Failure;
-use crate::rdma::Operation;
-use crate::report;
-use crate::send::label;
-use crate::state::{self, Btl, Yielding};
+use crate::btl::{Btl, Step, Upcall, Yielding};
+use crate::host::{Host, module};
+use crate::library::Series;
+use crate::{report, state};
 
 /// The most steps in one call, so that a stream of records does not keep the caller.
 const BATCH: c_int = 32;
-/// A record of up to this length is left for the next poll to release. A longer one holds staging
-/// buffers, which its sender needs for other peers too.
-const KEPT: usize = 256;
-
-/// Something that Open MPI is yet to be told.
-pub enum Upcall {
-    Sent { peer: usize, fragment: Fragment, status: c_int },
-    Finished { operation: Operation, status: c_int },
-    Failed(Failure),
-}
-
-enum Step {
-    Idle,
-    /// Idle for so long that another thread should have the core.
-    Yield,
-    /// The BTL has dealt with something by itself, or has queued an upcall.
-    Other,
-    Record {
-        host: &'static Host,
-        peer: usize,
-        tag: u8,
-        segment: Segment,
-        was_awaited: bool,
-    },
-}
 
 /// Returns how many things have happened.
 pub extern "C" fn progress() -> c_int {
@@ -82,73 +52,6 @@ fn give_way() {
     // What comes next has still been waited for.
     next.note_idle();
     state::with(|btl| btl.yielding = next);
-}
-
-impl Btl {
-    /// The next step of a call that has taken `count` so far.
-    #[inline(always)]
-    fn step(&mut self, count: c_int) -> Step {
-        if count == 0 {
-            if self.is_calling_up {
-                return Step::Idle;
-            }
-            if !self.backlogs.is_empty() {
-                self.send_backlogs();
-            }
-        }
-        self.is_calling_up = true;
-        if !self.upcalls.is_empty() {
-            return Step::Other;
-        }
-        match self.link.poll() {
-            Ok(Some(Event::Record { peer, label, .. })) if label < abi::TAG_MAX => {
-                self.heard.note(peer);
-                let (payload, was_awaited) = (self.link.payload(), self.yielding.note_work());
-                let segment = Segment { address: payload.as_ptr().cast_mut(), len: payload.len() };
-                Step::Record { host: self.host, peer, tag: label as u8, segment, was_awaited }
-            }
-            Ok(Some(event)) => {
-                self.yielding.note_work();
-                self.handle(event);
-                Step::Other
-            }
-            // Only a forked child gets an error, and it has no part in the job.
-            Ok(None) | Err(_) => {
-                self.is_calling_up = false;
-                if count != 0 {
-                    return Step::Idle;
-                }
-                self.yielding.note_idle();
-                // SAFETY: the flag lives as long as Open MPI.
-                let yields = self.yielding.is_due() && !unsafe { *self.host.yields };
-                if yields { Step::Yield } else { Step::Idle }
-            }
-        }
-    }
-
-    /// Ends a call that has not polled in vain.
-    #[inline(always)]
-    fn pause(&mut self) {
-        self.is_calling_up = false;
-        if self.link.payload().len() > KEPT {
-            self.link.release();
-        }
-    }
-
-    #[inline(never)]
-    fn handle(&mut self, event: Event) {
-        match event {
-            Event::Record { peer, label: label::GOODBYE, .. } => self.on_goodbye(peer),
-            Event::Record { peer, label: label::ATOMIC, .. } => self.on_atomic(peer),
-            Event::Record { label: label::ATOMIC_ANSWER, .. } => self.on_atomic_answer(),
-            Event::Transferred { context, result, .. } => {
-                self.on_transferred(context as usize, result.map(drop));
-            }
-            Event::Flushed { context, result, .. } => self.on_flushed(context as usize, &result),
-            Event::Lost { peer, error, .. } => self.on_lost(peer, &error),
-            _ => {}
-        }
-    }
 }
 
 /// # Safety
@@ -191,7 +94,7 @@ fn unknown_tag(host: &Host, tag: u8) {
 /// Makes the next upcall, if there is one.
 #[inline(never)]
 fn call_up() {
-    match state::with(|btl| btl.upcalls.pop_front()).flatten() {
+    match state::with(Btl::next_upcall).flatten() {
         Some(Upcall::Sent { peer, fragment, status }) => {
             let Descriptor { callback, flags, .. } = *fragment.descriptor();
             let descriptor = fragment.lend();
@@ -202,7 +105,7 @@ fn call_up() {
                     callback(module(), Endpoint::of(peer), descriptor, status);
                 }
                 if flags & abi::DES_BTL_OWNERSHIP != 0 {
-                    crate::fragment::free(module(), descriptor);
+                    send::free(module(), descriptor);
                 }
             }
         }
