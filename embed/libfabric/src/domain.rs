@@ -1,7 +1,6 @@
 //! A domain, which owns all that was opened on it.
 
 use nearwire::Builder;
-use nearwire::yielding::IdleYield;
 use slab::Slab;
 
 use crate::abi::*;
@@ -9,7 +8,7 @@ use crate::endpoint::Ep;
 use crate::failure::{Failure, Result};
 use crate::memory::Regions;
 use crate::name::{Name, Site};
-use crate::queue::{Counter, Queue};
+use crate::shared::{Shared, Yielding};
 
 /// Where launchers put a process's rank in `MPI_COMM_WORLD`, the innermost first.
 const WORLD_RANKS: [&str; 5] =
@@ -20,21 +19,6 @@ pub struct Domain {
     pub endpoints: Slab<Ep>,
     pub shared: Shared,
     pub builder: Builder,
-}
-
-/// Even on a shared core it lets two polls pass, which an MPI may make on its way to a send.
-pub type Yielding = IdleYield<512, 3, 1500>;
-
-/// What a domain's endpoints have in common.
-#[derive(Debug)]
-pub struct Shared {
-    pub queues: Slab<Queue>,
-    pub counters: Slab<Counter>,
-    /// The address vectors. An `fi_addr_t` is an index, and none is used twice.
-    pub vectors: Slab<Vec<Option<Name>>>,
-    pub regions: Regions,
-    pub yielding: Yielding,
-    pub site: Site,
 }
 
 impl Domain {
@@ -106,7 +90,7 @@ impl Domain {
             FI_CLASS_CQ => drop(self.shared.queues.remove(index)),
             FI_CLASS_CNTR => drop(self.shared.counters.remove(index)),
             FI_CLASS_AV => drop(self.shared.vectors.remove(index)),
-            _ => self.endpoints.remove(index).close(self),
+            _ => self.endpoints.remove(index).close(&mut self.endpoints, &mut self.shared),
         }
         Ok(())
     }

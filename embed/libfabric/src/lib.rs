@@ -15,6 +15,8 @@ mod failure;
 mod memory;
 mod name;
 mod queue;
+mod shared;
+mod space;
 
 /// What libfabric calls once it has loaded this library.
 #[allow(unsafe_code, reason = "libfabric looks this name up")]

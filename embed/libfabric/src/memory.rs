@@ -8,8 +8,8 @@ use nearwire::{Endpoint, RawBuffer, from, to};
 use rustc_hash::FxHashMap;
 
 use crate::abi::*;
-use crate::endpoint::space;
 use crate::failure::{Failure, Result};
+use crate::space;
 
 /// The most pieces in one operation.
 pub const IOV_LIMIT: usize = 8;

@@ -5,32 +5,18 @@
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use super::{Home, Place, enter, guard, status};
 use crate::abi::*;
-use crate::domain::Shared;
 use crate::endpoint::Ep;
 use crate::failure::Result;
+use crate::shared::Shared;
 
 /// Its pause after a turn that sent something, and the longest that idle turns make of it.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-
-#[derive(Default)]
-pub struct Courier {
-    is_running: bool,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Courier {
-    /// Waits for the thread, which ends by itself once nothing is kept.
-    pub fn join(self) {
-        // A panic of the thread has been reported already.
-        drop(self.thread.map(JoinHandle::join));
-    }
-}
 
 /// Makes an inject, and sees that a message which it keeps leaves with no further call.
 ///

@@ -9,8 +9,9 @@ use super::{
     Place, absent, block, close, closed_by, enter, give, msg, operate, rma, status, tagged,
 };
 use crate::abi::*;
-use crate::domain::{Domain, Shared};
+use crate::domain::Domain;
 use crate::endpoint::{Cancel, Ep};
+use crate::shared::Shared;
 
 static EP: fi_ops = fi_ops { bind, control, ..closed_by(close::<fid_ep>) };
 static OPS: fi_ops_ep = fi_ops_ep {
@@ -125,7 +126,7 @@ unsafe extern "C" fn getopt(
         return -FI_ENOPROTOOPT;
     }
     // SAFETY: the contract.
-    unsafe { operate(ep, |ep, _| give(bytes_of(&ep.untagged.min_room), to, len)) as c_int }
+    unsafe { operate(ep, |ep, _| give(bytes_of(&ep.min_room), to, len)) as c_int }
 }
 
 unsafe extern "C" fn setopt(
@@ -143,7 +144,7 @@ unsafe extern "C" fn setopt(
     let set = |ep: &mut Ep, _: &mut Shared| {
         let is_possible = match (level, name) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
-                ep.untagged.min_room = usize::from_ne_bytes(value.try_into().or(Err(FI_EINVAL))?);
+                ep.min_room = usize::from_ne_bytes(value.try_into().or(Err(FI_EINVAL))?);
                 true
             }
             // The ladder decides how each message goes, and calls the GPU's driver for it.

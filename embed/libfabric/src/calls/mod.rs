@@ -26,14 +26,15 @@ use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use self::courier::Courier;
 pub use self::fabric::provider;
 use crate::abi::*;
-use crate::domain::{Domain, Shared, Yielding};
+use crate::domain::Domain;
 use crate::endpoint::Ep;
 use crate::failure::Result;
+use crate::shared::{Shared, Yielding};
 
 /// A blocking call that has lasted this long sleeps between polls, for `LONGEST_SLEEP` at most.
 const SLEEP_AFTER: Duration = Duration::from_millis(10);
@@ -57,6 +58,21 @@ unsafe impl Sync for Home where Domain: Send {}
 impl Home {
     fn lock(&self) -> MutexGuard<'_, Courier> {
         self.lock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The thread that `courier` starts.
+#[derive(Default)]
+struct Courier {
+    is_running: bool,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Courier {
+    /// Waits for the thread, which ends by itself once nothing is kept.
+    fn join(self) {
+        // A panic of the thread has been reported already.
+        drop(self.thread.map(JoinHandle::join));
     }
 }
 

@@ -35,7 +35,7 @@ unsafe extern "C" fn recv(
                 shared,
                 Pieces::One(Span::new(at, len)),
                 address,
-                (context, ep.rx.defaults),
+                (context, ep.rx_defaults),
             )
         })
     }
@@ -56,7 +56,7 @@ unsafe extern "C" fn recvv(
                 shared,
                 Pieces::new(iov, count)?,
                 address,
-                (context, ep.rx.defaults),
+                (context, ep.rx_defaults),
             )
         })
     }
@@ -90,7 +90,7 @@ unsafe extern "C" fn send(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
         })
     }
 }
@@ -108,7 +108,7 @@ unsafe extern "C" fn senddata(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
         })
     }
 }
@@ -125,7 +125,7 @@ unsafe extern "C" fn sendv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::new(iov, count)?, send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::new(iov, count)?, send, (context, ep.tx_defaults))
         })
     }
 }

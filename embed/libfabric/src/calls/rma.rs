@@ -4,9 +4,9 @@ use libc::iovec;
 
 use super::operate;
 use crate::abi::*;
-use crate::domain::Shared;
 use crate::endpoint::{Ep, Remote};
 use crate::memory::Pieces;
+use crate::shared::Shared;
 
 pub static OPS: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),
@@ -39,7 +39,7 @@ unsafe fn start<const WAY: u64>(
 }
 
 fn by_default(ep: &Ep) -> u64 {
-    ep.tx.defaults | ep.tx.forced
+    ep.tx_defaults | ep.tx_forced()
 }
 
 unsafe extern "C" fn one<const WAY: u64>(
@@ -89,7 +89,7 @@ unsafe extern "C" fn message<const WAY: u64>(
         }
         let data = (WAY == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
         let remote = Remote { address: msg.addr, at: far.addr, key: far.key, data };
-        start::<WAY>(ep, near, remote, msg.context, |ep| flags | ep.tx.forced)
+        start::<WAY>(ep, near, remote, msg.context, |ep| flags | ep.tx_forced())
     }
 }
 

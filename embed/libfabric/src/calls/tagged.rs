@@ -34,7 +34,7 @@ unsafe extern "C" fn recv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.receive(shared, Pieces::One(Span::new(at, len)), receive, (context, ep.rx.defaults))
+            ep.receive(shared, Pieces::One(Span::new(at, len)), receive, (context, ep.rx_defaults))
         })
     }
 }
@@ -53,7 +53,7 @@ unsafe extern "C" fn recvv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.receive(shared, Pieces::new(iov, count)?, receive, (context, ep.rx.defaults))
+            ep.receive(shared, Pieces::new(iov, count)?, receive, (context, ep.rx_defaults))
         })
     }
 }
@@ -85,7 +85,7 @@ unsafe extern "C" fn send(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
         })
     }
 }
@@ -104,7 +104,7 @@ unsafe extern "C" fn senddata(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
         })
     }
 }
@@ -122,7 +122,7 @@ unsafe extern "C" fn sendv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::new(iov, count)?, send, (context, ep.tx.defaults))
+            ep.send(shared, Pieces::new(iov, count)?, send, (context, ep.tx_defaults))
         })
     }
 }

@@ -10,10 +10,14 @@ use std::time::Duration;
 
 use nearwire::{Completion, from_any, to};
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
-use super::{Ep, is_final, space};
-use crate::domain::Domain;
+use super::core::Ep;
+use super::ops::Op;
+use super::report::is_final;
 use crate::memory::Span;
+use crate::shared::Shared;
+use crate::space;
 
 /// The context of a question, with the peer's number in the other bits.
 const ASKED: u64 = 1 << 63;
@@ -23,50 +27,38 @@ const ANSWERED: u64 = ASKED - 1;
 const TURN: Duration = Duration::from_millis(1);
 
 impl Ep {
-    /// Nothing has a completion. It has left `domain`, whose other endpoints can post no receive
-    /// meanwhile, so they are not waited for.
-    pub fn close(mut self, domain: &mut Domain) {
-        let shared = &domain.shared;
-        let neighbours: Vec<_> = domain.endpoints.iter().map(|(_, it)| it.name(shared)).collect();
-        let mut owed = self.sends_by_peer();
+    /// Nothing has a completion. The domain's `others` can post no receive meanwhile, so they are
+    /// not waited for.
+    pub fn close(mut self, others: &mut Slab<Ep>, shared: &mut Shared) {
+        let mut owed = FxHashMap::<usize, usize>::default();
+        for send in self.ops.find(Op::is_send) {
+            *owed.entry(self.ops.target(send)).or_default() += 1;
+        }
         owed.remove(&self.endpoint.rank());
-        let names = self.vector.into_iter().flat_map(|vector| &shared.vectors[vector]);
-        for (name, peer) in names.zip(&self.peers) {
-            if name.is_some_and(|name| neighbours.contains(&name)) {
-                owed.remove(peer);
-            }
+        let neighbours: Vec<_> = others.iter().map(|(_, it)| it.name(shared)).collect();
+        for (_, peer) in self.peers.named(shared).filter(|(name, _)| neighbours.contains(name)) {
+            owed.remove(&peer);
         }
-        if !owed.is_empty() {
-            self.linger(owed, domain);
+        if owed.is_empty() {
+            return;
         }
-    }
-
-    fn sends_by_peer(&self) -> FxHashMap<usize, usize> {
-        let mut counts = FxHashMap::default();
-        for (index, _) in self.ops.iter().filter(|(_, op)| op.is_send()) {
-            *counts.entry(self.targets[index]).or_default() += 1;
-        }
-        counts
-    }
-
-    fn linger(&mut self, mut owed: FxHashMap<usize, usize>, domain: &mut Domain) {
         self.await_question();
         owed.retain(|&peer, _| {
             let question = to(peer).space(space::CLOSING).synchronous();
             self.endpoint.submit_send(Span::nothing(), question, ASKED | peer as u64).is_none()
         });
-        let patience = (!domain.endpoints.is_empty()).then_some(TURN);
+        let patience = (!others.is_empty()).then_some(TURN);
         while !owed.is_empty() {
             // A peer may want their messages before ours, and this call keeps the courier out.
-            domain.settle();
+            others.iter_mut().for_each(|(_, other)| other.settle(shared));
             let Ok(next) = self.endpoint.poll_for(patience) else { return };
             let Some(Completion { context, .. }) = next else { continue };
             if context == ANSWERED {
                 self.await_question();
             } else if context & ASKED != 0 {
                 owed.remove(&((context & !ASKED) as usize));
-            } else if self.ops.remove(context as usize).is_send()
-                && let peer = self.targets[context as usize]
+            } else if self.ops.remove(context).is_send()
+                && let peer = self.ops.target(context)
                 && let Some(left) = owed.get_mut(&peer)
             {
                 *left -= 1;

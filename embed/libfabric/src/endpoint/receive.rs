@@ -1,13 +1,16 @@
-//! Tagged receives: plain ones, peeks, claims and discards.
+//! Starting receives, peeks, claims and discards, and cancelling.
 
-use nearwire::{ErrorKind, Match, from, from_any};
+use nearwire::Match;
 
-use super::finish::{Ended, FROM_ANY, Op, Report, entry_of};
-use super::{Ep, space};
+use super::core::Ep;
+use super::ops::Op;
+use super::report::{FROM_ANY, Report, entry_of};
+use super::untagged::Waiting;
 use crate::abi::*;
-use crate::domain::Shared;
-use crate::failure::{Failure, Result};
-use crate::memory::{Pieces, Scratch, Span, scatter};
+use crate::failure::{Failure, Result, code};
+use crate::memory::{Pieces, Span};
+use crate::shared::Shared;
+use crate::space;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Receive {
@@ -16,23 +19,14 @@ pub struct Receive {
     pub ignore: u64,
 }
 
-/// Where a message for several pieces arrives, and the pieces.
-#[derive(Debug)]
-pub struct Scattered(Scratch, Vec<Span>);
+#[derive(Clone, Copy, Debug)]
+pub enum Cancel {
+    Done,
+    /// With the operation that had the context, unless it has ended.
+    TooLate(Option<u64>),
+}
 
 impl Ep {
-    #[inline(always)]
-    pub(super) fn source(
-        &mut self,
-        shared: &Shared,
-        address: u64,
-    ) -> std::result::Result<Match, Failure> {
-        match address != FI_ADDR_UNSPEC && self.directed {
-            true => self.peer(shared, address).map(from),
-            false => Ok(from_any()),
-        }
-    }
-
     #[inline(always)]
     pub fn receive(
         &mut self,
@@ -41,67 +35,19 @@ impl Ep {
         receive: Receive,
         (context, flags): (usize, u64),
     ) -> Result {
-        let wanted = (flags | self.rx.forced) & FI_COMPLETION;
         let any = if receive.address == FI_ADDR_UNSPEC { FROM_ANY } else { 0 };
-        let report = Report { context, flags: FI_RECV | FI_TAGGED | wanted | any };
+        let report = self.reporter.report(FI_RECV | FI_TAGGED | any, (context, flags));
         if flags & (FI_PEEK | FI_CLAIM) == FI_CLAIM {
             return self.receive_claimed(shared, pieces, report, flags);
         }
-        let from = match self.source(shared, receive.address) {
+        let from = match self.peers.source(&mut self.endpoint, shared, receive.address) {
             Ok(from) => from.space(space::TAGGED).tag_ignoring(receive.tag, receive.ignore),
-            Err(failure) => return self.refuse(shared, report, failure),
+            Err(failure) => return self.reporter.refuse(shared, report, failure),
         };
         match flags & (FI_PEEK | FI_DISCARD | FI_TRIGGER) {
             0 => self.receive_into(shared, pieces, from, report),
             _ => self.peek(shared, from, report, flags),
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn receive_into(
-        &mut self,
-        shared: &mut Shared,
-        pieces: Pieces,
-        from: Match,
-        report: Report,
-    ) -> Result {
-        let Pieces::One(span) = pieces else {
-            return self.receive_pieces(shared, &pieces, from, report);
-        };
-        self.start_receive(shared, span.buffer(&self.endpoint).0, from, Op::Receive(report, span));
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn receive_pieces(
-        &mut self,
-        shared: &mut Shared,
-        pieces: &Pieces,
-        from: Match,
-        report: Report,
-    ) -> Result {
-        let scratch = Scratch::new(pieces.len()).map_err(|failure| failure.code)?;
-        let mut into = Box::new(Scattered(scratch, pieces.spans().to_vec()));
-        self.start_receive(shared, into.0.buffer(), from, Op::Scatter(report, into));
-        Ok(())
-    }
-
-    pub(super) fn scatter(
-        &mut self,
-        shared: &mut Shared,
-        report: Report,
-        into: Scattered,
-        ended: Ended,
-    ) {
-        let Scattered(mut scratch, pieces) = into;
-        let room = Span { len: scratch.buffer().len(), ..pieces[0] };
-        let written = match &ended {
-            Ok(status) => status.len(),
-            Err(error) if error.kind() == ErrorKind::Truncated => room.len,
-            Err(_) => 0,
-        };
-        let copied = scatter(&mut self.endpoint, (&mut scratch, written), &pieces);
-        self.received(shared, report, room, copied.and(ended));
     }
 
     /// A peek ends at once, and always has a completion.
@@ -127,15 +73,16 @@ impl Ep {
             }
             Ok(Some((status, claim))) => {
                 self.claims.extend(claim.map(|message| (report.context, message)));
-                self.tell(shared, entry_of(report, Span::EMPTY, &status));
+                self.reporter.tell(shared, entry_of(report, Span::EMPTY, &status));
             }
             Ok(None) => {
                 // A caller that peeks in a loop never finds its queue empty.
                 shared.yielding.note_idle();
                 self.progress(shared);
-                self.fail(shared, report.entry(), Failure::new(FI_ENOMSG, "no message matches"), 0);
+                let failure = Failure::new(FI_ENOMSG, "no message matches");
+                self.reporter.fail(shared, report.entry(), failure, 0);
             }
-            Err(error) => self.fail(shared, report.entry(), error.into(), 0),
+            Err(error) => self.reporter.fail(shared, report.entry(), error.into(), 0),
         }
         Ok(())
     }
@@ -161,10 +108,70 @@ impl Ep {
         self.start_receive(shared, Span::nothing(), from, Op::Discard(report));
     }
 
-    pub(super) fn discarded(&mut self, shared: &mut Shared, report: Report, ended: Ended) {
-        let ended = ended.or_else(|error| {
-            error.status().filter(|_| error.kind() == ErrorKind::Truncated).ok_or(error)
-        });
-        self.received(shared, report, Span::EMPTY, ended);
+    pub fn receive_untagged(
+        &mut self,
+        shared: &mut Shared,
+        room: Pieces,
+        address: u64,
+        (context, flags): (usize, u64),
+    ) -> Result {
+        if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_TRIGGER) != 0 {
+            return Err(FI_EBADFLAGS);
+        }
+        if flags & FI_MULTI_RECV != 0 && room.spans().len() > 1 {
+            return Err(FI_EINVAL);
+        }
+        let report =
+            self.reporter.report(FI_RECV | FI_MSG | flags & FI_MULTI_RECV, (context, flags));
+        let from = match self.peers.source(&mut self.endpoint, shared, address) {
+            Ok(from) => from.space(space::UNTAGGED),
+            Err(failure) => return self.reporter.refuse(shared, report, failure),
+        };
+        self.untagged.push(Waiting { report, from, room });
+        self.post_untagged(shared);
+        Ok(())
+    }
+
+    /// Cancels a receive that no message has matched, or a send of which the peer has seen nothing.
+    pub fn cancel(&mut self, shared: &mut Shared, context: usize) -> Result<Cancel> {
+        let found: Vec<_> = match self.untagged.cancel(context) {
+            Some(Some(report)) => {
+                let failure = Failure::new(FI_ECANCELED, "it was cancelled");
+                self.reporter.fail(shared, report.entry(), failure, 0);
+                self.post_untagged(shared);
+                return Ok(Cancel::Done);
+            }
+            Some(None) => {
+                // It may have ended already, with a message that must be reported first.
+                for posted in self.ops.find(|op| matches!(op, Op::Multi)) {
+                    self.endpoint.cancel_unmatched(posted).map_err(code)?;
+                }
+                return Ok(Cancel::Done);
+            }
+            None => self.ops.find(|op| op.is_cancelled_by(context)).collect(),
+        };
+        for &index in &found {
+            if self.endpoint.cancel_unmatched(index).map_err(code)? {
+                return Ok(Cancel::Done);
+            }
+        }
+        Ok(Cancel::TooLate(found.first().copied()))
+    }
+
+    /// Follows a cancel that came too late. `FI_EAGAIN` while its receive has yet to end.
+    ///
+    /// MPICH posts a receive from any source twice: here, and in its own shared memory. To cancel
+    /// it, it calls `fi_cancel`, reads the queue once, and takes the receive for cancelled unless
+    /// that read has brought its end. So the receive is finished first, and is the next one read.
+    pub fn report_next(&self, shared: &mut Shared, context: usize, op: Option<u64>) -> Result {
+        if let Some(Op::Receive(report, _) | Op::Scatter(report, _)) =
+            op.and_then(|index| self.ops.get(index))
+            && report.context == context
+            && report.flags & FROM_ANY != 0
+        {
+            return Err(FI_EAGAIN);
+        }
+        self.reporter.put_first(shared, context);
+        Ok(())
     }
 }

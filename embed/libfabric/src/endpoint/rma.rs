@@ -6,15 +6,17 @@
 use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use nearwire::{Match, Status, from, from_any, to};
+use nearwire::{Match, RawBuffer, Status, To, from, to};
 
-use super::finish::{Ended, Op, Report};
-use super::{Ep, QUEUE_SIZE, is_final, send, space};
+use super::report::{Ended, is_final};
 use crate::abi::*;
-use crate::domain::Shared;
-use crate::failure::{Failure, Result, code};
-use crate::memory::{Pieces, Scratch, Span, gather};
+use crate::failure::{Result, code};
+use crate::memory::{Regions, Scratch, Span};
 use crate::queue::Entry;
+use crate::space;
+
+/// The size that is reported for each direction. Only writes are held to it.
+pub const QUEUE_SIZE: usize = 4096;
 
 /// The far end of a read or a write.
 #[derive(Clone, Copy, Debug)]
@@ -38,12 +40,72 @@ struct Wanted {
 }
 
 /// A peer's request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Request {
     wanted: Wanted,
     /// Its peer, its name and its data.
     status: Status,
-    refusal: Option<c_int>,
+    /// Its bytes, or why it is refused.
+    span: Result<Span>,
+}
+
+/// The next step in serving a request.
+pub enum Answer {
+    Receive(Span, Match),
+    Send(Span, To),
+    /// The last, which has no bytes.
+    Reply(To),
+}
+
+impl Request {
+    pub fn is_write(&self) -> bool {
+        self.wanted.flags & FI_REMOTE_WRITE != 0
+    }
+
+    pub fn peer(&self) -> usize {
+        self.status.peer()
+    }
+
+    pub fn uses(&self, key: u64) -> bool {
+        self.wanted.key == key && self.span.is_ok()
+    }
+
+    pub fn answer(&self) -> Answer {
+        match self.span {
+            // The bytes of a write that is refused are received into nothing.
+            span if self.is_write() => {
+                let from = from(self.peer()).space(space::WRITTEN).tag(self.status.tag());
+                Answer::Receive(span.unwrap_or(Span::EMPTY), from)
+            }
+            Ok(span) => Answer::Send(span, self.reply(0)),
+            Err(refusal) => Answer::Reply(self.reply(refusal)),
+        }
+    }
+
+    /// What follows the send or receive of its bytes, and the entry that a write's data makes.
+    pub fn served(&mut self, ended: Ended) -> Option<(Answer, Option<Entry>)> {
+        let Wanted { len, flags, .. } = self.wanted;
+        match self.span.and_then(|_| ended.map_err(code)) {
+            // A cancelled receive leaves its message, for which the writer is waiting.
+            Err(FI_ECANCELED) if self.span.is_ok() => {
+                self.span = Err(FI_ECANCELED);
+                Some((self.answer(), None))
+            }
+            Err(code) => Some((Answer::Reply(self.reply(code)), None)),
+            Ok(_) if !self.is_write() => None,
+            Ok(_) => {
+                let has_data = flags & FI_REMOTE_CQ_DATA != 0;
+                let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | FI_COMPLETION;
+                let (len, data) = (len as usize, self.status.data().into());
+                let entry = Entry { flags, len, data, ..Entry::default() };
+                Some((Answer::Reply(self.reply(0)), has_data.then_some(entry)))
+            }
+        }
+    }
+
+    fn reply(&self, code: c_int) -> To {
+        to(self.peer()).space(space::REPLY).tag(self.status.tag()).data(code as u32)
+    }
 }
 
 #[derive(Debug)]
@@ -57,165 +119,44 @@ pub struct Rma {
     writes: usize,
 }
 
-impl Request {
-    pub fn is_write(&self) -> bool {
-        self.wanted.flags & FI_REMOTE_WRITE != 0
-    }
-}
-
-impl Default for Rma {
-    fn default() -> Self {
+impl Rma {
+    pub fn new() -> Self {
         let inbox = Scratch::of(bytes_of(&Wanted::default()));
         Self { inbox, listening: false, started: 0, writes: 0 }
     }
-}
 
-impl Ep {
-    /// `flags` has `FI_READ` or `FI_WRITE`.
-    pub fn transfer(
-        &mut self,
-        shared: &mut Shared,
-        pieces: Pieces,
-        remote: Remote,
-        (context, flags): (usize, u64),
-    ) -> Result {
-        let (is_write, kept) = (flags & FI_WRITE != 0, FI_READ | FI_WRITE | FI_COMPLETION);
-        let flags = if is_write { flags } else { flags & !FI_INJECT };
-        send::check(flags, &pieces)?;
-        // Unlike messages, writes may be started without end by a caller that waits for none.
-        if self.rma.writes >= QUEUE_SIZE {
-            self.progress(shared);
-            return Err(FI_EAGAIN);
-        }
-        let report = Report { context, flags: FI_RMA | flags & kept };
-        let is_copied = is_write && (flags & FI_INJECT != 0 || pieces.spans().len() > 1);
-        let prepared = self.peer(shared, remote.address).and_then(|peer| {
-            let copy = is_copied.then(|| gather(&mut self.endpoint, &pieces));
-            Ok((peer, copy.transpose()?))
-        });
-        let (peer, mut copy) = match prepared {
-            Ok(prepared) => prepared,
-            Err(failure) => return self.refuse(shared, report, failure),
-        };
-        self.rma.started += 1;
-        let (name, len) = (self.rma.started, pieces.len() as u64);
-        let reply = from(peer).space(space::REPLY).tag(name);
+    /// Unlike messages, writes may be started without end by a caller that waits for none.
+    pub fn is_full(&self) -> bool {
+        self.writes >= QUEUE_SIZE
+    }
+
+    /// Returns the name of a new read or write, and the body of its request.
+    pub fn begin(&mut self, remote: Remote, len: u64, is_write: bool) -> (u64, Scratch) {
+        self.started += 1;
+        self.writes += usize::from(is_write);
         let access = if is_write { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
         let flags = access | remote.data.map_or(0, |_| FI_REMOTE_CQ_DATA);
         let wanted = Wanted { key: remote.key, at: remote.at, len, flags };
-        if is_write {
-            self.rma.writes += 1;
-            let buffer = copy.as_mut().map(Scratch::buffer);
-            let buffer = buffer.unwrap_or_else(|| pieces.spans()[0].buffer(&self.endpoint).0);
-            let op = Op::Write(report, Box::new((reply, copy.unwrap_or_default())));
-            self.start_send(shared, buffer, (peer, to(peer).space(space::WRITTEN).tag(name)), op);
-        } else {
-            self.receive_into(shared, pieces, reply, report)?;
-        }
-        // If this cannot be sent the peer is lost, which also ends the operation above.
-        let to = to(peer).space(space::REQUEST).tag(name).data(remote.data.unwrap_or(0) as u32);
-        let mut request = Scratch::of(bytes_of(&wanted));
-        self.start_send(shared, request.buffer(), (peer, to), Op::Owed(request));
-        Ok(())
+        (self.started, Scratch::of(bytes_of(&wanted)))
     }
 
-    pub(super) fn wrote(&mut self, shared: &mut Shared, report: Report, end: Match, ended: Ended) {
-        match ended {
-            Ok(_) => self.start_receive(shared, Span::nothing(), end, Op::WriteEnd(report)),
-            Err(_) => self.end_write(shared, report, ended),
-        }
+    pub fn end_write(&mut self) {
+        self.writes -= 1;
     }
 
-    pub(super) fn end_write(&mut self, shared: &mut Shared, report: Report, ended: Ended) {
-        self.rma.writes -= 1;
-        self.received(shared, report, Span::EMPTY, ended);
+    /// Where to receive the next request, unless a receive is posted.
+    pub fn next_to_post(&mut self) -> Option<RawBuffer> {
+        (!std::mem::replace(&mut self.listening, true)).then(|| self.inbox.buffer())
     }
 
-    pub(super) fn replied(&mut self, shared: &mut Shared, report: Report, reply: &Status) {
-        let (code, text) = match reply.data() as c_int {
-            0 => return self.succeed(shared, report.entry()),
-            code @ FI_EKEYREJECTED => (code, "the peer has no region with that key"),
-            code @ FI_EACCES => (code, "the peer's region is too short, or does not allow this"),
-            code @ FI_ECANCELED => (code, "the peer closed its region meanwhile"),
-            code => (code, "the peer could not read or write its region"),
-        };
-        self.fail(shared, report.entry(), Failure::new(code, text), 0);
-    }
-
-    /// Keeps a receive posted for the next request.
-    pub(super) fn listen(&mut self, shared: &mut Shared) {
-        while self.enabled && !self.rma.listening {
-            self.rma.listening = true;
-            let inbox = self.rma.inbox.buffer();
-            self.start_receive(shared, inbox, from_any().space(space::REQUEST), Op::Listen);
-        }
-    }
-
-    pub(super) fn serve(&mut self, shared: &mut Shared, ended: Ended) {
-        self.rma.listening = is_final(&ended);
-        let Ok(status) = ended else { return };
-        let wanted: Wanted = bytemuck::pod_read_unaligned(self.rma.inbox.bytes());
+    /// The request that has ended that receive.
+    pub fn take_request(&mut self, regions: &Regions, ended: Ended) -> Option<Box<Request>> {
+        self.listening = is_final(&ended);
+        let status = ended.ok()?;
+        let wanted: Wanted = bytemuck::pod_read_unaligned(self.inbox.bytes());
         let is_write = wanted.flags & FI_REMOTE_WRITE != 0;
         let access = if is_write { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
-        let span = shared.regions.find(wanted.key, wanted.at, wanted.len, access);
-        self.answer(shared, Request { wanted, status, refusal: span.err() }, span);
-    }
-
-    fn answer(&mut self, shared: &mut Shared, request: Request, span: Result<Span>) {
-        let (request, status) = (Box::new(request), request.status);
-        let (buffer, _) = span.unwrap_or(Span::EMPTY).buffer(&self.endpoint);
-        let (peer, name) = (status.peer(), status.tag());
-        match span {
-            // The bytes of a write that is refused are received into nothing.
-            _ if request.is_write() => {
-                let from = from(peer).space(space::WRITTEN).tag(name);
-                self.start_receive(shared, buffer, from, Op::Serve(request));
-            }
-            Ok(_) => {
-                let to = to(peer).space(space::REPLY).tag(name);
-                self.start_send(shared, buffer, (peer, to), Op::Serve(request));
-            }
-            Err(refusal) => self.reply(shared, &request, refusal),
-        }
-    }
-
-    pub(super) fn served(&mut self, shared: &mut Shared, request: &Request, ended: Ended) {
-        let Request { wanted: Wanted { len, flags, .. }, status, refusal } = *request;
-        match refusal.or_else(|| ended.err().map(code)) {
-            // A cancelled receive leaves its message, for which the writer is waiting.
-            Some(code @ FI_ECANCELED) if refusal.is_none() => {
-                self.answer(shared, Request { refusal: Some(code), ..*request }, Err(code));
-            }
-            Some(code) => self.reply(shared, request, code),
-            None if !request.is_write() => {}
-            None => {
-                self.reply(shared, request, 0);
-                if flags & FI_REMOTE_CQ_DATA != 0 {
-                    let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | FI_COMPLETION;
-                    let (len, data) = (len as usize, status.data().into());
-                    self.tell(shared, Entry { flags, len, data, ..Entry::default() });
-                }
-            }
-        }
-    }
-
-    fn reply(&mut self, shared: &mut Shared, request: &Request, code: c_int) {
-        let peer = request.status.peer();
-        let to = to(peer).space(space::REPLY).tag(request.status.tag()).data(code as u32);
-        self.start_send(shared, Span::nothing(), (peer, to), Op::Owed(Scratch::default()));
-    }
-
-    /// Withdraws what is under way on a region, and waits for claimed copies to end.
-    pub fn stop_serving(&mut self, shared: &mut Shared, key: u64) {
-        let uses =
-            |op: &Op| matches!(op, Op::Serve(it) if it.wanted.key == key && it.refusal.is_none());
-        let serving = self.ops.iter().filter(|(_, op)| uses(op));
-        for index in serving.map(|(index, _)| index as u64).collect::<Vec<_>>() {
-            drop(self.endpoint.cancel_submitted(index));
-        }
-        while self.ops.iter().any(|(_, op)| uses(op)) {
-            let Ok(Some(completion)) = self.endpoint.poll_for(None) else { return };
-            self.complete(shared, completion);
-        }
+        let span = regions.find(wanted.key, wanted.at, wanted.len, access);
+        Some(Box::new(Request { wanted, status, span }))
     }
 }
