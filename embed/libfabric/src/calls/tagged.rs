@@ -2,7 +2,8 @@
 
 use libc::iovec;
 
-use super::{courier, operate};
+use super::courier::see_off;
+use super::operate;
 use crate::abi::*;
 use crate::endpoint::{Receive, Send};
 use crate::memory::{Pieces, Span};
@@ -72,92 +73,4 @@ unsafe extern "C" fn recvmsg(ep: Object, msg: *const fi_msg_tagged, flags: u64) 
     }
 }
 
-unsafe extern "C" fn send(
-    ep: Object,
-    at: Bytes,
-    len: usize,
-    _: Desc,
-    address: u64,
-    tag: u64,
-    context: Context,
-) -> isize {
-    let send = Send { address, tag: Some(tag), data: None };
-    // SAFETY: the contract.
-    unsafe {
-        operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
-        })
-    }
-}
-
-unsafe extern "C" fn senddata(
-    ep: Object,
-    at: Bytes,
-    len: usize,
-    _: Desc,
-    data: u64,
-    address: u64,
-    tag: u64,
-    context: Context,
-) -> isize {
-    let send = Send { address, tag: Some(tag), data: Some(data) };
-    // SAFETY: the contract.
-    unsafe {
-        operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::One(Span::new(at, len)), send, (context, ep.tx_defaults))
-        })
-    }
-}
-
-unsafe extern "C" fn sendv(
-    ep: Object,
-    iov: *const iovec,
-    _: Desc,
-    count: usize,
-    address: u64,
-    tag: u64,
-    context: Context,
-) -> isize {
-    let send = Send { address, tag: Some(tag), data: None };
-    // SAFETY: the contract.
-    unsafe {
-        operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::new(iov, count)?, send, (context, ep.tx_defaults))
-        })
-    }
-}
-
-unsafe extern "C" fn sendmsg(ep: Object, msg: *const fi_msg_tagged, flags: u64) -> isize {
-    // SAFETY: the contract.
-    let Some(msg) = (unsafe { msg.as_ref() }) else { return -FI_EINVAL as isize };
-    let send = Send {
-        address: msg.addr,
-        tag: Some(msg.tag),
-        data: (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data),
-    };
-    // SAFETY: the contract.
-    unsafe {
-        operate(ep, |ep, shared| {
-            ep.send(shared, Pieces::new(msg.msg_iov, msg.iov_count)?, send, (msg.context, flags))
-        })
-    }
-}
-
-unsafe extern "C" fn inject(ep: Object, at: Bytes, len: usize, address: u64, tag: u64) -> isize {
-    let send = Send { address, tag: Some(tag), data: None };
-    // SAFETY: the contract.
-    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
-}
-
-unsafe extern "C" fn injectdata(
-    ep: Object,
-    at: Bytes,
-    len: usize,
-    data: u64,
-    address: u64,
-    tag: u64,
-) -> isize {
-    let send = Send { address, tag: Some(tag), data: Some(data) };
-    // SAFETY: the contract.
-    unsafe { courier::see_off(ep, |ep, shared| ep.inject(shared, Span::new(at, len), send)) }
-}
+super::msg::sends!(fi_msg_tagged, tag);
