@@ -106,7 +106,8 @@ pub struct Job {
 impl Job {
     /// The lines that nearwire printed, other than its counters.
     pub fn complaints(&self) -> Vec<&str> {
-        let ours = self.text.lines().filter_map(|line| line.strip_prefix("nearwire: "));
+        // Open MPI 5 may leave a zero byte after the last line of its own report.
+        let ours = self.text.split(['\n', '\0']).filter_map(|line| line.strip_prefix("nearwire: "));
         ours.filter(|line| !line.contains("; refusals ")).collect()
     }
 
