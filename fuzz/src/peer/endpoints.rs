@@ -1,14 +1,30 @@
 //! The parties as tagged endpoints.
 
-use nearwire::{Endpoint, RawBuffer, Request, from, to};
+use nearwire::{Endpoint, RawBuffer, Request, SharedEndpoint, from, to};
 use nearwire_shm::Mapped;
 
 use super::host::Host;
 use super::{CORRUPT, HONEST, Parties, TO_VICTIM, VICTIM};
 use crate::input::Input;
 
+enum AnyEndpoint {
+    Own(Endpoint),
+    Shared(SharedEndpoint),
+}
+
+/// Calls a method that both kinds of endpoint have.
+macro_rules! call {
+    ($endpoint:expr, $($call:tt)*) => {
+        match &mut $endpoint {
+            AnyEndpoint::Own(it) => it.$($call)*,
+            AnyEndpoint::Shared(it) => it.$($call)*,
+        }
+    };
+}
+
 pub struct Endpoints {
-    endpoints: [Endpoint; 3],
+    endpoints: [AnyEndpoint; 3],
+    inboxes: [Mapped; 3],
     /// Each with its party, and whether it is part of the honest traffic.
     pending: Vec<(usize, bool, Request<RawBuffer>)>,
 }
@@ -21,7 +37,12 @@ impl Parties for Endpoints {
             assert_eq!(endpoints[VICTIM].connect(&addresses[party]).unwrap(), party);
             assert_eq!(endpoints[party].connect(&addresses[VICTIM]).unwrap(), TO_VICTIM);
         }
-        Self { endpoints, pending: Vec::new() }
+        let (inboxes, mut hosts) = (endpoints.each_mut().map(Endpoint::inbox), hosts.iter());
+        let endpoints = endpoints.map(|it| match hosts.next().unwrap().extras.shared_endpoint {
+            true => AnyEndpoint::Shared(it.into_shared()),
+            false => AnyEndpoint::Own(it),
+        });
+        Self { endpoints, inboxes, pending: Vec::new() }
     }
 
     fn operate(&mut self, hosts: &mut [Host; 3], input: &mut Input<'_>) {
@@ -30,21 +51,21 @@ impl Parties for Endpoints {
         let ([(receiver, source), (sender, target)], choice) = (sides, input.below(8));
         if choice == 7 {
             let chosen = self.pending.get(input.below(16)).filter(|(_, honest, _)| !honest);
-            return chosen.into_iter().for_each(|it| self.endpoints[it.0].cancel(&it.2).unwrap());
+            return chosen
+                .into_iter()
+                .for_each(|it| call!(self.endpoints[it.0], cancel(&it.2)).unwrap());
         }
         let len = hosts[VICTIM].length(input);
         if choice != 6 {
             let buffer = hosts[sender].buffer(input, len, 1, Some(1));
-            self.pending.push((sender, false, self.endpoints[sender].isend(buffer, to(target))));
+            let request = call!(self.endpoints[sender], isend(buffer, to(target)));
+            self.pending.push((sender, false, request));
         }
         if choice != 5 {
             let buffer =
                 hosts[receiver].buffer(input, if choice == 4 { len / 2 } else { len }, 0, None);
-            self.pending.push((
-                receiver,
-                false,
-                self.endpoints[receiver].irecv(buffer, from(source)),
-            ));
+            let request = call!(self.endpoints[receiver], irecv(buffer, from(source)));
+            self.pending.push((receiver, false, request));
         }
     }
 
@@ -54,30 +75,32 @@ impl Parties for Endpoints {
             hosts[HONEST].buffer(input, len, 2, None),
             hosts[VICTIM].buffer(input, len, 0, Some(2)),
         );
-        self.pending.push((HONEST, true, self.endpoints[HONEST].isend(source, to(TO_VICTIM))));
-        self.pending.push((VICTIM, true, self.endpoints[VICTIM].irecv(target, from(HONEST))));
+        let send = call!(self.endpoints[HONEST], isend(source, to(TO_VICTIM)));
+        let receive = call!(self.endpoints[VICTIM], irecv(target, from(HONEST)));
+        self.pending.extend([(HONEST, true, send), (VICTIM, true, receive)]);
     }
 
     fn turn(&mut self, party: usize) {
         let endpoint = &mut self.endpoints[party];
-        endpoint.progress().unwrap();
+        call!(*endpoint, progress()).unwrap();
         self.pending.retain_mut(|(owner, honest, request)| {
-            let result = (*owner == party).then(|| endpoint.test(request)).flatten();
+            let result = (*owner == party).then(|| call!(*endpoint, test(request))).flatten();
             assert!(!(*honest && matches!(result, Some(Err(_)))), "{result:?}");
             result.is_none()
         });
     }
 
     fn forge(&mut self, kind: u8, head: &[u8], body: &[u8]) {
-        self.endpoints[CORRUPT].forge(TO_VICTIM, kind, head, body);
+        let AnyEndpoint::Own(endpoint) = &mut self.endpoints[CORRUPT] else { unreachable!() };
+        endpoint.forge(TO_VICTIM, kind, head, body);
     }
 
     fn inbox(&mut self, party: usize) -> Mapped {
-        self.endpoints[party].inbox()
+        self.inboxes[party]
     }
 
     fn is_corrupt_peer_connected(&mut self) -> bool {
-        !self.endpoints[CORRUPT].peers().unwrap().is_empty()
+        !call!(self.endpoints[CORRUPT], peers()).unwrap().is_empty()
     }
 
     fn is_honest_work_done(&self) -> bool {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use nearwire::sim::{Allocator, GpuRuntime, Machine, Process, SimDriver};
 use nearwire::{Builder, RawBuffer};
+use nearwire_shm::linux::heap;
 
 use crate::input::Input;
 
@@ -14,7 +15,29 @@ const LENGTHS: [usize; 6] = [3000, 5000, 0, 24, 1500, 9000];
 /// These also take several chunks. Fresh pages are most of a run's cost, so few runs use them.
 const LONG_LENGTHS: [usize; 6] = [3000, 20_000, 0, 24, 1500, 140_000];
 
+/// What a party uses on some inputs only.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub shared_endpoint: bool,
+    /// An eager limit so high that messages have previews.
+    previews: bool,
+    shared_heap: bool,
+}
+
+impl Extras {
+    pub fn of(byte: u8, is_corrupt: bool) -> Self {
+        Self {
+            shared_endpoint: byte & 1 != 0 && !is_corrupt,
+            previews: byte >> 1 & 3 == 3,
+            // Simulated processes have one heap between them. If both sides used it, a damaged
+            // address in the corrupt peer's heap could be that of a victim's buffer.
+            shared_heap: byte >> 3 & 3 == if is_corrupt { 3 } else { 2 },
+        }
+    }
+}
+
 pub struct Host {
+    pub extras: Extras,
     pub process: Process,
     driver: Arc<SimDriver>,
     options: u8,
@@ -23,20 +46,26 @@ pub struct Host {
 
 /// A buffer between two guards.
 struct Block {
-    /// Empty for the driver's memory.
-    heap: Vec<u8>,
+    memory: Memory,
     base: u64,
     len: usize,
     /// What it must hold in the end, if that is known.
     outcome: Option<u8>,
 }
 
+enum Memory {
+    Private(Vec<u8>),
+    SharedHeap(heap::Block),
+    Driver,
+}
+
 impl Host {
-    pub fn new(machine: &Machine, options: u8) -> Self {
-        let (process, driver) = (machine.process(), SimDriver::builder().memory(256 << 20));
+    pub fn new(machine: &Machine, options: u8, extras: Extras) -> Self {
+        let (process, driver) =
+            (machine.process(), SimDriver::builder().memory(256 << 20).in_one_process());
         let driver = if options & 1 != 0 { driver.mps() } else { driver }.lateness(1).build();
         process.map(0..0);
-        Self { process, driver, options, blocks: Vec::new() }
+        Self { extras, process, driver, options, blocks: Vec::new() }
     }
 
     pub fn builder(&self) -> Builder {
@@ -46,7 +75,7 @@ impl Host {
             .simulated_process(self.process.clone())
             .simulated_gpu(self.driver.clone())
             .set("rungs", rungs)
-            .set("eager_limit", "2k")
+            .set("eager_limit", if self.extras.previews { "32k" } else { "2k" })
             .set("kernel_copy_min", "4k")
             .set("gpu_bounce_min", "4k")
             .set("gpu_cache", if self.options & 8 != 0 { "off" } else { "on" })
@@ -65,33 +94,45 @@ impl Host {
         byte: u8,
         outcome: Option<u8>,
     ) -> RawBuffer {
-        let mut heap = vec![byte; len + 2 * GUARD];
+        let mut bytes = vec![byte; len + 2 * GUARD];
         for at in [0, GUARD + len] {
-            heap[at..at + GUARD].copy_from_slice(&[BLANK; GUARD]);
+            bytes[at..at + GUARD].copy_from_slice(&[BLANK; GUARD]);
         }
         let allocator = Allocator::ALL.get(input.below(10).wrapping_sub(3)).copied();
-        let base = match allocator {
-            None => heap.as_mut_ptr() as u64,
+        let (base, memory) = match allocator {
+            None if self.extras.shared_heap => {
+                let block = heap::Block::new(bytes.len()).unwrap();
+                // SAFETY: the block is new, and at least that long.
+                unsafe { block.start().as_ptr().copy_from(bytes.as_ptr(), bytes.len()) };
+                (block.start().as_ptr() as u64, Memory::SharedHeap(block))
+            }
+            None => (bytes.as_mut_ptr() as u64, Memory::Private(bytes)),
             Some(allocator) => {
-                let base = self.driver.alloc(allocator, heap.len() as u64).unwrap();
-                self.driver.write(base, &std::mem::take(&mut heap)).unwrap();
-                base
+                let base = self.driver.alloc(allocator, bytes.len() as u64).unwrap();
+                self.driver.write(base, &bytes).unwrap();
+                (base, Memory::Driver)
             }
         };
         let start = base + GUARD as u64;
         if matches!(allocator, None | Some(Allocator::Pinned)) {
             self.process.map(start..start + len as u64);
         }
-        self.blocks.push(Block { heap, base, len, outcome });
+        self.blocks.push(Block { memory, base, len, outcome });
         // SAFETY: the block outlives the parties, and is read only when their work has ended.
         unsafe { RawBuffer::new(start as _, len) }
     }
 
     pub fn check(&self) {
-        for Block { heap, base, len, outcome } in &self.blocks {
-            let read =
-                heap.is_empty().then(|| self.driver.read_vec(*base, len + 2 * GUARD).unwrap());
-            let (before, rest) = read.as_ref().unwrap_or(heap).split_at(GUARD);
+        for Block { memory, base, len, outcome } in &self.blocks {
+            let whole = match memory {
+                Memory::Private(bytes) => bytes,
+                // SAFETY: the block is that long, and the operations on it have ended.
+                Memory::SharedHeap(block) => unsafe {
+                    std::slice::from_raw_parts(block.start().as_ptr(), len + 2 * GUARD)
+                },
+                Memory::Driver => &self.driver.read_vec(*base, len + 2 * GUARD).unwrap(),
+            };
+            let (before, rest) = whole.split_at(GUARD);
             let (bytes, after) = rest.split_at(*len);
             assert_eq!([before, after], [[BLANK; GUARD]; 2], "a write went outside a buffer");
             let is_full_of = |byte| bytes.chunks(4096).all(|it| *it == [byte; 4096][..it.len()]);

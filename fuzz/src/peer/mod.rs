@@ -16,7 +16,7 @@ use nearwire::sim::Machine;
 use nearwire_shm::Mapped;
 
 use crate::input::Input;
-use host::Host;
+use host::{Extras, Host};
 use vandal::Vandal;
 
 const VICTIM: usize = 0;
@@ -54,8 +54,9 @@ pub fn link(bytes: &[u8]) {
 }
 
 fn run<P: Parties>(input: &mut Input<'_>) {
-    let (machine, options) = (Machine::new(), input.byte());
-    let mut hosts = [(); 3].map(|()| Host::new(&machine, options));
+    let (machine, extras, options) = (Machine::new(), input.byte(), input.byte());
+    let mut hosts = [VICTIM, HONEST, CORRUPT]
+        .map(|party| Host::new(&machine, options, Extras::of(extras, party == CORRUPT)));
     // After a panic, dropping them would wait for claims that nobody will end.
     let mut parties = std::mem::ManuallyDrop::new(P::open(&hosts));
     let mut vandal = Vandal::new(parties.inbox(VICTIM), parties.inbox(CORRUPT));

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
-use memmap2::{MmapMut, MmapRaw};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::{Booth, Machine, Point, Process};
 use crate::linux::heap::FarSegment;
@@ -28,15 +28,35 @@ pub(super) struct Seat {
     pub index: usize,
     pub process: Process,
     pub options: PortOptions,
-    memory: MmapRaw,
+    memory: Inbox,
+}
+
+/// It asks the kernel itself, because a sanitizer's `mmap` remaps its own shadow of the whole range
+/// each time.
+#[derive(Debug)]
+struct Inbox(Mapped);
+
+impl Inbox {
+    fn new() -> io::Result<Self> {
+        let (len, access) = (Layout::STANDARD.bytes(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks an unused address.
+        let base = unsafe { mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
+        let base = NonNull::new(base.cast()).ok_or(rustix::io::Errno::NOMEM)?;
+        // SAFETY: whoever is given the view is also given a line, which holds the seat.
+        Ok(Self(unsafe { Mapped::new(base, len) }))
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is its own, and the last line to it has gone.
+        _ = unsafe { munmap(self.0.as_ptr().cast(), Layout::STANDARD.bytes()) };
+    }
 }
 
 impl Seat {
     fn inbox(&self) -> Mapped {
-        NonNull::new(self.memory.as_mut_ptr()).map_or(Mapped::EMPTY, |base| {
-            // SAFETY: whoever is given the view is also given a line, which holds the seat.
-            unsafe { Mapped::new(base, self.memory.len()) }
-        })
+        self.memory.0
     }
 
     pub fn ring_news(&self) {
@@ -67,12 +87,10 @@ pub(super) struct SimPort(Arc<Seat>);
 
 impl SimPort {
     pub fn open(process: &Process, options: PortOptions) -> Result<Self, Error> {
-        let memory = MmapMut::map_anon(Layout::STANDARD.bytes())
-            .map_err(|error| Error::system("create an inbox", error))?;
+        let memory = Inbox::new().map_err(|error| Error::system("create an inbox", error))?;
         let mut world = process.machine.lock();
         let index = world.ports.len();
-        let seat =
-            Arc::new(Seat { index, process: process.clone(), options, memory: memory.into() });
+        let seat = Arc::new(Seat { index, process: process.clone(), options, memory });
         world.ports.push(Booth {
             seat: Arc::downgrade(&seat),
             arrivals: VecDeque::new(),
@@ -269,7 +287,7 @@ impl SimLine {
         }
         if len != 0 {
             // SAFETY: the caller's promise.
-            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len as usize) };
+            unsafe { ptr::copy(from as *const u8, to as *mut u8, len as usize) };
         }
         self.near.machine().reach(Point::Copying);
         Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use nearwire_ipc::Kind;
 use nearwire_ipc::driver::Span;
 
-use super::backing::{Arena, Backing, Name};
+use super::backing::{Backing, Mapping, Name};
 
 /// Device addresses are multiples of this.
 const ALIGN: u64 = 512;
@@ -48,7 +48,7 @@ impl Region {
 
 #[derive(Debug)]
 pub(super) struct Memory {
-    arena: Arena,
+    arena: Mapping,
     pub regions: BTreeMap<u64, Region>,
     /// Segments that were freed here, with their GPU and length, while importers may hold them.
     freed: Vec<(Name, u32, u64)>,
@@ -58,7 +58,7 @@ pub(super) struct Memory {
 impl Memory {
     pub fn new(addresses: u64) -> Memory {
         Memory {
-            arena: Arena::reserve(addresses),
+            arena: Mapping::arena(addresses),
             regions: BTreeMap::new(),
             freed: Vec::new(),
             ids: 0,

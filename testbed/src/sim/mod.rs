@@ -67,6 +67,7 @@ pub struct Builder {
     pageable_access: bool,
     free_time: Duration,
     initialised: bool,
+    in_one_process: bool,
 }
 
 impl Builder {
@@ -121,6 +122,13 @@ impl Builder {
         Builder { initialised: false, ..self }
     }
 
+    /// Has its handles open only in drivers of this process, so that most allocations take no system
+    /// call. Only a sanitizer then notices a use of its host memory after a free.
+    #[doc(hidden)]
+    pub fn in_one_process(self) -> Builder {
+        Builder { in_one_process: true, ..self }
+    }
+
     /// Makes the driver.
     pub fn build(self) -> Arc<SimDriver> {
         let state = Mutex::new(State::new(self));
@@ -171,6 +179,7 @@ impl SimDriver {
             pageable_access: false,
             free_time: Duration::ZERO,
             initialised: true,
+            in_one_process: false,
         }
     }
 

@@ -86,7 +86,7 @@ impl State {
         if backing.gpu != self.config.visible[ordinal as usize] && !reachable {
             return Err(self.error(call, 217));
         }
-        Ok(Arc::new(backing))
+        Ok(backing)
     }
 
     /// Maps another process's allocation, or counts one more open of it.

@@ -167,8 +167,12 @@ impl State {
             return None;
         }
         let gpu = self.config.visible[ordinal as usize];
-        let make = if shared { Backing::shared } else { Backing::private };
-        let backings = (0..count).map(|_| make(len, gpu).map(Arc::new)).collect::<Option<_>>()?;
+        let make = |_| match (self.config.in_one_process, shared) {
+            (true, _) => Backing::local(len, gpu, shared),
+            (false, true) => Backing::shared(len, gpu).map(Arc::new),
+            (false, false) => Backing::private(len, gpu).map(Arc::new),
+        };
+        let backings = (0..count).map(make).collect::<Option<_>>()?;
         self.memory.map(backings, kind, ordinal, pool, owner)
     }
 
