@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Status;
+use crate::{Match, Status};
 
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,6 +39,8 @@ pub enum ErrorKind {
     System,
     /// The endpoint was made before a `fork`, and this is the child.
     Forked,
+    /// The next message was left waiting, by [`Match::only_if`]. See [`Error::status`].
+    Declined,
 }
 
 /// Why an operation failed. The endpoint goes on working, and other messages are not affected.
@@ -52,17 +54,44 @@ struct Details {
     peer: Option<usize>,
     status: Option<Status>,
     call: Option<(String, u32)>,
+    operation: Option<(&'static str, Match)>,
+    /// What a binding may have no use for.
+    advice: String,
+    /// Whether the failure has used up the message that a receive had matched.
+    is_loss: bool,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: text.into(), peer: None, status: None, call: None }))
+        let (peer, status, call, operation, advice, is_loss) = Default::default();
+        Self(Arc::new(Details {
+            kind,
+            text: text.into(),
+            peer,
+            status,
+            call,
+            operation,
+            advice,
+            is_loss,
+        }))
     }
 
     #[cold]
     pub(crate) fn invalid(text: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::new(ErrorKind::TimedOut, "its timeout ran out")
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "it was cancelled")
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Withdrawn, "the endpoint was closed")
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
@@ -81,6 +110,23 @@ impl Error {
         self.edit(|details| details.text = format!("{} {detail}", details.text))
     }
 
+    #[cold]
+    pub(crate) fn of_operation(self, verb: &'static str, envelope: Match) -> Self {
+        self.edit(|details| details.operation = Some((verb, envelope)))
+    }
+
+    pub(crate) fn with_advice(self, advice: String) -> Self {
+        self.edit(|details| details.advice = advice)
+    }
+
+    pub(crate) fn having_lost(self, message: Status) -> Self {
+        self.edit(|details| (details.status, details.is_loss) = (Some(message), true))
+    }
+
+    pub(crate) fn lost_message(&self) -> Option<Status> {
+        self.0.status.filter(|_| self.0.is_loss)
+    }
+
     pub(crate) fn with_peer(self, peer: usize) -> Self {
         self.edit(|details| details.peer = Some(peer))
     }
@@ -96,6 +142,16 @@ impl Error {
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Its cause in words, without the operation and without advice about vectors or spaces.
+    pub fn reason(&self) -> &str {
+        &self.0.text
+    }
+
+    /// The operation that has failed, such as "send to" or "receive from", and its envelope.
+    pub fn operation(&self) -> Option<(&'static str, Match)> {
+        self.0.operation
     }
 
     /// The peer that it concerns, if it concerns one.
@@ -153,14 +209,17 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.text)
+        if let Some((verb, envelope)) = &self.0.operation {
+            write!(f, "{verb} {envelope} failed: ")?;
+        }
+        write!(f, "{}{}", self.0.text, self.0.advice)
     }
 }
 
 /// One line, because this is what a `main` that returns an error prints.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({:?})", self.0.text, self.0.kind)
+        write!(f, "{self} ({:?})", self.0.kind)
     }
 }
 

@@ -28,14 +28,13 @@
 //!   and get.
 
 mod address;
-mod buffer;
 mod builder;
 mod counters;
+mod endpoint;
 mod error;
-mod gpu;
 mod guard;
-mod heap;
 pub mod link;
+mod memory;
 mod service;
 mod settings;
 #[cfg(feature = "sim")]
@@ -46,23 +45,17 @@ mod trace;
 pub mod yielding;
 
 pub use address::Address;
-pub use buffer::{Buffer, BufferMut, OwnedBuffer, RawBuffer};
 pub use builder::Builder;
 pub use bytemuck::Pod;
 pub use counters::{Counters, Refusal};
+pub use endpoint::{Endpoint, Request, Scope, SharedEndpoint, Ticket};
 pub use error::{Error, ErrorKind, Result};
-pub use gpu::DeviceBuffer;
-pub use heap::HostBuffer;
+pub use memory::{Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, RawBuffer};
 pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;
 pub use settings::Setting;
-#[doc(hidden)]
-pub use tagged::Receipt;
-pub use tagged::{
-    Completion, Endpoint, Match, Message, Request, Scope, SharedEndpoint, Status, Ticket, To, from,
-    from_any, to,
-};
+pub use tagged::{Completion, Match, Message, Status, To, from, from_any, to};
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
 pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;

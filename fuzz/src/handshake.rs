@@ -112,10 +112,13 @@ fn take_arrivals(port: &dyn Port, connections: &mut Vec<Connection>) {
     while let Some(arrival) = port.arrival() {
         let Arrival::Connected(new) = arrival else { continue };
         assert!(new.lane < MAX_LANES && new.remote_lane < MAX_LANES);
-        assert_eq!(new.inbox.len(), Layout::STANDARD.bytes());
+        #[allow(unsafe_code, reason = "views a peer's inbox")]
+        // SAFETY: the connection outlives the view.
+        let inbox = unsafe { new.inbox() };
+        assert_eq!(inbox.len(), Layout::STANDARD.bytes());
         let taken = connections.iter().any(|old| old.lane == new.lane);
         assert!(!taken && new.lane != port.loopback().lane, "two peers share a lane");
-        new.inbox.write(Layout::STANDARD.lane(new.remote_lane).start, &[0]);
+        inbox.write(Layout::STANDARD.lane(new.remote_lane).start, &[0]);
         connections.push(new);
     }
 }

@@ -121,12 +121,7 @@ pub struct Connection {
     pub abilities: u64,
     /// Whether [`Port::heavy_fence`] reaches it.
     pub light_fences: bool,
-    #[cfg(not(feature = "fuzz"))]
     pub(crate) inbox: Mapped,
-    /// A hook for the fuzz targets, which write to it.
-    #[cfg(feature = "fuzz")]
-    #[doc(hidden)]
-    pub inbox: Mapped,
     /// Everything else. Dropping it hangs up.
     pub line: Arc<dyn Line>,
 }

@@ -1,12 +1,12 @@
 //! The public face of the link.
 #![allow(unsafe_code, reason = "a key is an address that the caller vouches for")]
 
-use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use nearwire_shm::{Full, Mapped, Memory, Record};
 
+use super::common::{Identity, common_methods};
 use super::core::{Core, Progress};
 use super::env::Report;
 use super::idle::Waiter;
@@ -15,9 +15,7 @@ use super::records::{Payload, Reservation};
 use super::transfers::TransferId;
 use super::wire::{self, Corrupt, kind};
 use crate::guard::Guarded;
-use crate::{
-    Address, Counters, DeviceBuffer, Error, ErrorKind, HostBuffer, Pod, RawBuffer, Result, Rung,
-};
+use crate::{Address, Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// What [`Link::poll`] has found.
 #[derive(Debug)]
@@ -111,8 +109,7 @@ pub struct Link {
     current: Option<Record<Mapped>>,
     /// Whether a reservation has found no room since the last wait.
     refused: bool,
-    address: Address,
-    place: (usize, usize),
+    identity: Identity,
 }
 
 impl Link {
@@ -120,24 +117,15 @@ impl Link {
     pub const MAX_RECORD: usize = 64 << 10;
 
     pub(crate) fn new(core: Core) -> Self {
-        let (address, place) = (core.address(), (core.env.rank, core.env.size));
-        Self { core: Guarded::new(core), current: None, refused: false, address, place }
+        let identity = Identity::of(&core);
+        Self { core: Guarded::new(core), current: None, refused: false, identity }
     }
 
-    /// Its number in its job, which is also the peer number that reaches itself.
-    pub fn rank(&self) -> usize {
-        self.place.0
+    fn with_core<T>(&self, call: impl FnOnce(&Core) -> T) -> Result<T> {
+        self.core.get().map(call)
     }
 
-    /// The number of ranks in its job; 1 if it is in none.
-    pub fn size(&self) -> usize {
-        self.place.1
-    }
-
-    /// What another link needs to connect to this one.
-    pub fn address(&self) -> Address {
-        self.address
-    }
+    common_methods!();
 
     /// Connects, unless that is done already, and returns the peer's number. The other side need
     /// not be polling.
@@ -353,7 +341,7 @@ impl Link {
     ) -> Result<Operation> {
         let core = self.core.get_mut()?;
         let (lane, len) = (core.peers.reach(peer)?, buffer.len as u64);
-        if core.peers[lane].disowns(key) {
+        if core.peers.disowns(lane, key) {
             return Err(Error::invalid(format!(
                 "this key is another peer's, not peer {peer}'s; name the peer that exposed the buffer"
             )));
@@ -393,41 +381,6 @@ impl Link {
         self.release();
         self.core.get_mut()?.arm_descriptor()
     }
-
-    /// See [`Endpoint::alloc`](crate::Endpoint::alloc).
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.core.get().and_then(|_| HostBuffer::new(len))
-    }
-
-    /// See [`Endpoint::alloc_device`](crate::Endpoint::alloc_device).
-    pub fn alloc_device(&self, gpu: u32, len: usize) -> Result<DeviceBuffer> {
-        self.core.get()?.gpu.alloc_device(gpu, len)
-    }
-
-    /// See [`Endpoint::make_pool_exportable`](crate::Endpoint::make_pool_exportable).
-    pub fn make_pool_exportable(&self, gpu: u32) -> Result<()> {
-        self.core.get()?.gpu.make_pool_exportable(gpu)
-    }
-
-    /// See [`Endpoint::release_device`](crate::Endpoint::release_device).
-    pub fn release_device(&self, ptr: *const c_void) -> Result<()> {
-        self.core.get().map(|core| core.gpu.release_device(ptr as u64, &core.env))
-    }
-
-    /// See [`Endpoint::is_host_memory`](crate::Endpoint::is_host_memory).
-    pub fn is_host_memory(&self, buffer: RawBuffer) -> Result<bool> {
-        self.core.get().map(|core| core.gpu.is_host_memory(&buffer))
-    }
-
-    /// See [`Endpoint::describe_gpus`](crate::Endpoint::describe_gpus).
-    pub fn describe_gpus(&self) -> Result<String> {
-        self.core.get().map(|core| core.gpu.describe_gpus())
-    }
-
-    /// What it has carried, and what was refused.
-    pub fn counters(&self) -> Result<Counters> {
-        Ok(self.core.get()?.env.counters.clone())
-    }
 }
 
 fn translate(core: &mut Core, report: Report) -> Event {
@@ -461,6 +414,6 @@ impl Drop for Link {
 
 impl std::fmt::Debug for Link {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Link").field("rank", &self.rank()).finish_non_exhaustive()
+        self.identity.debug("Link", f)
     }
 }

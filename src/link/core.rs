@@ -14,16 +14,17 @@ use nearwire_shm::{Job, Layout, Mailbox, Mapped, Polled, Port, PortOptions, Reco
 use super::env::Env;
 use super::exposures::{Exposures, withdrawn};
 use super::gpu::fences::Watches;
-use super::gpu::{Gpu, GpuAgent, Region};
+use super::gpu::{Gpu, GpuAgent};
 use super::idle::{Waiter, YieldHistory};
 use super::key::Key;
 use super::peers::{Dials, Peers, abilities};
 use super::records::Records;
 use super::transfers::{Parts, TransferId, Transfers};
 use super::wire::{Checked, Corrupt, kind};
+use crate::memory::Region;
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{Address, Error, Result, Rung};
+use crate::{Error, Result, Rung};
 
 /// What one poll came to.
 #[derive(Debug)]
@@ -95,10 +96,6 @@ impl Core {
             core.join(job, go_on)?;
         }
         Ok(core)
-    }
-
-    pub fn address(&self) -> Address {
-        Address::new(self.env.port.address())
     }
 
     /// Whether it may hand work to a new thread. A simulated process has only one.

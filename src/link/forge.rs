@@ -29,4 +29,4 @@ macro_rules! hooks {
 }
 
 hooks!(Link, |link| link.core.get_mut());
-hooks!(Endpoint, |endpoint| endpoint.core());
+hooks!(Endpoint, |endpoint| endpoint.own_engine().map(|it| &mut it.core).ok_or(()));

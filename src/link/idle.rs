@@ -32,6 +32,8 @@ pub struct YieldHistory {
 #[derive(Debug)]
 pub struct Waiter {
     deadline: Option<Duration>,
+    /// When a sleep must end, though the wait goes on.
+    pub alarm: Option<Duration>,
     /// When nothing was first seen to happen, and when we last yielded.
     idle: Option<(Duration, Duration)>,
     calls: u32,
@@ -40,7 +42,7 @@ pub struct Waiter {
 impl Waiter {
     #[inline(always)]
     pub fn until(deadline: Option<Duration>) -> Self {
-        Self { deadline, idle: None, calls: 0 }
+        Self { deadline, alarm: None, idle: None, calls: 0 }
     }
 
     /// Something has happened, so more may follow soon.
@@ -52,6 +54,11 @@ impl Waiter {
     #[inline(always)]
     pub fn deadline(&self) -> Option<Duration> {
         self.deadline
+    }
+
+    /// The longest that it may sleep at a time.
+    pub fn sleep_from(&self, now: Duration) -> Duration {
+        self.alarm.map_or(SLICE, |at| at.saturating_sub(now).min(SLICE))
     }
 
     /// How long to sleep when nobody will wake it. That grows with the wait.
@@ -137,7 +144,7 @@ impl YieldHistory {
         if idle < env.settings.spin && self.hogged == 0 {
             return Pause::Yield;
         }
-        Pause::Sleep(SLICE.min(left))
+        Pause::Sleep(waiter.sleep_from(now).min(left))
     }
 
     pub fn yield_now(&mut self, env: &Env) {

@@ -19,6 +19,7 @@
 //! ```
 
 mod api;
+mod common;
 mod core;
 mod env;
 mod exposures;
@@ -39,9 +40,9 @@ pub use key::Key;
 pub use records::{Payload, Reservation};
 
 pub(crate) use self::core::{Core, Progress};
+pub(crate) use common::{Identity, common_methods};
 pub(crate) use env::Report;
 pub(crate) use exposures::{offers, withdrawn};
-pub(crate) use gpu::Region;
 pub(crate) use idle::{Pause, SLICE, Waiter};
 pub(crate) use membership::GoOn;
 pub(crate) use peers::lane_of;

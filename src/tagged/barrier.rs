@@ -6,10 +6,11 @@
 use bytemuck::{Pod, Zeroable, bytes_of};
 use nearwire_shm::{Mapped, Record};
 
-use super::engine::Engine;
 use super::kind;
+use super::ops::{Kind, Op, Ops, State};
+use crate::link::Core;
 use crate::link::wire::{self, Checked, Corrupt};
-use crate::{Error, ErrorKind, MAX_RANKS, Result};
+use crate::{Error, ErrorKind, MAX_RANKS, Result, Status, from_any};
 
 const ROUNDS: usize = MAX_RANKS.ilog2() as usize;
 
@@ -33,74 +34,105 @@ pub(super) struct Barrier {
     /// A job that has lost a rank can never meet again.
     broken: Option<usize>,
     /// Whether the last one ended unseen, because its future was dropped.
-    pub is_over: bool,
+    is_over: bool,
+    /// The operation, until its end has been collected.
+    op: Option<usize>,
 }
 
-impl Engine {
-    pub fn on_barrier(&mut self, record: &Record<Mapped>) -> Checked {
+impl Barrier {
+    #[inline(always)]
+    pub fn is_entered(&self) -> bool {
+        self.op.is_some()
+    }
+
+    /// Enters the barrier, or goes on with one that was left early. Returns the operation.
+    pub fn enter(&mut self, core: &mut Core, ops: &mut Ops) -> usize {
+        self.advance(core, ops);
+        let kind = if self.is_entered() { Kind::Other } else { Kind::Barrier };
+        let index = ops.insert(|| Op::new(State::Barrier, kind, from_any().filter, true));
+        if *self.op.get_or_insert(index) != index {
+            ops.finish(index, Err(Error::invalid("this endpoint is in a barrier already")));
+        }
+        self.advance(core, ops);
+        index
+    }
+
+    /// Has the next barrier end at once, in place of one whose end nobody has seen.
+    pub fn keep_ending(&mut self) {
+        self.is_over = true;
+    }
+
+    /// Returns whether it has ended the operation.
+    pub fn advance(&mut self, core: &mut Core, ops: &mut Ops) -> bool {
+        self.op.take_if(|it| {
+            ops[*it].kind != Kind::Barrier || matches!(ops[*it].state, State::Vacant(_))
+        });
+        let Some(index) = self.op.filter(|index| ops.is_pending(*index)) else { return false };
+        let result = self.step(core).map(|it| it.map(|()| Status::of_peer(core.env.rank)));
+        result.map(|result| ops.finish(index, result)).is_some()
+    }
+
+    pub fn on_signal(&mut self, core: &Core, record: &Record<Mapped>) -> Checked {
         let Signal { round, lost } = wire::head(record)?;
-        let (round, size) = (round as usize, self.core.env.size);
+        let (round, size) = (round as usize, core.env.size);
         if round >= ROUNDS
-            || (record.lane + (1 << round)) % size != self.core.env.rank
+            || (record.lane + (1 << round)) % size != core.env.rank
             || record.lane >= size
         {
             return Err(Corrupt("it sent a barrier signal that is not its to send"));
         }
         match lost.checked_sub(1) {
-            None => self.barrier.signals[round] += 1,
-            Some(lost) => self.barrier.reported[round] = Some(lost as usize),
+            None => self.signals[round] += 1,
+            Some(lost) => self.reported[round] = Some(lost as usize),
         }
         Ok(())
     }
 
-    fn signal(&mut self, round: usize, lost: Option<usize>) {
+    fn signal(core: &mut Core, round: usize, lost: Option<usize>) {
         let signal = Signal { round: round as u32, lost: lost.map_or(0, |rank| rank as u32 + 1) };
-        if let Ok(lane) =
-            self.core.peers.reach((self.core.env.rank + (1 << round)) % self.core.env.size)
-        {
-            self.core.records.post(lane, kind::BARRIER, bytes_of(&signal), &[]);
+        if let Ok(lane) = core.peers.reach((core.env.rank + (1 << round)) % core.env.size) {
+            core.records.post(lane, kind::BARRIER, bytes_of(&signal), &[]);
         }
     }
 
-    /// Enters the barrier or goes on with it, and returns its result once it is over.
-    pub fn step_barrier(&mut self) -> Option<Result<()>> {
-        if std::mem::take(&mut self.barrier.is_over) {
+    /// Its result, once it is over.
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        if std::mem::take(&mut self.is_over) {
             return Some(Ok(()));
         }
-        let (rank, size) = (self.core.env.rank, self.core.env.size);
+        let (rank, size) = (core.env.rank, core.env.size);
         let rounds = size.next_power_of_two().ilog2() as usize;
-        while self.barrier.round < rounds && self.barrier.broken.is_none() {
-            let round = self.barrier.round;
-            if !std::mem::replace(&mut self.barrier.signalled, true) {
-                self.signal(round, None);
+        while self.round < rounds && self.broken.is_none() {
+            let round = self.round;
+            if !std::mem::replace(&mut self.signalled, true) {
+                Self::signal(core, round, None);
             }
-            if let Some(left) = self.barrier.signals[round].checked_sub(1) {
-                self.barrier.signals[round] = left;
-                (self.barrier.round, self.barrier.signalled) = (round + 1, false);
+            if let Some(left) = self.signals[round].checked_sub(1) {
+                self.signals[round] = left;
+                (self.round, self.signalled) = (round + 1, false);
                 continue;
             }
             // The partner of any round that is left may have reported a loss, or be lost.
-            let lost = (round..rounds).filter(|round| self.barrier.signals[*round] == 0).find_map(
-                |round| {
+            let lost =
+                (round..rounds).filter(|round| self.signals[*round] == 0).find_map(|round| {
                     let partner = (rank + size - (1 << round)) % size;
-                    self.barrier.reported[round]
-                        .or_else(|| self.core.peers.reach(partner).err().map(|_| partner))
-                },
-            )?;
-            self.barrier.broken = Some(lost);
-            (0..rounds).for_each(|round| self.signal(round, Some(lost)));
+                    self.reported[round]
+                        .or_else(|| core.peers.reach(partner).err().map(|_| partner))
+                })?;
+            self.broken = Some(lost);
+            (0..rounds).for_each(|round| Self::signal(core, round, Some(lost)));
         }
-        if let Some(lost) = self.barrier.broken {
+        if let Some(lost) = self.broken {
             let text = format!("the barrier failed: rank {lost} exited or closed its endpoint");
             return Some(Err(Error::new(ErrorKind::PeerLost, text).with_peer(lost)));
         }
         // The caller may exit next, so no signal may be left in a queue here.
-        let partners = (0..rounds)
-            .filter_map(|round| self.core.peers.reach((rank + (1 << round)) % size).ok());
-        if partners.into_iter().any(|lane| self.core.records.has_backlog(lane)) {
+        let partners =
+            (0..rounds).filter_map(|round| core.peers.reach((rank + (1 << round)) % size).ok());
+        if partners.into_iter().any(|lane| core.records.has_backlog(lane)) {
             return None;
         }
-        self.barrier.round = 0;
+        self.round = 0;
         Some(Ok(()))
     }
 }

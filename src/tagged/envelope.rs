@@ -6,12 +6,13 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use nearwire_fallback::Verdict;
 
+use crate::link::MAX_INLINE;
 use crate::{Rung, Why};
 
 /// The head of each record that begins a message.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Envelope {
+pub struct Envelope {
     pub tag: u64,
     pub space: u32,
     pub data: u32,
@@ -74,7 +75,7 @@ const ANY: usize = usize::MAX;
 
 /// What a receive takes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Filter {
+pub struct Filter {
     source: usize,
     any_source: bool,
     pub space: u32,
@@ -100,25 +101,31 @@ impl Filter {
         (self.ignore == 0).then_some(self.tag)
     }
 
+    #[inline(always)]
+    pub const fn to_match(self) -> Match {
+        Match { filter: self, claim: None, timeout: None, takes: None }
+    }
+
     pub fn of(to: &To) -> Self {
         from(to.peer).space(to.envelope.space).tag(to.envelope.tag).filter
     }
 }
 
 /// As in "rank 3 (tag 7)".
-impl fmt::Display for Filter {
+impl fmt::Display for Match {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Filter { space, tag, ignore, .. } = self.filter;
         match self.source() {
             Some(rank) => write!(f, "rank {rank}")?,
             None => f.write_str("any rank")?,
         }
-        match self.ignore {
-            0 => write!(f, " (tag {}", self.tag)?,
+        match ignore {
+            0 => write!(f, " (tag {tag}")?,
             u64::MAX => f.write_str(" (any tag")?,
-            ignore => write!(f, " (tag {:#x} ignoring {ignore:#x}", self.tag)?,
+            _ => write!(f, " (tag {tag:#x} ignoring {ignore:#x}")?,
         }
-        if self.space != 0 {
-            write!(f, " in space {}", self.space)?;
+        if space != 0 {
+            write!(f, " in space {space}")?;
         }
         f.write_str(")")
     }
@@ -130,15 +137,16 @@ impl fmt::Display for Filter {
 pub struct Match {
     pub(super) filter: Filter,
     /// The arrival number of the probed message that it stands for.
-    pub(super) claim: Option<u64>,
-    pub(super) timeout: Option<Duration>,
+    pub(crate) claim: Option<u64>,
+    pub(crate) timeout: Option<Duration>,
+    pub(super) takes: Option<fn(&Status) -> bool>,
 }
 
 /// A message from `peer`, with any tag, in space 0.
 #[inline(always)]
 pub const fn from(peer: usize) -> Match {
     let filter = Filter { source: peer, any_source: false, space: 0, tag: 0, ignore: u64::MAX };
-    Match { filter, claim: None, timeout: None }
+    filter.to_match()
 }
 
 /// A message from any peer, with any tag, in space 0.
@@ -176,6 +184,24 @@ impl Match {
         self.timeout = Some(timeout);
         self
     }
+
+    /// Unless `takes` says yes to the message that it matches, the call fails as
+    /// [`Declined`](crate::ErrorKind::Declined), and the message goes on to the next receive.
+    #[inline(always)]
+    pub const fn only_if(mut self, takes: fn(&Status) -> bool) -> Self {
+        self.takes = Some(takes);
+        self
+    }
+
+    /// The peer whose messages it takes, unless it takes anybody's.
+    pub fn source(&self) -> Option<usize> {
+        self.filter.source()
+    }
+
+    /// The space in which it takes them.
+    pub fn matching_space(&self) -> u32 {
+        self.filter.space
+    }
 }
 
 /// A message that was sent, received or found.
@@ -189,9 +215,22 @@ pub struct Status {
 }
 
 impl Status {
+    /// A message that has gone in the lane, or else through staging.
     #[inline(always)]
-    pub(super) fn new(peer: usize, envelope: &Envelope, len: usize, verdict: Verdict) -> Self {
+    pub(super) fn new(peer: usize, envelope: &Envelope, len: usize, staged: bool) -> Self {
+        let verdict = match staged {
+            false => Verdict::of(Rung::Inline),
+            true if len > MAX_INLINE => {
+                Verdict::of(Rung::Staged).passing(Rung::Inline, Why::TooLarge)
+            }
+            true => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::SwitchedOff),
+        };
         Self { peer, tag: envelope.tag, len, data: envelope.data, verdict }
+    }
+
+    /// The result of an operation that carries no message.
+    pub(super) fn of_peer(peer: usize) -> Self {
+        Self::new(peer, &Envelope::zeroed(), 0, false)
     }
 
     /// The other end: the source of a received message, and the destination of a sent one.

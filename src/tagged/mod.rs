@@ -3,44 +3,26 @@
 //! A short host message is sent *eagerly*, in one record. Any other is *announced*: its buffer is
 //! offered, and the receive that matches it gets it.
 
-mod awaited;
-mod background;
 mod barrier;
-mod binding;
-mod calls;
-mod chain;
-mod completions;
-mod deliver;
-mod endpoint;
 mod engine;
 mod envelope;
-mod futures;
-mod op;
-mod queue;
-mod quick;
-mod receive;
-mod request;
-mod scope;
-mod send;
-mod shared;
-mod turns;
-mod undo;
-mod unexpected;
-mod withdraw;
+mod matching;
+mod ops;
+mod receiving;
+mod sending;
 
-pub use binding::Receipt;
-pub use completions::Completion;
-pub use endpoint::Endpoint;
 pub use envelope::{Match, Message, Status, To, from, from_any, to};
-pub use request::Request;
-pub use scope::{Scope, Ticket};
-pub use shared::SharedEndpoint;
+pub use ops::Completion;
+
+pub(crate) use engine::Engine;
+pub(crate) use ops::{AfterUnlock, Ending, Held, KeptBuffer, Made, Orphans, Started, UndoToken};
+pub(crate) use receiving::Landed;
 
 /// The kinds of record that endpoints exchange. Changing one means a new wire version.
 mod kind {
     pub const EAGER: u8 = 1;
     pub const ANNOUNCE: u8 = 2;
-    pub const SPOILT: u8 = 3;
+    pub const UNDELIVERABLE: u8 = 3;
     pub const BARRIER: u8 = 4;
     /// The start of the next `EAGER`.
     pub const PREVIEW: u8 = 5;

@@ -80,6 +80,35 @@ fn a_message_that_died_with_its_sender_fails_its_receive_in_its_place() {
 }
 
 #[test]
+fn every_kind_of_wait_for_any_rank_fails_once_all_the_others_are_lost() {
+    Cast::new(2).mortal(0).run(|me| {
+        let endpoint = me.join().into_shared();
+        if me.rank == 0 {
+            me.await_death();
+        }
+        let (words, own) = (["every other rank"], from(1).tag(9));
+        let (future, mut own) =
+            (endpoint.recv_vec_async::<u8>(from_any()), endpoint.irecv(vec![0_u8], own));
+        std::thread::scope(|threads| {
+            threads.spawn(|| fails(endpoint.recv(&mut [0_u8], from_any()), PeerLost, &words));
+            threads.spawn(|| fails(endpoint.probe(from_any()), PeerLost, &words));
+            me.kill(0);
+        });
+        fails(block_on(future), PeerLost, &words);
+        fails(block_on(endpoint.probe_async(from_any())), PeerLost, &words);
+        fails(endpoint.peek(from_any().timeout(std::time::Duration::MAX)), PeerLost, &words);
+
+        // What it sends to itself still arrives, and a receive that nobody waits for stays.
+        let mut any = endpoint.irecv(vec![0_u8], from_any());
+        assert!(endpoint.test(&mut any).is_none() && endpoint.test(&mut own).is_none());
+        endpoint.send(&[7_u8], to(1).tag(9)).unwrap();
+        endpoint.send(&[8_u8], to(1)).unwrap();
+        endpoint.wait(&mut any).and(endpoint.wait(&mut own)).unwrap();
+        assert_eq!([own, any].map(|it| it.into_buffer().unwrap()), [[7], [8]]);
+    });
+}
+
+#[test]
 fn a_stopped_peer_is_alive() {
     ranks(2, |me| {
         let mut endpoint = me.join();

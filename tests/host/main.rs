@@ -31,6 +31,8 @@ mod settings;
 mod strangers;
 mod submitted;
 mod threads;
+mod timers;
 mod tracing;
 mod transfers;
+mod undoing;
 mod waiting;

@@ -67,7 +67,8 @@ fn a_deadlock_is_reported() {
     let failure = Simulation::new(2).check(7..8, |rank| {
         rank.join().unwrap().send(&vec![0_u8; LARGE], to(1 - rank.index())).unwrap();
     });
-    let text = "the simulation failed with seed 7: deadlock: nothing woke ranks 0, 1 for 100s";
+    let text = "the simulation failed with seed 7: deadlock: nothing woke ranks 0, 1 for 100s; \
+                rank 0 is in a send to rank 1 (tag 0); rank 1 is in a send to rank 0 (tag 0)";
     assert_eq!(failure.unwrap_err().to_string(), text);
 }
 

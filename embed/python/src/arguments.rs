@@ -6,8 +6,6 @@ use nearwire::{Match, To, from, from_any, to};
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::hub::Hub;
-
 /// A peer, a tag or a count.
 #[derive(Clone, Copy)]
 pub struct Number(pub u64);
@@ -69,11 +67,6 @@ impl Wanted {
         let any_tag = self.source.map_or(from_any(), |source| from(source.0 as usize));
         let wanted = self.tag.map_or(any_tag, |tag| any_tag.tag(tag.0));
         timeout.map_or(wanted, |timeout| wanted.timeout(timeout.0))
-    }
-
-    /// Whether it takes any rank's message in a job, and so fails when all of those are lost.
-    pub fn needs_company(self, hub: &Hub) -> bool {
-        self.source.is_none() && hub.size > 1
     }
 
     pub fn timed_out(self, call: &str) -> String {

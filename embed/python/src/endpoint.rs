@@ -20,7 +20,7 @@ use crate::quick::{self, Spare};
 use crate::request::Request;
 use crate::status::Status;
 use crate::view::{Access, Readiness, Terms, View, address_of};
-use crate::wait::{Pending, in_company, in_slices, in_time};
+use crate::wait::{Pending, in_slices, in_time};
 use crate::work::Work;
 
 /// Sends and receives messages. `join` and `open` make one, and any thread may use it.
@@ -71,6 +71,11 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let work = Work::on(py, &self.hub, std::slice::from_mut(&mut view))?;
         Ok(Request::new(&self.hub, start(view)?.with_work(work)))
+    }
+
+    fn start_connect(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
+        let address: Address = address.parse().map_err(Failure::Core)?;
+        self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))
     }
 
     /// Repeats a call of the core that is given a slice of time.
@@ -246,8 +251,7 @@ impl Endpoint {
     ) -> PyResult<Status> {
         let wanted = Wanted { source, tag };
         let found = self.wait(py, timeout, |endpoint, limit| {
-            let wanted = wanted.within(Some(Timeout(limit)));
-            in_company(endpoint, wanted, || in_time(endpoint.peek(wanted)))
+            in_time(endpoint.peek(wanted.within(Some(Timeout(limit)))))
         })?;
         found
             .map(Status::received)
@@ -282,21 +286,14 @@ impl Endpoint {
     /// Connects to another endpoint's `address`, and returns its peer number. The other side need
     /// not connect in turn.
     fn connect(&self, py: Python<'_>, address: &str) -> PyResult<usize> {
-        let (address, mut started): (Address, _) = (address.parse().map_err(Failure::Core)?, None);
-        let peer = self.wait(py, None, |endpoint, _| {
-            if started.is_some() {
-                std::thread::sleep(Duration::from_micros(200));
-            }
-            endpoint.try_connect(&address, &mut started)
-        })?;
+        let mut pending = self.start_connect(py, address)?;
+        let peer = self.wait(py, None, |_, limit| pending.wait(limit))?;
         Ok(peer.ok_or(Failure::Closed)?)
     }
 
     /// `connect` as a coroutine.
     fn connect_async<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
-        let address: Address = address.parse().map_err(Failure::Core)?;
-        let pending =
-            self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))?;
+        let pending = self.start_connect(py, address)?;
         finish(Bound::new(py, Errand::connect(&self.hub, pending))?.as_any())
     }
 

@@ -35,9 +35,11 @@ impl Work {
         waker: &Waker,
     ) -> nearwire::Result<Option<Answer>> {
         Ok(match self {
-            Self::Probe(probe) => probe
-                .step(endpoint, Pace::Wake(waker))?
-                .map(|message| Answer::Found(Status::received(message.status()))),
+            // It declines every message.
+            Self::Probe(probe) => match probe.step(endpoint, Pace::Wake(waker)) {
+                Ok(_) => None,
+                Err(why) => Some(Answer::Found(Status::received(why.status().ok_or(why)?))),
+            },
             Self::Connect(pending) => pending.poll(waker)?.map(Answer::Peer),
             Self::Barrier(pending) => pending.poll(waker)?.map(|()| Answer::Met(true)),
         })
@@ -49,26 +51,24 @@ pub struct Errand {
     hub: Arc<Hub>,
     /// `None` once it has ended.
     work: Option<Work>,
-    #[pyo3(get, name = "_needs_company")]
-    needs_company: bool,
 }
 
 impl Errand {
-    fn new(hub: &Arc<Hub>, work: Work, needs_company: bool) -> Self {
-        Self { hub: Arc::clone(hub), work: Some(work), needs_company }
+    fn new(hub: &Arc<Hub>, work: Work) -> Self {
+        Self { hub: Arc::clone(hub), work: Some(work) }
     }
 
     pub fn probe(hub: &Arc<Hub>, wanted: Wanted) -> Self {
         let probe = Probe::new(wanted.within(None), |_| false);
-        Self::new(hub, Work::Probe(probe), wanted.needs_company(hub))
+        Self::new(hub, Work::Probe(probe))
     }
 
     pub fn connect(hub: &Arc<Hub>, pending: Pending<usize>) -> Self {
-        Self::new(hub, Work::Connect(pending), false)
+        Self::new(hub, Work::Connect(pending))
     }
 
     pub fn barrier(hub: &Arc<Hub>, pending: Pending<()>) -> Self {
-        Self::new(hub, Work::Barrier(pending), false)
+        Self::new(hub, Work::Barrier(pending))
     }
 }
 

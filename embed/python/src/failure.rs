@@ -16,8 +16,6 @@ pub enum Failure {
     Closed,
     Forked,
     Cancelled,
-    /// The receive met a message that is for the other call, and has left it waiting.
-    OtherKind(Status),
     /// PyTorch has freed the bytes under an operation.
     Moved,
     /// An array message has been dropped, for this reason.
@@ -57,14 +55,6 @@ impl From<Failure> for PyErr {
                 None,
             ),
             Failure::Cancelled => ours("Cancelled", "the request was cancelled", None),
-            Failure::OtherKind(Status { source, tag, is_array, .. }) => {
-                let (sent, wanted) =
-                    if is_array { ("send_array", "recv_array") } else { ("send", "recv") };
-                PyTypeError::new_err(format!(
-                    "the next message from rank {source} (tag {tag}) was sent with {sent}, and is \
-                     still waiting; take it with {wanted}"
-                ))
-            }
             Failure::Moved => ours(
                 "Error",
                 "the tensor's storage was moved while its request was pending, as by resize_ or \
@@ -78,20 +68,22 @@ impl From<Failure> for PyErr {
     }
 }
 
-/// Takes the tag and the space of an array's part out of an error's text.
-fn without_part(text: &str) -> Option<String> {
-    let around = |space| text.split_once(&format!(" in space {space})"));
-    let (before, after) = [PARTS_SPACE, OWN_SPACE].into_iter().find_map(around)?;
-    Some(format!("{}(an array){after}", before.rsplit_once('(')?.0))
-}
-
 fn of_core(error: &nearwire::Error) -> PyErr {
-    // That advice is for Rust.
-    let text = error.to_string().replace(" (a Vec's length counts, not its capacity)", "");
-    let (text, status) = without_part(&text).map_or((text, error.status()), |text| (text, None));
+    let (reason, mut status) = (error.reason(), error.status());
+    let text = match error.operation() {
+        Some((verb, part)) if [PARTS_SPACE, OWN_SPACE].contains(&part.matching_space()) => {
+            status = None;
+            format!("{verb} rank {} (an array) failed: {reason}", part.source().unwrap_or(0))
+        }
+        Some((verb, envelope)) => format!("{verb} {envelope} failed: {reason}"),
+        None => reason.into(),
+    };
     let class = match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
         ErrorKind::TimedOut => return PyTimeoutError::new_err(text),
+        ErrorKind::Declined if let Some(left) = status => {
+            return other_kind(Status::received(left));
+        }
         ErrorKind::PeerLost => "PeerLost",
         ErrorKind::Truncated => "Truncated",
         ErrorKind::Cancelled => "Cancelled",
@@ -99,6 +91,15 @@ fn of_core(error: &nearwire::Error) -> PyErr {
         _ => "Error",
     };
     ours(class, &text, Some((error.peer(), status)))
+}
+
+/// A receive has met a message that is for the other call, and has left it waiting.
+fn other_kind(Status { source, tag, is_array, .. }: Status) -> PyErr {
+    let (sent, wanted) = if is_array { ("send_array", "recv_array") } else { ("send", "recv") };
+    PyTypeError::new_err(format!(
+        "the next message from rank {source} (tag {tag}) was sent with {sent}, and is still \
+         waiting; take it with {wanted}"
+    ))
 }
 
 fn ours(

@@ -1,7 +1,7 @@
 //! A send or a receive in progress, with the buffers that it keeps alive.
 #![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
 
-use nearwire::{RawBuffer, Receipt, Request, SharedEndpoint, To, from, to};
+use nearwire::{ErrorKind, RawBuffer, Request, SharedEndpoint, To, from, to};
 use pyo3::prelude::*;
 
 use crate::arguments::{Timeout, Wanted};
@@ -36,6 +36,26 @@ impl Flight {
     fn has_ended(&self) -> bool {
         self.request.result().is_some()
     }
+
+    /// Leaves the message of a receive that has ended, or the news of its loss, for the next one, and
+    /// says whether it waits. It is copied, since the caller may use the buffer again at once.
+    #[cold]
+    pub fn unreceive(&mut self, py: Python<'_>, hub: &Hub) -> bool {
+        let (Some(result), Some(view)) = (self.request.result(), &self.view) else { return false };
+        let len = match result {
+            Ok(_) if view.has_moved(py) => return false,
+            Ok(status) => status.len(),
+            Err(why) if why.kind() == ErrorKind::Declined => return true,
+            Err(_) => 0,
+        };
+        let Ok(room) = crate::view::reserve(len) else { return false };
+        let own = (hub.rank, hub.next_serial());
+        let unreceive = |endpoint: &SharedEndpoint| {
+            let bytes = if len == 0 { room } else { copy_of(endpoint, own, view, room, len)? };
+            endpoint.unreceive(&mut self.request, bytes).ok()
+        };
+        matches!(hub.call(py, unreceive), Ok(Some(true)))
+    }
 }
 
 impl Drop for Flight {
@@ -62,10 +82,6 @@ pub struct Operation {
     /// The only flight, or an array message's marker.
     main: Flight,
     others: Vec<Flight>,
-    /// That of a receive that has ended.
-    receipt: Option<Receipt>,
-    /// See [`Wanted::needs_company`].
-    pub needs_company: bool,
     /// For a timeout that is not the core's.
     pub work: Work,
 }
@@ -73,7 +89,7 @@ pub struct Operation {
 impl Operation {
     #[inline]
     pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
-        Self { kind, main, others, receipt: None, needs_company: false, work: Work::default() }
+        Self { kind, main, others, work: Work::default() }
     }
 
     #[inline]
@@ -105,16 +121,14 @@ impl Operation {
     ) -> Result<Self, Failure> {
         hub.reap(py);
         let raw = view.raw();
-        let (request, receipt) = hub.call(py, |endpoint| {
-            let (mut request, mut receipt) =
-                endpoint.irecv_if(raw, wanted.within(timeout), is_plain);
-            if wait && receipt.is_none() {
-                receipt = Pace::Block(SLICE).receipt(endpoint, &mut request);
+        let request = hub.call(py, |endpoint| {
+            let mut request = endpoint.irecv(raw, wanted.within(timeout).only_if(is_plain));
+            if wait {
+                Pace::Block(SLICE).request(endpoint, &mut request);
             }
-            (request, receipt)
+            request
         })?;
-        let receive = Self::new(Kind::Receive, Flight::new(request, view), Vec::new());
-        Ok(Self { receipt, needs_company: wanted.needs_company(hub), ..receive })
+        Ok(Self::new(Kind::Receive, Flight::new(request, view), Vec::new()))
     }
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
@@ -152,16 +166,8 @@ impl Operation {
         if matches!(self.kind, Kind::SendArray(_)) && self.flights().any(failed) {
             self.cancel_in(endpoint);
         }
-        let request = &mut self.main.request;
-        if !matches!(self.kind, Kind::Receive) {
-            let others = self.others.iter_mut().map(|flight| &mut flight.request);
-            return pace.requests(endpoint, std::iter::once(request).chain(others));
-        }
-        self.receipt = pace.receipt(endpoint, request).or_else(|| {
-            let has_failed = self.needs_company && endpoint.fail_if_alone(request);
-            has_failed.then(|| pace.receipt(endpoint, request))?
-        });
-        self.receipt.is_some()
+        let flights = std::iter::once(&mut self.main).chain(&mut self.others);
+        pace.requests(endpoint, flights.map(|flight| &mut flight.request))
     }
 
     /// A marker goes first, so that a receiver that has not seen it never will.
@@ -185,10 +191,7 @@ impl Operation {
             return Err(Failure::Moved);
         }
         match self.kind {
-            Kind::Receive => match result? {
-                status if is_plain(&status) => Ok(Status::received(status)),
-                marker => Err(Failure::OtherKind(Status::received(marker))),
-            },
+            Kind::Receive => Ok(Status::received(result?)),
             Kind::Send | Kind::Drain => Ok(Status::from(hub.rank, result?)),
             Kind::SendArray(nbytes) => {
                 let carrier = carrier(self.flights())?;
@@ -198,16 +201,8 @@ impl Operation {
     }
 
     /// Leaves a receive's message, or the news of its loss, for the next one. Says whether it did.
-    pub fn take_back(&self, py: Python<'_>, hub: &Hub) -> bool {
-        let (Some(receipt), Some(result), Some(view)) =
-            (&self.receipt, self.main.request.result(), self.main.view())
-        else {
-            return false;
-        };
-        match result {
-            Ok(status) => !is_plain(&status) || put_back(py, hub, receipt, status, view),
-            Err(why) => matches!(hub.call(py, |it| it.hand_on_loss(receipt, &why)), Ok(true)),
-        }
+    pub fn take_back(&mut self, py: Python<'_>, hub: &Hub) -> bool {
+        self.is_receive() && self.main.unreceive(py, hub)
     }
 
     /// Takes a step of one that nobody waits for, and says whether it can be dropped.
@@ -266,37 +261,28 @@ impl Operation {
     }
 }
 
-/// Has the message in `view` wait for the next receive, and says whether it does. It is copied,
-/// since the caller may use the buffer again at once.
-#[cold]
-pub fn put_back(
-    py: Python<'_>,
-    hub: &Hub,
-    receipt: &Receipt,
-    status: nearwire::Status,
+/// A copy of the message in a buffer of any kind.
+fn copy_of(
+    endpoint: &SharedEndpoint,
+    (rank, tag): (usize, u64),
     view: &View,
-) -> bool {
-    let (len, false) = (status.len(), view.has_moved(py)) else { return false };
-    let Ok(mut bytes) = crate::view::reserve(len) else { return false };
-    let tag = hub.next_serial();
-    let put_back = |endpoint: &SharedEndpoint| {
-        if let Some(landed) = view.bytes() {
-            bytes.extend_from_slice(&landed[..len]);
-        } else {
-            bytes.resize(len, 0);
-            let landed = match view.stream() {
-                // SAFETY: the view holds the message. Its stream is left out, as that may be gone.
-                Some(_) => unsafe { RawBuffer::new(view.raw().as_ptr(), len) },
-                None => view.raw().slice(0..len)?,
-            };
-            let mut copy = endpoint.irecv(bytes, from(hub.rank).space(OWN_SPACE).tag(tag));
-            endpoint.send(&landed, to(hub.rank).space(OWN_SPACE).tag(tag)).ok()?;
-            endpoint.wait(&mut copy).ok()?;
-            bytes = copy.into_buffer().ok()?;
-        }
-        endpoint.put_back(receipt, status, bytes).ok()
+    mut bytes: Vec<u8>,
+    len: usize,
+) -> Option<Vec<u8>> {
+    if let Some(landed) = view.bytes() {
+        bytes.extend_from_slice(&landed[..len]);
+        return Some(bytes);
+    }
+    bytes.resize(len, 0);
+    let landed = match view.stream() {
+        // SAFETY: the view holds the message. Its stream is left out, as that may be gone.
+        Some(_) => unsafe { RawBuffer::new(view.raw().as_ptr(), len) },
+        None => view.raw().slice(0..len)?,
     };
-    matches!(hub.call(py, put_back), Ok(Some(())))
+    let mut copy = endpoint.irecv(bytes, from(rank).space(OWN_SPACE).tag(tag));
+    endpoint.send(&landed, to(rank).space(OWN_SPACE).tag(tag)).ok()?;
+    endpoint.wait(&mut copy).ok()?;
+    copy.into_buffer().ok()
 }
 
 /// The status of the longest of these flights, or the error that has made the others fail.

@@ -7,9 +7,8 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
 use crate::arrays::is_plain;
-use crate::failure::Failure;
 use crate::hub::Hub;
-use crate::operation::{Operation, put_back};
+use crate::operation::{Flight, Operation};
 use crate::status::Status;
 use crate::view::View;
 use crate::work::{Work, is_short};
@@ -44,7 +43,7 @@ pub fn send(
     hub.reap(py);
     let (raw, to) = (view.raw(), destination(dest, tag, timeout));
     if view.is_plain()
-        && let Some(status) = hub.call_briefly(py, |endpoint| endpoint.send_quickly(raw, to))?
+        && let Some(status) = hub.call_briefly(py, |endpoint| endpoint.try_send(raw, to))?
     {
         return Ok(Status::from(hub.rank, status));
     }
@@ -76,16 +75,13 @@ pub fn receive(
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     hub.reap(py);
-    let (raw, from) = (view.raw(), wanted.within(None));
+    let (raw, from) = (view.raw(), wanted.within(None).only_if(is_plain));
     if view.is_plain()
-        && let Some((status, receipt)) =
-            hub.call_briefly(py, |endpoint| endpoint.recv_quickly(raw, from, is_plain))?
+        && let Some(request) = hub.call_briefly(py, |endpoint| endpoint.try_recv(raw, from))?
+        && let Some(Ok(status)) = request.result()
     {
-        if !is_plain(&status) {
-            return Err(Failure::OtherKind(Status::received(status)).into());
-        }
         // A handler that raised as the call returns would take the message with it.
-        py.check_signals().inspect_err(|_| _ = put_back(py, hub, &receipt, status, &view))?;
+        py.check_signals().inspect_err(|_| _ = Flight::new(request, view).unreceive(py, hub))?;
         return Ok(Status::received(status));
     }
     Operation::receive(py, hub, view, wanted, timeout, true)?.run(py, hub, None)

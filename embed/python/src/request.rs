@@ -31,8 +31,6 @@ pub struct Request {
     cancelling: AtomicBool,
     /// The task that awaits it, which must hear of steps that others take.
     awaiter: Mutex<Option<Waker>>,
-    #[pyo3(get, name = "_needs_company")]
-    needs_company: bool,
     work: Work,
 }
 
@@ -41,7 +39,6 @@ impl Request {
         Self {
             work: std::mem::take(&mut operation.work),
             hub: Arc::clone(hub),
-            needs_company: operation.needs_company,
             operation: Mutex::new(Some(operation)),
             result: Mutex::default(),
             cancelling: AtomicBool::new(false),

@@ -1,11 +1,12 @@
 //! The two ways to wait: in slices, between which Python handles signals, and by being woken.
 
 use std::pin::Pin;
-use std::sync::{Mutex, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use nearwire::{ErrorKind, Match, Message, RawBuffer, Receipt, Request, SharedEndpoint, Status};
+use nearwire::{ErrorKind, Match, Message, RawBuffer, Request, SharedEndpoint, Status};
 use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
@@ -28,24 +29,11 @@ impl Pace<'_> {
     pub fn request(self, endpoint: &SharedEndpoint, request: &mut Request<RawBuffer>) -> bool {
         request.result().is_some()
             || match self {
-                Self::Block(Duration::ZERO) => endpoint.test(request).is_some(),
                 Self::Block(limit) => endpoint.wait_for(request, limit).is_some(),
                 Self::Wake(waker) => {
                     endpoint.poll_wait(request, &mut Context::from_waker(waker)).is_ready()
                 }
             }
-    }
-
-    /// The same for a pending receive that may have to be undone.
-    pub fn receipt(
-        self,
-        endpoint: &SharedEndpoint,
-        request: &mut Request<RawBuffer>,
-    ) -> Option<Receipt> {
-        match self {
-            Self::Block(limit) => endpoint.wait_for_receipt(request, limit),
-            Self::Wake(waker) => endpoint.poll_receipt(request, waker),
-        }
     }
 
     /// Whether all have ended, which may take as long as one may.
@@ -80,18 +68,32 @@ impl<T> Pending<T> {
             Poll::Pending => Ok(None),
         }
     }
+
+    /// The same, with a sleep of this long at most if there is no answer yet.
+    pub fn wait(&mut self, limit: Duration) -> nearwire::Result<Option<T>> {
+        struct Unpark(Thread);
+        impl Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+        let answer = self.poll(&Arc::new(Unpark(thread::current())).into())?;
+        if answer.is_none() {
+            thread::park_timeout(limit);
+        }
+        Ok(answer)
+    }
 }
 
 /// A wait for a message, which it claims only if it `takes` it. Dropping it claims none.
 pub struct Probe {
     wanted: Match,
-    takes: fn(&Status) -> bool,
     pending: Option<Pending<Message>>,
 }
 
 impl Probe {
     pub fn new(wanted: Match, takes: fn(&Status) -> bool) -> Self {
-        Self { wanted, takes, pending: None }
+        Self { wanted: wanted.only_if(takes), pending: None }
     }
 
     pub fn step(
@@ -99,31 +101,15 @@ impl Probe {
         endpoint: &SharedEndpoint,
         pace: Pace<'_>,
     ) -> nearwire::Result<Option<Message>> {
-        let (wanted, takes) = (self.wanted, self.takes);
-        let found = in_company(endpoint, wanted, || match pace {
-            Pace::Block(limit) => in_time(endpoint.probe_if(wanted.timeout(limit), takes)),
+        let found = match pace {
+            Pace::Block(limit) => in_time(endpoint.probe(self.wanted.timeout(limit))),
             Pace::Wake(waker) => {
-                let start = || Pending::new(endpoint.probe_if_async(wanted, takes));
+                let start = || Pending::new(endpoint.probe_async(self.wanted));
                 self.pending.get_or_insert_with(start).poll(waker)
             }
-        });
+        };
         self.pending.take_if(|_| !matches!(found, Ok(None)));
         found
-    }
-}
-
-/// Looks for a message, and fails if nobody is left to send one.
-pub fn in_company<T>(
-    endpoint: &SharedEndpoint,
-    wanted: Match,
-    mut look: impl FnMut() -> nearwire::Result<Option<T>>,
-) -> nearwire::Result<Option<T>> {
-    match look()? {
-        // The last rank may have sent it as it left.
-        None => endpoint
-            .check_company(wanted)
-            .map_or_else(|why| look()?.ok_or(why).map(Some), |()| Ok(None)),
-        found => Ok(found),
     }
 }
 

@@ -275,6 +275,6 @@ def test_errors_do_not_show_how_arrays_travel(ep):
             other.recv(bytearray(), tag=6, timeout=0)
     with pytest.raises(nearwire.PeerLost) as lost:
         sending.wait(60)
-    for error in (waited.value, lost.value):
-        assert "space" not in str(error) and "(an array)" in str(error)
+    assert str(waited.value).endswith("(tag 5) was waiting")
+    assert "space" not in str(lost.value) and "(an array)" in str(lost.value)
     assert (lost.value.peer, lost.value.status) == (peer, None)

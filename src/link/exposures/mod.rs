@@ -9,12 +9,13 @@ use nearwire_shm::{Layout, Mapped, Memory};
 use slab::Slab;
 
 use super::env::{Env, Lanes, Report};
-use super::gpu::fences::{FenceId, Fences, LOOKS};
-use super::gpu::{Gpu, Region};
+use super::gpu::Gpu;
+use super::gpu::fences::{Fences, LOOKS};
 use super::key::{Fixed, Key, Segment, class_of};
 use super::peers::{Peer, table_of};
 use super::records::Records;
 use super::wire::{Checked, Corrupt};
+use crate::memory::{FenceId, Region};
 use crate::{Error, ErrorKind, Result};
 
 /// The table gets memory for this many entries at a time.

@@ -9,14 +9,11 @@ use nearwire_shm::Mapped;
 use nearwire_shm::claim::Entry;
 use rustc_hash::FxHashMap;
 
+use crate::memory::FenceId;
 use crate::{Error, ErrorKind, Result};
 
 /// How often the chore thread looks at a new watch, and at an old one.
 pub const LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
-
-/// Names a fence of one link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FenceId(u64);
 
 #[derive(Debug)]
 pub struct Fences {

@@ -19,39 +19,18 @@ use nearwire_shm::{Connection, Mapped};
 
 pub use self::agent::GpuAgent;
 use self::announced::Announced;
-use self::fences::{FenceId, Fences, Watches};
+use self::fences::{Fences, Watches};
 use self::pipe_buffers::PipeBuffers;
 use self::role::CopyRole;
 use super::env::{Env, Lanes};
 use super::key::{Key, class_of};
 use super::peers::Peer;
-use crate::buffer::Stated;
+use crate::memory::{Region, Stated};
 use crate::settings::Settings;
 use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
 
 /// How soon a new export or import is first looked at by the chores, which age it.
 const UPKEEP: Duration = Duration::from_millis(50);
-
-/// A caller's buffer whose kind is known.
-#[derive(Clone, Copy, Debug)]
-pub struct Region {
-    pub buffer: Buffer,
-    /// The caller's earlier work on it, if that had not finished when the buffer was given.
-    pub fence: Option<FenceId>,
-}
-
-impl Region {
-    #[inline(always)]
-    pub fn host(address: u64, len: u64) -> Self {
-        Self { buffer: Buffer::host(address, len), fence: None }
-    }
-
-    /// Whether the CPU may touch it now.
-    #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.fence.is_none() && class_of(self.buffer.kind()).is_host()
-    }
-}
 
 pub struct Gpu {
     /// First, so that copies drain before anything that they touch is dropped.
@@ -134,8 +113,8 @@ impl Gpu {
     /// Finds out what a caller's buffer is, and notes the work that it must wait for.
     #[inline]
     pub fn admit(&mut self, raw: &RawBuffer, env: &Env) -> Result<Region> {
-        if raw.is_plain() || raw.len == 0 {
-            return Ok(Region::host(raw.address, raw.len as u64));
+        if raw.span().is_some() || raw.len == 0 {
+            return Ok(Region::host(raw.address, raw.len));
         }
         self.ask_driver(raw, env)
     }
@@ -300,9 +279,5 @@ impl Gpu {
     pub fn is_host_memory(&self, raw: &RawBuffer) -> bool {
         let found = self.classify(&RawBuffer { stated: Stated::Nothing, ..*raw });
         found.is_ok_and(|buffer| buffer.kind() == Kind::Host)
-    }
-
-    pub fn describe_gpus(&self) -> String {
-        self.gpus.describe()
     }
 }

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 pub use self::dials::Dials;
 use self::peer::Standing;
 pub use self::peer::{Peer, abilities, table_of};
+use super::key::Key;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
@@ -107,6 +108,15 @@ impl Peers {
             ),
             size => format!("rank {id} is out of range: this job has ranks 0 to {}", size - 1),
         })
+    }
+
+    /// Whether some other link made a key. Each counts generations up from a random number, so the
+    /// maker is the one that began nearest below. The gate has the last word.
+    pub fn disowns(&self, lane: usize, key: &Key) -> bool {
+        let age = self[lane].age_of(key);
+        age >= 1 << 16
+            && !self[lane].is_offered(key)
+            && (age >= 1 << 44 || self.iter().any(|other| other.age_of(key) < age))
     }
 
     /// Returns the new peer's number.

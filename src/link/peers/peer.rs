@@ -102,11 +102,9 @@ impl Peer {
         Entry::new(&self.table, key.fixed.exposure, key.fixed.generation)
     }
 
-    /// Whether some other link made a key: its generation is far from where this peer started
-    /// counting. The gate has the last word, so that a peer may count past that distance.
-    pub fn disowns(&self, key: &Key) -> bool {
-        key.fixed.generation.wrapping_sub(first_serial(self.connection.endpoint)) >= 1 << 40
-            && self.entry(key).is_none_or(|entry| entry.readiness().is_none())
+    /// How far past this peer's first number the generation of a key is.
+    pub(super) fn age_of(&self, key: &Key) -> u64 {
+        key.fixed.generation.wrapping_sub(first_serial(self.connection.endpoint))
     }
 
     /// Whether its loss is about to be noticed, and to fail its transfers. A GPU mapping

@@ -19,6 +19,7 @@ use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::link::exposures::withdrawn;
 use crate::link::key::{Segment, class_of};
 use crate::link::wire::{self, Refused, kind};
+use crate::memory::Span;
 use crate::{Error, ErrorKind, Result};
 
 /// The other side's buffer.
@@ -269,14 +270,9 @@ fn claim_and_copy(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Poll<()> {
             );
         },
         None => {
-            let (from, to, len) =
-                (from.address() as *const u8, to.address() as *mut u8, len as usize);
-            // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
-            unsafe {
-                match from.addr().abs_diff(to.addr()) < len {
-                    true => std::ptr::copy(from, to, len),
-                    false => nearwire_shm::copy(from, to, len),
-                }
+            if let Some(to) = Span::of(&Buffer::host(to.address(), len)) {
+                // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
+                unsafe { to.write_at(0, from.address() as *const u8, len as usize) };
             }
             chunk_copied(cx, transfer, Ok(()));
         }

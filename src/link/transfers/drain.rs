@@ -12,13 +12,13 @@ use nearwire_shm::{Mapped, Memory, Record};
 use super::context::{Cx, Job, Purpose};
 use super::transfer::{Phase, Stepped, Transfer};
 use crate::link::gpu::pipe_buffers::{PipeBuffer, wide_of};
-use crate::link::key::class_of;
 use crate::link::wire::{self, Checked, Chunk, Corrupt, kind};
+use crate::memory::Span;
 use crate::{Error, Rung};
 
 /// Where a buffer is worked on, unless the CPU may touch it.
 fn gpu_of(buffer: &Buffer) -> Option<Place> {
-    buffer.place().filter(|_| !class_of(buffer.kind()).is_host())
+    buffer.place().filter(|_| Span::of(buffer).is_none())
 }
 
 impl Transfer {
@@ -43,9 +43,10 @@ impl Transfer {
     /// Copies admitted bytes to a host buffer.
     #[inline]
     fn land_on_host(&mut self, offset: u64, bytes: &Mapped) {
-        let to = (self.buffer.address() + offset) as *mut u8;
-        // SAFETY: the caller has given us its buffer to write, and the drain keeps within it.
-        unsafe { nearwire_shm::copy(bytes.as_ptr(), to, bytes.len()) };
+        if let Some(host) = Span::of(&self.buffer) {
+            // SAFETY: a view is mapped for its length.
+            unsafe { host.write_at(offset as usize, bytes.as_ptr(), bytes.len()) };
+        }
         self.landed();
     }
 }

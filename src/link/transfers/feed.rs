@@ -1,16 +1,16 @@
 //! The sending side of the rungs that pass through a buffer: `staged` and `gpu-bounce`.
-#![allow(unsafe_code, reason = "reads the caller's buffer")]
+#![allow(unsafe_code, reason = "queues copies from the caller's buffer")]
 
 use bytemuck::bytes_of;
 use nearwire_fallback::Rung;
 use nearwire_fallback::piped::{Drain, Feed, State};
-use nearwire_ipc::{Buffer, Side};
+use nearwire_ipc::Side;
 
 use super::context::{Cx, Job, Purpose};
 use super::transfer::{Phase, Role, Stepped, Transfer};
 use crate::link::gpu::pipe_buffers::{BOUNCE_UNIT, PipeBuffer, Shortage, WIDE_UNIT};
-use crate::link::key::class_of;
 use crate::link::wire::{self, Checked, Chunk, Corrupt, Data, End, Pipe, TO_OWNER, kind};
+use crate::memory::Span;
 use crate::{Error, ErrorKind};
 
 /// Chunks started in one step, so that records and other transfers get their turn.
@@ -52,13 +52,6 @@ impl Via {
             Self::Bounce => 32 * BOUNCE_UNIT,
         }
     }
-}
-
-/// # Safety
-/// The range must lie in `buffer`, which must be host memory that a caller has given us to read.
-unsafe fn bytes<'a>(buffer: &Buffer, offset: u64, len: u64) -> &'a [u8] {
-    // SAFETY: the caller's promise.
-    unsafe { std::slice::from_raw_parts((buffer.address() + offset) as *const u8, len as usize) }
 }
 
 /// The owner's side of the transfer, unless it has been refused. `is_served` says whether its id is
@@ -150,14 +143,15 @@ fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
     let (index, lane, buffer) = (*index, *lane, *buffer);
     let Phase::Feed(feed, via) = &mut transfer.phase else { return false };
     let Some((offset, left)) = feed.unstarted() else { return false };
-    let place = buffer.place().filter(|_| !class_of(buffer.kind()).is_host());
+    let host = Span::of(&buffer);
+    let place = buffer.place().filter(|_| host.is_none());
     let bounce = place.filter(|_| *via == Via::Bounce);
     let mut len = via.chunk(buffer.len()).min(left);
     let taken = match via {
         Via::Narrow => Err(Shortage::None(None)),
         Via::Wide | Via::Bounce => cx.gpu.pipe_buffers.take_for(lane, len, bounce, cx.env),
     };
-    let mut piped = match (taken, place) {
+    let mut piped = match (taken, host) {
         (Ok(piped), _) => piped,
         (Err(Shortage::Wait), _) => return false,
         (Err(Shortage::None(cause)), _) if bounce.is_some() => {
@@ -166,23 +160,22 @@ fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
             return false;
         }
         (Err(_), _) if !feed.is_clear() => return false,
-        (Err(_), Some(_)) => {
+        (Err(_), None) => {
             len = PRIVATE_CHUNK.min(left);
             PipeBuffer::Private(vec![0; len as usize])
         }
-        (Err(_), None) => {
+        (Err(_), Some(host)) => {
             let len = Via::Narrow.chunk(buffer.len()).min(left);
-            // SAFETY: it is host memory, and the feed keeps within it.
-            let sent = cx
-                .records
-                .send_data(lane, Data { id, offset }, unsafe { bytes(&buffer, offset, len) });
+            let bytes = host.read_at(offset as usize, len as usize);
+            let sent = cx.records.send_data(lane, Data { id, offset }, bytes);
             feed.published(sent);
             return sent != 0;
         }
     };
     let Some(place) = place else {
-        // SAFETY: as above.
-        cx.gpu.pipe_buffers.fill(&piped, unsafe { bytes(&buffer, offset, len) });
+        host.inspect(|it| {
+            cx.gpu.pipe_buffers.fill(&piped, it.read_at(offset as usize, len as usize))
+        });
         let chunk = feed.filling(len, piped);
         feed.filled(chunk);
         return true;

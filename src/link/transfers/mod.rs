@@ -32,11 +32,12 @@ use self::transfer::{Ending, Initiator, OtherEnd, Phase, Role, Stepped, Transfer
 use self::tuning::Trial;
 use super::env::{Env, Lanes, Report};
 use super::exposures::Exposures;
-use super::gpu::{Gpu, Region};
+use super::gpu::Gpu;
 use super::key::Key;
 use super::peers::Peers;
 use super::records::Records;
 use crate::Error;
+use crate::memory::Region;
 
 /// Names a transfer that this link has begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,10 +17,10 @@ use super::context::{Cx, Job, Purpose};
 use super::direct::{DirectRun, Far};
 use super::transfer::{Initiator, OtherEnd, Phase, Role, Transfer};
 use crate::link::env::{Env, Report};
-use crate::link::gpu::Region;
 use crate::link::key::Key;
 use crate::link::peers::Peers;
 use crate::link::records::Records;
+use crate::memory::Region;
 
 const ROLE: claim::Role = claim::Role::Initiator;
 

@@ -11,10 +11,10 @@ use super::feed::{Admission, Via};
 use super::tuning::Trial;
 use crate::error::Bytes;
 use crate::link::env::{Env, Report};
-use crate::link::gpu::fences::FenceId;
 use crate::link::gpu::pipe_buffers::PipeBuffer;
 use crate::link::key::Key;
 use crate::link::wire::{Chunk, TO_OWNER};
+use crate::memory::FenceId;
 use crate::{Error, ErrorKind, Result};
 
 /// What the caller has asked for.
@@ -111,7 +111,7 @@ pub struct Transfer {
     /// Whether it is listed in `Transfers::running`.
     pub due: bool,
     pub admission: Admission,
-    /// The admitted chunks_out from the peer's bounce buffer whose copies have not been queued.
+    /// The admitted chunks from the peer's bounce buffer whose copies have not been queued.
     pub bounced: VecDeque<(Chunk, Handle)>,
 }
 

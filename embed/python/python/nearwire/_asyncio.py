@@ -9,13 +9,8 @@ from ._native import _Bell
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-# Seconds between two looks at whether any rank is left to send.
-_COMPANY = 0.5
-
 
 class Pending(Protocol[T_co]):
-    @property
-    def _needs_company(self) -> bool: ...
     def _poll(self, bell: _Bell, key: int, /) -> T_co | None: ...
     def cancel(self) -> object: ...
 
@@ -39,19 +34,16 @@ class _Sleepers:
             if not future.done():
                 future.set_result(None)
 
-    async def sleep(self, key: int, limit: float | None) -> None:
+    async def sleep(self, key: int) -> None:
         future = self.loop.create_future()
         futures = self.futures.setdefault(key, set())
         futures.add(future)
-        timer = None if limit is None else self.loop.call_later(limit, self.wake, key)
         try:
             await future
         finally:
             futures.remove(future)
             if not futures:
                 del self.futures[key]
-            if timer is not None:
-                timer.cancel()
 
 
 # The loop's reader is what keeps each alive, so it goes when its loop is closed.
@@ -66,7 +58,7 @@ async def finish(pending: Pending[T]) -> T:
         sleepers = _sleepers[id(loop)] = _Sleepers(loop)
     try:
         while (answer := pending._poll(sleepers.bell, id(pending))) is None:
-            await sleepers.sleep(id(pending), _COMPANY if pending._needs_company else None)
+            await sleepers.sleep(id(pending))
     except asyncio.CancelledError:
         pending.cancel()
         raise

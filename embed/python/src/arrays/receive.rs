@@ -216,17 +216,14 @@ impl ArrayReceive {
                 let Some(message) = probe.step(endpoint, pace)? else {
                     return Ok(None);
                 };
-                if !is_marker(&message.status()) {
-                    return Err(Failure::OtherKind(Status::received(message.status())));
-                }
-                Ok(Some((message, start(endpoint, &message, &view))))
+                Ok::<_, Failure>(Some((message, start(endpoint, &message, &view))))
             })??;
             let Some((marker, request)) = met else { return Ok(None) };
             let flight = Flight::new(request, view);
             let begun = lock(&hub.begun).remove(&key_of(&marker));
-            if begun.is_some() {
-                // A marker that was put back is received at once.
-                return Ok(begun);
+            if let Some(mut incoming) = begun {
+                incoming.flights.insert(0, flight);
+                return Ok(Some(incoming));
             }
             let (parts, flights, uploads) = (Vec::new(), vec![flight], Vec::new());
             let mut incoming =
@@ -276,11 +273,6 @@ impl ArrayReceive {
 
 #[pymethods]
 impl ArrayReceive {
-    #[getter]
-    fn _needs_company(&self) -> bool {
-        self.wanted.needs_company(&self.hub)
-    }
-
     fn _poll(&mut self, py: Python<'_>, bell: &Bell, key: u64) -> PyResult<Option<Py<PyAny>>> {
         let waker = bell.waker(&self.hub, key);
         let status = self.step(py, Pace::Wake(&waker)).inspect_err(|_| self.cancel(py))?;
@@ -290,11 +282,15 @@ impl ArrayReceive {
     /// Leaves the message, if one has been met, for the next receive.
     fn cancel(&mut self, py: Python<'_>) {
         self.probe = Probe::new(self.wanted.within(None), is_marker);
-        let Some(incoming) = self.incoming.take() else { return };
-        let (hub, marker, key) = (&*self.hub, incoming.marker, key_of(&incoming.marker));
+        let Some(mut incoming) = self.incoming.take() else { return };
+        let (hub, key, mut marker) =
+            (&*self.hub, key_of(&incoming.marker), incoming.flights.remove(0));
+        // First, so that it is there for whichever thread meets the marker next.
         let replaced = lock(&hub.begun).insert(key, incoming);
-        let put_back = hub.call(py, |endpoint| endpoint.put_back_empty(&marker));
-        let stranded = put_back.err().and_then(|_| lock(&hub.begun).remove(&key));
+        // An empty message needs nothing of its sender, so this does not wait.
+        let _ = hub.call(py, |endpoint| endpoint.wait(&mut marker.request));
+        let stranded =
+            (!marker.unreceive(py, hub)).then(|| lock(&hub.begun).remove(&key)).flatten();
         replaced.into_iter().chain(stranded).for_each(|incoming| incoming.abandon(py, hub));
     }
 }

@@ -107,9 +107,8 @@ impl RawBuffer {
         })
     }
 
-    /// Whether it is known to be plain host memory, of which nothing more is said.
     #[inline(always)]
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         self.stated == Stated::Host
             && matches!(self.after, After::BlockingCopies)
             && self.address != 0

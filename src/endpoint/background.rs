@@ -12,9 +12,10 @@ use std::time::Duration;
 
 use nearwire_shm::Sleep;
 
-use super::engine::Engine;
-use super::turns::{Locked, Shared, Turns};
-use crate::link::{Pause, SLICE, Waiter};
+use super::completions::longest_wait;
+use super::lock::{Locked, LockedState, Shared};
+use crate::link::{Pause, Waiter};
+use crate::tagged::Engine;
 use crate::{Error, Result};
 
 /// Also the longest that work waits for the thread after the last call.
@@ -40,9 +41,9 @@ impl Background {
     }
 }
 
-impl Turns {
+impl LockedState {
     fn needs_background(&mut self) -> bool {
-        !self.has_leader && (self.background.always || self.engine().awaited.any_pending())
+        !self.has_leader && (self.background.always || self.engine().ops.has_tasks())
     }
 
     /// A caller has stopped leading.
@@ -53,78 +54,71 @@ impl Turns {
     }
 }
 
-impl Engine {
-    /// Whether bytes are on their way, or waiting to go.
-    pub fn is_busy(&self) -> bool {
-        !self.core.transfers.is_empty() || self.core.has_chores() || !self.blocked.is_empty()
-    }
-}
-
 impl Shared {
     /// Has the thread lead as soon as no caller does, and starts it if need be.
-    pub fn summon(self: &Arc<Self>, turns: &mut Turns) -> Result<()> {
-        if turns.background.thread.is_none() {
-            if !turns.engine().core.has_threads() {
+    pub fn summon(self: &Arc<Self>, state: &mut LockedState) -> Result<()> {
+        if state.background.thread.is_none() {
+            if !state.engine().core.has_threads() {
                 return Err(Error::invalid("a simulated process cannot start a thread"));
             }
             let shared = Arc::clone(self);
             let thread = crate::service::spawn("nearwire-work", move || shared.work())?;
-            turns.background.thread = Some(thread.thread().clone());
+            state.background.thread = Some(thread.thread().clone());
         }
-        turns.background.summoned = true;
-        if !turns.has_leader {
-            turns.background.rouse();
+        state.background.summoned = true;
+        if !state.has_leader {
+            state.background.rouse();
         }
         Ok(())
     }
 
     /// Has the thread lead from now on whenever no caller does.
     pub fn keep_background(self: &Arc<Self>) -> Result<()> {
-        let mut turns = self.lock();
-        turns.background.always = true;
-        self.summon(&mut turns)
+        let mut state = self.lock();
+        state.background.always = true;
+        self.summon(&mut state)
     }
 
-    /// Gives the one thread of an `Endpoint` the engine for a whole call, waits included.
-    pub fn lend<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut turns = self.lock();
-        self.note_visit(&turns);
-        let answer = call(turns.engine());
-        self.release(turns);
-        answer
+    /// Has the thread end an operation that a task waits for, unless it has ended.
+    pub fn see_through(self: &Arc<Self>, state: &mut LockedState, index: usize) {
+        if state.engine().ops.is_pending(index)
+            && let Err(error) = self.summon(state)
+        {
+            state.engine().abort(index, error);
+        }
     }
 
     /// `Endpoint::arm`. The doorbell is the thread's, which passes on what it has done.
     pub fn arm(self: &Arc<Self>) -> Result<Option<Duration>> {
-        let mut turns = self.lock();
-        let port = &turns.engine().core.env.port;
+        let mut state = self.lock();
+        let port = &state.engine().core.env.port;
         port.descriptor().map_err(Error::of_system)?;
         port.clear_descriptor();
-        let moved = turns.engine().progress() | std::mem::take(&mut turns.background.has_news);
-        turns.background.loop_waits = !moved;
-        let limit = if moved { Some(Duration::ZERO) } else { turns.engine().until_completion() };
-        let summoned = self.summon(&mut turns);
-        self.release(turns);
+        let moved = state.engine().progress() | std::mem::take(&mut state.background.has_news);
+        state.background.loop_waits = !moved;
+        let limit = if moved { Some(Duration::ZERO) } else { longest_wait(state.engine()) };
+        let summoned = self.summon(&mut state);
+        self.release(state);
         summoned.map(|()| limit)
     }
 
     fn work(&self) {
         let (mut seen, mut waiter, mut kept) = (self.visits(), Waiter::until(None), None);
         loop {
-            let turns = kept.take().or_else(|| self.come_in(self.visits() != seen));
+            let state = kept.take().or_else(|| self.come_in(self.visits() != seen));
             let visits = self.visits();
             let visited = std::mem::replace(&mut seen, visits) != visits;
-            let Some(mut turns) = turns else {
+            let Some(mut state) = state else {
                 thread::park_timeout(NAP);
                 continue;
             };
-            if turns.engine.is_none() {
+            if state.engine.is_none() {
                 return;
             }
-            if !turns.needs_background() {
-                let naps = visited && turns.has_leader;
-                turns.background.parked = !naps;
-                drop(turns);
+            if !state.needs_background() {
+                let naps = visited && state.has_leader;
+                state.background.parked = !naps;
+                drop(state);
                 if naps {
                     thread::park_timeout(NAP)
                 } else {
@@ -132,58 +126,58 @@ impl Shared {
                 }
                 continue;
             }
-            let summoned = std::mem::take(&mut turns.background.summoned);
+            let summoned = std::mem::take(&mut state.background.summoned);
             if summoned {
                 waiter.stir();
             }
-            let stands_back = visited && !summoned && !turns.engine().is_busy();
-            let pause = self.take_turn(&mut turns, &mut waiter, |engine, waiter| {
+            let stands_back = visited && !summoned && !state.engine().is_busy();
+            let pause = self.take_turn(&mut state, &mut waiter, |engine, waiter| {
                 if stands_back { Pause::None } else { pause(engine, waiter) }
             });
             if pause == Pause::Moved {
-                tell_event_loop(&mut turns);
+                tell_event_loop(&mut state);
             }
             if stands_back && pause != Pause::Moved {
-                Self::unlock(turns);
+                Self::unlock(state);
                 thread::park_timeout(NAP);
-            } else if turns.engine().awaited.due.is_empty() {
-                kept = self.rest(turns, pause);
+            } else if !state.has_after_unlock() {
+                kept = self.rest(state, pause);
             } else {
-                Self::unlock(turns);
+                Self::unlock(state);
             }
         }
     }
 
     /// Waiting for the lock would cost a caller that keeps coming a system call each time.
     fn come_in(&self, visited: bool) -> Option<Locked<'_>> {
-        let mut turns = if visited { self.try_lock()? } else { self.lock() };
-        turns.background.parked = false;
-        if let Some(engine) = &mut turns.engine {
+        let mut state = if visited { self.try_lock()? } else { self.lock() };
+        state.background.parked = false;
+        if let Some(engine) = &mut state.engine {
             engine.core.note_presence();
         }
-        Some(turns)
+        Some(state)
     }
 }
 
 /// Spinning only pays while somebody waits for what comes next.
 fn pause(engine: &mut Engine, waiter: &mut Waiter) -> Pause {
-    if engine.is_busy() || engine.awaited.any_pending() {
+    if engine.is_busy() || engine.ops.has_tasks() {
         return engine.core.pause(waiter);
     }
     match engine.core.arm(Sleep::Futex) {
         None => Pause::Moved,
         Some(false) => {
             waiter.stir();
-            Pause::Sleep(SLICE)
+            Pause::Sleep(waiter.sleep_from(engine.core.env.port.now()))
         }
         Some(true) => engine.core.pause(waiter),
     }
 }
 
-fn tell_event_loop(turns: &mut Turns) {
-    turns.background.has_news = true;
-    if std::mem::take(&mut turns.background.loop_waits)
-        && let Ok(descriptor) = turns.engine().core.env.port.descriptor()
+fn tell_event_loop(state: &mut LockedState) {
+    state.background.has_news = true;
+    if std::mem::take(&mut state.background.loop_waits)
+        && let Ok(descriptor) = state.engine().core.env.port.descriptor()
     {
         // SAFETY: it is an eventfd, and borrowed. This fails only if it is readable already.
         unsafe { libc::eventfd_write(descriptor.as_raw_fd(), 1) };

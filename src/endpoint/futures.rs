@@ -4,15 +4,12 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::awaited::{Ending, Made};
 use super::calls::new_vec;
-use super::engine::Engine;
-use super::op::{Held, Started};
-use super::turns::{Shared, Turns};
-use super::undo::Undo;
-use super::withdraw::closed;
-use crate::buffer::{source, target};
-use crate::guard::Guarded;
+use super::lock::Shared;
+use super::request::Progress;
+use crate::guard::{Guarded, forked};
+use crate::memory::{source, target};
+use crate::tagged::{Ending, Engine, Held, KeptBuffer, Landed, Made, Started};
 use crate::{
     Address, BufferMut, Match, Message, OwnedBuffer, Pod, RawBuffer, Request, Result,
     SharedEndpoint, Status, To,
@@ -21,11 +18,23 @@ use crate::{
 /// The buffer of an operation that has none.
 type Nothing = &'static [u8];
 
+/// What dropping a future must undo.
+#[derive(Clone, Copy)]
+enum Undo {
+    /// A send or a connect, which goes on.
+    Nothing,
+    /// A receive into the future's buffer, or into a vector that is made for it.
+    Receive(Match),
+    Probe(Match),
+    Barrier,
+}
+
 /// What a future holds.
 struct Operation<B: OwnedBuffer> {
     shared: Guarded<Arc<Shared>>,
     /// `None` once the future has given its output.
     request: Option<Request<B>>,
+    raw: Option<RawBuffer>,
     undo: Undo,
 }
 
@@ -33,35 +42,57 @@ struct Operation<B: OwnedBuffer> {
 impl<B: OwnedBuffer> Unpin for Operation<B> {}
 
 impl<B: OwnedBuffer> Operation<B> {
-    /// `begin` starts it, and says how to undo it.
     fn start(
         endpoint: &SharedEndpoint,
-        buffer: B,
-        raw: impl FnOnce(&mut B) -> RawBuffer,
-        begin: impl FnOnce(&mut Engine, &RawBuffer) -> (Started, Undo),
+        (buffer, bytes): (B, fn(&mut B) -> RawBuffer),
+        undo: Undo,
+        begin: impl FnOnce(&mut Engine, &RawBuffer) -> Started,
     ) -> Self {
-        let mut undo = Undo::Nothing;
-        let begin = |engine: &mut Engine, raw: &RawBuffer, _| {
-            let started;
-            (started, undo) = begin(engine, raw);
-            started
-        };
-        let shared = match endpoint.owner() {
-            Ok(owner) => &owner.shared,
-            Err(error) => {
-                let request = Some(Request::start(Err(error), buffer, raw, begin));
-                return Self { shared: Guarded::empty(), request, undo };
+        let mut raw = None;
+        let begin = |engine: &mut Engine, bytes: &RawBuffer| {
+            let started = begin(engine, raw.insert(*bytes));
+            if let Started::Pending(index) = started {
+                if matches!(undo, Undo::Receive(_) | Undo::Probe(_)) {
+                    engine.ops.allow_undo(index);
+                }
+                engine.take_reports();
+                engine.ops.await_with(index, None);
             }
+            Progress::of(started, engine)
         };
-        let mut turns = shared.lock();
-        let request = Request::start(Ok(turns.engine()), buffer, raw, begin);
-        if let Ok(Started::Pending(index)) = request.at(&shared.orphans) {
-            turns.engine().take_events();
-            turns.engine().watch(index);
-            shared.see_through(&mut turns, index);
+        let Ok(shared) = endpoint.owner.get().map(|owner| &owner.shared) else {
+            let request = Request::start(Err::<&mut Engine, _>(forked()), buffer, bytes, begin);
+            return Self { shared: Guarded::empty(), request: Some(request), raw, undo };
+        };
+        let mut state = shared.lock();
+        let request = Request::start(Ok(state.engine()), buffer, bytes, begin);
+        if let Ok(Some(index)) = request.index(&shared.orphans) {
+            shared.see_through(&mut state, index);
         }
-        shared.release(turns);
-        Self { shared: Guarded::new(Arc::clone(shared)), request: Some(request), undo }
+        shared.release(state);
+        Self { shared: Guarded::new(Arc::clone(shared)), request: Some(request), raw, undo }
+    }
+
+    /// Hands the operation to the engine, with its buffer, and puts back what it has taken.
+    fn adopt_future(&self, engine: &mut Engine, index: usize, buffer: KeptBuffer) {
+        engine.adopt_orphans();
+        engine.take_reports();
+        let Some(mut ending) = engine.ops.collect(index) else {
+            return engine.adopt(Some((index, buffer)));
+        };
+        match (self.undo, ending.made.as_ref().map(|made| made.0).or(self.raw)) {
+            (Undo::Receive(wanted), Some(raw)) => {
+                let landed = Landed::Buffer(raw, Box::new((buffer, ending.made.take())));
+                engine.unreceive(&ending.result, ending.token, wanted.claim.is_some(), landed);
+                return;
+            }
+            (Undo::Probe(wanted), _) if wanted.claim.is_none() => {
+                ending.into_message().into_iter().for_each(|message| engine.unprobe(message));
+            }
+            (Undo::Barrier, _) if ending.result.is_ok() => engine.keep_barrier(),
+            _ => {}
+        }
+        engine.ops.let_go(buffer);
     }
 
     fn into_future<T, F>(
@@ -77,7 +108,7 @@ impl<B: OwnedBuffer> Operation<B> {
     fn poll(&mut self, context: &Context<'_>) -> Poll<(Ending, B)> {
         let request = self.request.as_mut().expect("this future has given its output already");
         let ending = match self.shared.get() {
-            Ok(shared) => std::task::ready!(shared.poll(request, context)),
+            Ok(shared) => std::task::ready!(poll_request(shared, request, context)),
             Err(error) => Ending::of(Err(error)),
         };
         let buffer = self.request.take().and_then(|request| request.into_buffer().ok());
@@ -91,7 +122,7 @@ impl Operation<Nothing> {
         undo: Undo,
         begin: impl FnOnce(&mut Engine) -> usize,
     ) -> Self {
-        Self::start(endpoint, &[], |it| source(it), |it, _| (Started::Pending(begin(it)), undo))
+        Self::start(endpoint, (&[], |it| source(it)), undo, |it, _| Started::Pending(begin(it)))
     }
 }
 
@@ -99,70 +130,37 @@ impl<B: OwnedBuffer> Drop for Operation<B> {
     fn drop(&mut self) {
         let request = self.request.take().filter(|request| request.result().is_none());
         let (Some(request), Ok(shared)) = (request, self.shared.get()) else { return };
-        let mut turns = shared.lock();
-        if turns.engine.is_none() {
-            return drop(turns);
+        let mut state = shared.lock();
+        if state.engine.is_none() {
+            return drop(state);
         }
         if let Some((index, buffer)) = request.into_parts() {
-            turns.engine().forsake(index, buffer, self.undo);
+            self.adopt_future(state.engine(), index, buffer);
         }
-        shared.release(turns);
+        shared.release(state);
     }
 }
 
-impl Shared {
-    /// Has the background thread end a watched operation, unless it has ended.
-    fn see_through(self: &Arc<Self>, turns: &mut Turns, index: usize) {
-        if turns.engine().ops[index].awaited
-            && let Err(error) = self.summon(turns)
-        {
-            turns.engine().abort(index, error);
+fn poll_request<B: OwnedBuffer>(
+    shared: &Arc<Shared>,
+    request: &mut Request<B>,
+    context: &Context<'_>,
+) -> Poll<Ending> {
+    let index = match request.index(&shared.orphans) {
+        Ok(Some(index)) => index,
+        Ok(None) => {
+            return request.result().map_or(Poll::Pending, |it| Poll::Ready(Ending::of(it)));
         }
-    }
-
-    pub(super) fn poll<B: OwnedBuffer>(
-        self: &Arc<Self>,
-        request: &mut Request<B>,
-        context: &Context<'_>,
-    ) -> Poll<Ending> {
-        let index = match request.at(&self.orphans) {
-            Ok(Started::Pending(index)) => index,
-            Ok(Started::Done(result)) => return Poll::Ready(Ending::of(result)),
-            Err(error) => return Poll::Ready(Ending::of(Err(error))),
-        };
-        // Made before the lock is taken, and dropped after it.
-        let mut waker = Some(context.waker().clone());
-        let mut turns = self.lock();
-        let ending = if let Some(engine) = &mut turns.engine {
-            let is_new = engine.watch(index);
-            if is_new {
-                engine.progress();
-                self.see_through(&mut turns, index);
-            }
-            let ending = turns.engine().collect_ending(index);
-            waker = waker.and_then(|waker| turns.engine().awaited.set_waker(index, waker));
-            if is_new {
-                self.release(turns)
-            } else {
-                drop(turns)
-            }
-            ending
-        } else {
-            let ending = turns.last_endings.remove(&index);
-            drop(turns);
-            ending.or_else(|| {
-                self.orphans.poll_closed(index, waker.take()?).then(|| Ending::of(Err(closed())))
-            })
-        };
-        drop(waker);
-        ending.inspect(|it| request.settle(&it.result)).map_or(Poll::Pending, Poll::Ready)
-    }
+        Err(error) => return Poll::Ready(Ending::of(Err(error))),
+    };
+    let ending = shared.poll(index, context.waker().clone());
+    ending.inspect(|it| request.settle(it)).map_or(Poll::Pending, Poll::Ready)
 }
 
 fn make_vec<T: Pod + Send>(bytes: usize) -> Result<Made> {
     let mut values = new_vec::<T>(bytes)?;
     let raw = target(&mut values);
-    Ok((Box::new(values), raw))
+    Ok(Box::new((raw, Box::new(values))))
 }
 
 impl SharedEndpoint {
@@ -177,7 +175,7 @@ impl SharedEndpoint {
         request: &mut Request<B>,
         context: &mut Context<'_>,
     ) -> Poll<Result<Status>> {
-        self.owner()?.shared.poll(request, context).map(|ending| ending.result)
+        poll_request(&self.owner.get()?.shared, request, context).map(|ending| ending.result)
     }
 
     /// Starts a [`send`](Self::send). The future gives its result and the buffer.
@@ -188,10 +186,9 @@ impl SharedEndpoint {
         buffer: B,
         to: To,
     ) -> impl Future<Output = (Result<Status>, B)> + Send + Unpin + use<B> {
-        let begin = |engine: &mut Engine, raw: &RawBuffer| {
-            (engine.start_send(raw, &to, raw.contained), Undo::Nothing)
-        };
-        Operation::start(self, buffer, |it| source(it), begin)
+        let begin =
+            |engine: &mut Engine, raw: &RawBuffer| engine.start_send(raw, &to, raw.contained);
+        Operation::start(self, (buffer, |it| source(it)), Undo::Nothing, begin)
             .into_future(|ending, buffer| (ending.result, buffer))
     }
 
@@ -206,11 +203,9 @@ impl SharedEndpoint {
         from: Match,
     ) -> impl Future<Output = (Result<Status>, B)> + Send + Unpin + use<B> {
         let begin = |engine: &mut Engine, raw: &RawBuffer| {
-            let held = engine.hold(raw);
-            let index = engine.place_receive(held, &from, raw.contained);
-            (Started::Pending(index), Undo::Receive(from, Some(*raw)))
+            Started::Pending(engine.start_receive(raw, &from, raw.contained))
         };
-        Operation::start(self, buffer, target, begin)
+        Operation::start(self, (buffer, target), Undo::Receive(from), begin)
             .into_future(|ending, buffer| (ending.result, buffer))
     }
 
@@ -220,11 +215,10 @@ impl SharedEndpoint {
         &self,
         from: Match,
     ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send + Unpin + use<T> {
-        let held = Held::Deferred(Some(make_vec::<T>));
-        let begin = |engine: &mut Engine| engine.place_receive(held, &from, true);
-        Operation::without_buffer(self, Undo::Receive(from, None), begin).into_future(|it, _| {
+        let begin = |engine: &mut Engine| engine.place(Held::Deferred(make_vec::<T>), &from, true);
+        Operation::without_buffer(self, Undo::Receive(from), begin).into_future(|it, _| {
             let status = it.result?;
-            let values = it.made.and_then(|(values, _)| values.downcast().ok());
+            let values = it.made.and_then(|made| made.1.downcast().ok());
             Ok((*values.expect("its message was received into a vector of this type"), status))
         })
     }
@@ -235,24 +229,15 @@ impl SharedEndpoint {
         &self,
         from: Match,
     ) -> impl Future<Output = Result<Message>> + Send + Unpin + use<> {
-        self.probe_holding(Held::Deferred(None), from)
-    }
-
-    pub(super) fn probe_holding(
-        &self,
-        held: Held,
-        from: Match,
-    ) -> impl Future<Output = Result<Message>> + Send + Unpin + use<> {
-        let begin = |engine: &mut Engine| engine.place_receive(held, &from, true);
-        Operation::without_buffer(self, Undo::Probe(from), begin).into_future(move |it, _| {
-            Ok(Message { status: it.result?, space: from.filter.space, arrival: it.arrival })
-        })
+        let begin = |engine: &mut Engine| engine.place(Held::Probe, &from, true);
+        Operation::without_buffer(self, Undo::Probe(from), begin)
+            .into_future(|it, _| it.into_message())
     }
 
     /// Enters the [`barrier`](Self::barrier). If the future is dropped, the next call goes on with
     /// this barrier. Until it has given its output or is dropped, another barrier call fails.
     pub fn barrier_async(&self) -> impl Future<Output = Result<()>> + Send + Unpin + use<> {
-        Operation::without_buffer(self, Undo::Barrier, Engine::begin_barrier)
+        Operation::without_buffer(self, Undo::Barrier, |it| it.start_barrier(None))
             .into_future(|ending, _| ending.result.map(drop))
     }
 
@@ -261,7 +246,7 @@ impl SharedEndpoint {
         &self,
         address: &Address,
     ) -> impl Future<Output = Result<usize>> + Send + Unpin + use<> {
-        Operation::without_buffer(self, Undo::Nothing, |engine| engine.begin_connect(address))
-            .into_future(|ending, _| ending.result.map(|status| status.peer))
+        Operation::without_buffer(self, Undo::Nothing, |engine| engine.start_connect(address))
+            .into_future(|ending, _| ending.result.map(|status| status.peer()))
     }
 }

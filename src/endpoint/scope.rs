@@ -4,11 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::calls::Calls;
-use super::endpoint::Endpoint;
-use super::engine::Engine;
-use super::op::Started;
-use super::withdraw::cancelled;
-use crate::buffer::{source, target};
+use super::single::Endpoint;
+use crate::memory::{source, target};
+use crate::tagged::{Engine, Started};
 use crate::{Buffer, BufferMut, Error, Match, Result, Status, To};
 
 /// A lifetime that can be neither shortened nor lengthened.
@@ -40,10 +38,9 @@ pub struct Ticket<'scope>(usize, Fixed<'scope>);
 
 impl<'scope, 'env> Scope<'scope, 'env> {
     pub(super) fn new(endpoint: &'scope mut Endpoint) -> Self {
-        let ops = endpoint.own_engine().map(|engine| std::mem::take(&mut engine.tickets));
         Self {
+            ops: std::mem::take(&mut endpoint.tickets),
             endpoint,
-            ops: ops.unwrap_or_default(),
             errors: Vec::new(),
             settled: 0,
             _lifetimes: Default::default(),
@@ -58,7 +55,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 
     #[inline(never)]
     fn start(&mut self, start: impl FnOnce(&mut Engine) -> Started) -> Ticket<'scope> {
-        let started = self.endpoint.with(|it| it.map_or_else(|it| Started::Done(Err(it)), start));
+        let started = self.endpoint.call(|it| it.map_or_else(|it| Started::Done(Err(it)), start));
         let entry = match started {
             Started::Pending(index) => Entry::Pending(index),
             Started::Done(result) => self.enter(result),
@@ -102,7 +99,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         {
             return self.issue(Entry::Pending(index));
         }
-        self.start(move |engine| engine.begin_receive(raw, from, false))
+        self.start(move |engine| Started::Pending(engine.begin_receive(raw, from, false)))
     }
 
     /// [`Endpoint::send`], while the scope's operations go on.
@@ -131,17 +128,17 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 
     fn finish(&mut self, at: usize, index: usize) {
-        let finish =
-            |it: &mut Engine| it.collect(index).unwrap_or_else(|| it.finish_pending(index));
-        let result = self.endpoint.with(|engine| engine.and_then(finish));
+        let result = self.endpoint.call(|engine| engine?.result_of(index));
         self.ops[at] = self.enter(result);
     }
 
     /// Makes progress, and gives an operation's result if it has ended.
     pub fn test(&mut self, ticket: Ticket<'scope>) -> Option<Result<Status>> {
         if let Entry::Pending(index) = self.ops[ticket.0] {
-            let test = |engine: Result<&mut Engine>| Ok(engine?.test(index));
-            let result = self.endpoint.with(test).transpose()?.flatten();
+            let test = |engine: Result<&mut Engine>| {
+                Ok(engine?.catch_up(|it| it.ops.collect(index)).map(|it| it.result))
+            };
+            let result = self.endpoint.call(test).transpose()?.flatten();
             self.ops[ticket.0] = self.enter(result);
         }
         Some(self.wait(ticket))
@@ -150,7 +147,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Cancels an operation as [`Endpoint::cancel`] does, waits for it, and gives its result.
     pub fn cancel(&mut self, ticket: Ticket<'scope>) -> Result<Status> {
         if let Entry::Pending(index) = self.ops[ticket.0] {
-            self.endpoint.with(|engine| engine.map(|it| it.abort(index, cancelled())))?;
+            self.endpoint.call(|engine| engine.map(|it| it.abort(index, Error::cancelled())))?;
         }
         self.wait(ticket)
     }
@@ -176,7 +173,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let mut engine = self.endpoint.own_engine();
         let ended = |entry: &mut Entry| {
             let Entry::Pending(index) = *entry else { return true };
-            let status = engine.as_mut().and_then(|engine| engine.collect_success(index));
+            let status = engine.as_mut().and_then(|engine| engine.ops.collect_success(index));
             status.map(|status| *entry = Entry::Succeeded(status)).is_some()
         };
         self.ops[at..].iter_mut().map(ended).take_while(|ended| *ended).count()
@@ -199,7 +196,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 /// Only an error or a panic leaves anything pending here.
 impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
-        self.endpoint.with(|engine| {
+        self.endpoint.call(|engine| {
             let Ok(engine) = engine else { return };
             let pending = || {
                 let unsettled = self.ops[self.settled..].iter();
@@ -208,11 +205,11 @@ impl Drop for Scope<'_, '_> {
                 })
             };
             // The newest first, so that a message that one gives back does not go to the next.
-            pending().rev().for_each(|index| engine.abort(index, cancelled()));
-            pending().for_each(|index| drop(engine.finish_pending(index)));
-            self.ops.clear();
-            engine.tickets = std::mem::take(&mut self.ops);
+            pending().rev().for_each(|index| engine.abort(index, Error::cancelled()));
+            pending().for_each(|index| drop(engine.finish(index)));
         });
+        self.ops.clear();
+        self.endpoint.tickets = std::mem::take(&mut self.ops);
     }
 }
 

@@ -7,28 +7,26 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
+use std::task::Waker;
 use std::time::Duration;
 
 use nearwire_shm::Port;
 use rustc_hash::FxHashMap;
 
-use super::awaited::Ending;
 use super::background::Background;
-use super::calls::{Calls, GaveUp};
-use super::engine::Engine;
-use super::envelope::Filter;
-use super::request::Orphans;
-use super::withdraw::closed;
+use super::calls::Calls;
+use crate::Error;
 use crate::link::{Pause, Waiter};
+use crate::tagged::{AfterUnlock, Ending, Engine, Orphans};
 
 /// The turns that a busy leader takes before it lets in its followers, most of whom only look.
 const STREAK: u32 = 16;
 
-pub(super) struct Turns {
+pub(super) struct LockedState {
     /// `None` once the endpoint is dropped. Only futures and the background thread outlive that.
     pub engine: Option<Box<Engine>>,
     /// The operations that had ended by then, by index.
-    pub last_endings: FxHashMap<usize, Ending>,
+    last_endings: FxHashMap<usize, Ending>,
     /// Whether a caller leads. The background thread then does not.
     pub has_leader: bool,
     followers: usize,
@@ -37,11 +35,11 @@ pub(super) struct Turns {
     pub background: Background,
 }
 
-pub(super) type Locked<'a> = MutexGuard<'a, Turns>;
+pub(super) type Locked<'a> = MutexGuard<'a, LockedState>;
 
 // The atomics are Relaxed. They pass no data, and what must be seen is written under the lock.
 pub(super) struct Shared {
-    turns: Mutex<Turns>,
+    state: Mutex<LockedState>,
     moved: Condvar,
     /// Threads that want the lock.
     contenders: AtomicUsize,
@@ -65,12 +63,12 @@ pub(super) struct Owner {
 
 impl Owner {
     pub fn new(mut engine: Box<Engine>) -> Self {
-        engine.awaited.is_shared = true;
+        engine.ops.after_unlock = Some(AfterUnlock::default());
         let port = Arc::clone(&engine.core.env.port);
         let shared = Shared {
-            orphans: Arc::clone(&engine.orphans),
+            orphans: Arc::clone(&engine.ops.orphans),
             port: RwLock::new(Some(Arc::clone(&port))),
-            turns: Mutex::new(Turns {
+            state: Mutex::new(LockedState {
                 engine: Some(engine),
                 last_endings: FxHashMap::default(),
                 has_leader: false,
@@ -91,53 +89,47 @@ impl Owner {
 /// The background thread is not joined: this may be that thread, or hold what its waker wants.
 impl Drop for Owner {
     fn drop(&mut self) {
-        let mut turns = self.shared.lock();
-        let Some(mut engine) = turns.engine.take() else { return };
-        for index in engine.awaited.pending() {
-            // Aborting one may have ended another.
-            if engine.ops.contains(index) {
-                engine.abort(index, closed());
-            }
-        }
-        for index in engine.ops.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            turns.last_endings.extend(engine.collect_ending(index).map(|it| (index, it)));
-            // One that is still being copied waits for the orphans to close instead.
-            let waker = engine.awaited.take_waker(index);
-            engine.awaited.due.wakers.extend(waker);
-        }
-        turns.background.rouse();
-        drop(turns);
+        let mut state = self.shared.lock();
+        let Some(mut engine) = state.engine.take() else { return };
+        state.last_endings = engine.end_tasks();
+        state.background.rouse();
+        drop(state);
         self.port.interrupt();
         drop(self.shared.port.write().unwrap_or_else(PoisonError::into_inner).take());
-        let due = std::mem::take(&mut engine.awaited.due);
+        let later = engine.ops.after_unlock.replace(AfterUnlock::default());
         engine.close();
-        due.run();
+        later.into_iter().for_each(AfterUnlock::run);
     }
 }
 
-impl Turns {
+impl LockedState {
     pub fn engine(&mut self) -> &mut Engine {
         self.engine.as_mut().expect("the engine is there until the endpoint is dropped")
+    }
+
+    #[inline(always)]
+    pub fn has_after_unlock(&mut self) -> bool {
+        self.engine().ops.after_unlock.as_ref().is_some_and(|later| !later.is_empty())
     }
 }
 
 impl Shared {
     pub fn lock(&self) -> Locked<'_> {
         self.contenders.fetch_add(1, Relaxed);
-        let turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         self.contenders.fetch_sub(1, Relaxed);
-        self.note_entry(&turns);
-        turns
+        self.note_entry(&state);
+        state
     }
 
     /// Only under the lock, which makes the two steps one.
-    fn note_entry(&self, _: &Turns) {
+    fn note_entry(&self, _: &LockedState) {
         self.entries.store(self.entries.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     pub fn try_lock(&self) -> Option<Locked<'_>> {
-        match self.turns.try_lock() {
-            Ok(turns) => Some(turns),
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
@@ -148,101 +140,140 @@ impl Shared {
     }
 
     /// Only under the lock, which makes the two steps one.
-    pub fn note_visit(&self, _: &Turns) {
+    fn note_visit(&self, _: &LockedState) {
         self.visits.store(self.visits().wrapping_add(1), Relaxed);
+    }
+
+    /// Gives the one thread of an `Endpoint` the engine for a whole call, waits included.
+    pub fn lend<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
+        self.visit(self.lock(), call)
+    }
+
+    /// The same, unless another thread has it.
+    #[inline(always)]
+    pub fn try_lend<T>(&self, call: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        self.visit(self.try_lock()?, call)
+    }
+
+    #[inline(always)]
+    fn visit<T>(&self, mut state: Locked<'_>, call: impl FnOnce(&mut Engine) -> T) -> T {
+        self.note_visit(&state);
+        let answer = call(state.engine());
+        self.release(state);
+        answer
+    }
+
+    /// How an operation has ended. If it has not, `waker` is woken when it has.
+    pub fn poll(self: &Arc<Self>, index: usize, waker: Waker) -> Option<Ending> {
+        let mut state = self.lock();
+        let Some(engine) = &mut state.engine else {
+            let ending = state.last_endings.remove(&index);
+            drop(state);
+            // One that is still being copied waits for the orphans to close.
+            return ending.or_else(|| {
+                self.orphans.poll_closed(index, waker).then(|| Ending::of(Err(Error::closed())))
+            });
+        };
+        let (unneeded, is_new) = engine.ops.await_with(index, Some(waker));
+        if is_new {
+            engine.progress();
+            self.see_through(&mut state, index);
+        }
+        let ending = state.engine().ops.collect(index);
+        if is_new {
+            self.release(state)
+        } else {
+            drop(state)
+        }
+        drop(unneeded);
+        ending
     }
 
     /// Lets go of the lock after using the engine.
     #[inline(always)]
-    pub fn release(&self, mut turns: Locked<'_>) {
-        self.rouse_leader(&mut turns);
-        self.rouse_followers(&turns);
-        Self::unlock(turns);
+    pub fn release(&self, mut state: Locked<'_>) {
+        self.rouse_leader(&mut state);
+        self.rouse_followers(&state);
+        Self::unlock(state);
     }
 
     /// Lets go of the lock, and does what was waiting for that.
     #[inline(always)]
-    pub fn unlock(mut turns: Locked<'_>) {
-        if !turns.engine().awaited.due.is_empty() {
-            Self::run_due(turns);
+    pub fn unlock(mut state: Locked<'_>) {
+        if state.has_after_unlock() {
+            Self::run_after_unlock(state);
         }
     }
 
     #[inline(never)]
-    fn run_due(mut turns: Locked<'_>) {
-        let due = std::mem::take(&mut turns.engine().awaited.due);
-        drop(turns);
-        due.run();
+    fn run_after_unlock(mut state: Locked<'_>) {
+        let later = state.engine().ops.after_unlock.replace(AfterUnlock::default());
+        drop(state);
+        later.into_iter().for_each(AfterUnlock::run);
     }
 
-    fn rouse_followers(&self, turns: &Turns) {
-        if turns.followers != 0 {
+    fn rouse_followers(&self, state: &LockedState) {
+        if state.followers != 0 {
             self.moved.notify_all();
         }
     }
 
     /// Whoever has used the engine may have disarmed the doorbell, or ended the leader's wait.
-    fn rouse_leader(&self, turns: &mut Turns) {
+    fn rouse_leader(&self, state: &mut LockedState) {
         if self.sleepers.load(Relaxed) != 0 {
-            turns.engine().core.env.port.interrupt();
+            state.engine().core.env.port.interrupt();
         }
     }
 
-    fn follow<'a>(&self, mut turns: Locked<'a>, deadline: Option<Duration>) -> Locked<'a> {
-        self.rouse_leader(&mut turns);
-        turns.followers += 1;
-        let port = &turns.engine().core.env.port;
+    fn follow<'a>(&self, mut state: Locked<'a>, deadline: Option<Duration>) -> Locked<'a> {
+        self.rouse_leader(&mut state);
+        state.followers += 1;
+        let port = &state.engine().core.env.port;
         let left = deadline.map_or(Duration::MAX, |at| at.saturating_sub(port.now()));
-        let (mut turns, _) =
-            self.moved.wait_timeout(turns, left).unwrap_or_else(PoisonError::into_inner);
-        turns.followers -= 1;
-        self.note_entry(&turns);
-        turns
+        let (mut state, _) =
+            self.moved.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner);
+        state.followers -= 1;
+        self.note_entry(&state);
+        state
     }
 
     /// Takes a turn as the leader. `pause` decides how to pass the time if nothing moves.
     pub fn take_turn(
         &self,
-        turns: &mut Turns,
+        state: &mut LockedState,
         waiter: &mut Waiter,
         pause: impl FnOnce(&mut Engine, &mut Waiter) -> Pause,
     ) -> Pause {
-        let engine = turns.engine();
-        let moved = engine.progress() | (engine.awaited.any_pending() && engine.attend());
-        if moved {
+        let engine = state.engine();
+        if engine.progress() || engine.fail_dead_tasks() {
             waiter.stir();
-        }
-        match (
-            if moved { Pause::Moved } else { pause(engine, waiter) },
-            engine.awaited.next_timer(),
-        ) {
-            (Pause::Sleep(limit), Some(at)) => {
-                Pause::Sleep(limit.min(at.saturating_sub(engine.core.env.port.now())))
+        } else {
+            waiter.alarm = engine.next_timer();
+            match pause(engine, waiter) {
+                Pause::Moved => {}
+                pause => return pause,
             }
-            (Pause::Moved, _) => {
-                self.rouse_followers(turns);
-                Pause::Moved
-            }
-            (pause, _) => pause,
         }
+        self.rouse_followers(state);
+        Pause::Moved
     }
 
     /// Passes the time after a turn. The lock comes back if there was no reason to let go of it.
-    pub fn rest<'a>(&self, mut turns: Locked<'a>, pause: Pause) -> Option<Locked<'a>> {
+    pub fn rest<'a>(&self, mut state: Locked<'a>, pause: Pause) -> Option<Locked<'a>> {
         // A turn that has moved something has roused the followers, so one of them will come.
-        turns.streak += u32::from(pause == Pause::Moved && turns.followers != 0);
-        let for_follower = turns.streak == STREAK;
-        turns.streak %= STREAK;
+        state.streak += u32::from(pause == Pause::Moved && state.followers != 0);
+        let for_follower = state.streak == STREAK;
+        state.streak %= STREAK;
         let is_wanted = || for_follower || self.contenders.load(Relaxed) != 0;
         let sleep = match pause {
             Pause::Sleep(limit) => Some(limit),
             Pause::Yield => None,
             _ if is_wanted() => None,
-            _ => return Some(turns),
+            _ => return Some(state),
         };
         self.sleepers.fetch_add(usize::from(sleep.is_some()), Relaxed);
         let entries = self.entries.load(Relaxed);
-        drop(turns);
+        drop(state);
         if let Some(port) = &*self.port.read().unwrap_or_else(PoisonError::into_inner) {
             sleep.map_or_else(|| port.yield_now(), |limit| port.sleep(limit));
             // The lock is not fair, and we would have it again before a sleeping thread has woken.
@@ -254,62 +285,69 @@ impl Shared {
         None
     }
 
-    fn lead<'a>(&'a self, mut turns: Locked<'a>, waiter: &mut Waiter) -> Locked<'a> {
-        let pause = self.take_turn(&mut turns, waiter, |engine, waiter| engine.core.pause(waiter));
-        self.rest(turns, pause).unwrap_or_else(|| {
-            let mut turns = self.lock();
-            turns.engine().core.note_presence();
-            turns
+    fn lead<'a>(&'a self, mut state: Locked<'a>, waiter: &mut Waiter) -> Locked<'a> {
+        let pause = self.take_turn(&mut state, waiter, |engine, waiter| engine.core.pause(waiter));
+        self.rest(state, pause).unwrap_or_else(|| {
+            let mut state = self.lock();
+            state.engine().core.note_presence();
+            state
         })
     }
 
-    fn step_down(&self, turns: &mut Turns, leading: &mut bool) {
+    fn step_down(&self, state: &mut LockedState, leading: &mut bool) {
         if std::mem::take(leading) {
-            turns.has_leader = false;
-            turns.recall_background();
+            state.has_leader = false;
+            state.recall_background();
         }
     }
 }
 
 impl Calls for &Shared {
     fn with<T>(&mut self, action: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut turns = self.lock();
-        let answer = action(turns.engine());
-        self.release(turns);
+        let mut state = self.lock();
+        let answer = action(state.engine());
+        self.release(state);
         answer
     }
 
-    /// No wait here is a dead end, since another thread may yet do the other half.
+    /// A call to oneself is no dead end here, since another thread may yet do the other half.
     fn until<T>(
         &mut self,
-        deadline: Option<Duration>,
-        _: impl Fn(&Engine) -> Option<Filter>,
+        timeout: Option<Duration>,
+        waited: &[usize],
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Result<T, GaveUp> {
-        let (mut turns, mut waiter, mut leading) = (self.lock(), Waiter::until(deadline), false);
+    ) -> Option<T> {
+        let mut state = self.lock();
+        #[cfg(feature = "sim")]
+        let _call = crate::sim::waiting_in(|| state.engine().ops.describe(waited));
+        let deadline = state.engine().core.env.deadline(timeout);
+        let (mut waiter, mut leading) = (Waiter::until(deadline), false);
         let answer = loop {
-            if let Some(answer) = ready(turns.engine()) {
-                break Ok(answer);
+            if state.engine().fail_dead_end(waited, false) {
+                self.rouse_followers(&state);
             }
-            if turns.engine().core.env.is_past(deadline) {
-                break turns.engine().catch_up(&mut ready).ok_or(GaveUp::TimedOut);
+            if let answer @ Some(_) = ready(state.engine()) {
+                break answer;
             }
-            if !turns.engine().awaited.due.is_empty() {
+            if state.engine().core.env.is_past(deadline) {
+                break state.engine().catch_up(&mut ready);
+            }
+            if state.has_after_unlock() {
                 // A waker may take long, or wait for this endpoint, so it is not run by the leader.
-                self.step_down(&mut turns, &mut leading);
-                self.release(turns);
-                turns = self.lock();
+                self.step_down(&mut state, &mut leading);
+                self.release(state);
+                state = self.lock();
                 continue;
             }
-            if !std::mem::replace(&mut turns.has_leader, true) {
+            if !std::mem::replace(&mut state.has_leader, true) {
                 leading = true;
-                self.note_visit(&turns);
+                self.note_visit(&state);
             }
-            turns =
-                if leading { self.lead(turns, &mut waiter) } else { self.follow(turns, deadline) };
+            state =
+                if leading { self.lead(state, &mut waiter) } else { self.follow(state, deadline) };
         };
-        self.step_down(&mut turns, &mut leading);
-        self.release(turns);
+        self.step_down(&mut state, &mut leading);
+        self.release(state);
         answer
     }
 }
@@ -323,26 +361,26 @@ mod tests {
     use crate::Endpoint;
 
     /// Takes the lock back as fast as a leader can, after a turn that has moved something.
-    fn move_on<'a>(shared: &'a Shared, turns: Locked<'a>) -> Locked<'a> {
-        shared.rouse_followers(&turns);
-        shared.rest(turns, Pause::Moved).unwrap_or_else(|| shared.lock())
+    fn move_on<'a>(shared: &'a Shared, state: Locked<'a>) -> Locked<'a> {
+        shared.rouse_followers(&state);
+        shared.rest(state, Pause::Moved).unwrap_or_else(|| shared.lock())
     }
 
     #[test]
     fn a_busy_leader_lets_a_caller_in_after_one_turn() {
         let endpoint = Endpoint::open().unwrap().into_shared();
-        let shared = endpoint.calls().unwrap();
+        let shared = &*endpoint.owner.get().unwrap().shared;
         for _ in 0..100 {
             let came = AtomicBool::new(false);
             thread::scope(|threads| {
-                let turns = shared.lock();
+                let state = shared.lock();
                 threads.spawn(|| { shared }.with(|_| came.store(true, Relaxed)));
                 while shared.contenders.load(Relaxed) == 0 {
                     thread::yield_now();
                 }
                 // Long enough for it to fall asleep.
                 thread::sleep(Duration::from_micros(200));
-                let _turns = move_on(shared, turns);
+                let _state = move_on(shared, state);
                 assert!(came.load(Relaxed));
             });
         }
@@ -351,14 +389,14 @@ mod tests {
     #[test]
     fn a_busy_leader_lets_a_follower_in() {
         let endpoint = Endpoint::open().unwrap().into_shared();
-        let shared = endpoint.calls().unwrap();
+        let shared = &*endpoint.owner.get().unwrap().shared;
         thread::scope(|threads| {
             threads.spawn(|| drop(shared.follow(shared.lock(), None)));
             while shared.lock().followers == 0 {
                 thread::sleep(Duration::from_micros(200));
             }
-            let turns = (0..STREAK).fold(shared.lock(), |turns, _| move_on(shared, turns));
-            assert_eq!(turns.followers, 0);
+            let state = (0..STREAK).fold(shared.lock(), |state, _| move_on(shared, state));
+            assert_eq!(state.followers, 0);
         });
     }
 }

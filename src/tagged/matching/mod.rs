@@ -1,12 +1,17 @@
-//! Messages that have come before their receives, and the cap on their memory.
+//! The receives that wait for messages, the messages that wait for receives, and the cap on the
+//! memory of those.
+
+mod chain;
+mod queue;
 
 use rustc_hash::FxHashMap;
 
-use super::chain::Bucket;
-use super::envelope::{Filter, Message, Status, from};
-use super::queue::{Entry, Place, Queue};
-use crate::Error;
+use self::chain::{Bucket, Chain, Entries};
+use self::queue::{Entry, Place, Queue};
+use super::envelope::{Filter, Match, Message, Status, from};
+use super::ops::Ops;
 use crate::link::{Core, Key, lane_of};
+use crate::{Error, Result};
 
 /// What a kept message costs beside its bytes: its entry, its index and the allocator's share.
 const OVERHEAD: u64 = 192;
@@ -14,17 +19,17 @@ const OVERHEAD: u64 = 192;
 pub(super) const FLOODED: u64 = 1;
 
 #[derive(Clone, Debug)]
-pub(super) enum Body {
+pub enum Body {
     Eager(Vec<u8>),
     /// Its bytes are still with the sender.
     Offer(Key),
     /// It cannot be delivered, and fails the receive that it matches.
-    Spoilt(Error),
+    Undeliverable(Error),
 }
 
 /// A message whose first record has come.
 #[derive(Clone, Debug)]
-pub(super) struct Arrived {
+pub struct Arrived {
     pub status: Status,
     pub space: u32,
     pub arrival: u64,
@@ -52,10 +57,16 @@ impl Arrived {
             _ => true,
         }
     }
+
+    pub fn unaccept(&self, core: &Core) {
+        if let (Body::Offer(key), false) = (&self.body, self.claimed) {
+            core.peers[lane_of(self.holder)].unaccept(key);
+        }
+    }
 }
 
 /// The oldest message that a receive matches.
-pub(super) enum Found {
+pub enum Found {
     /// It is out of its queue, and accepted.
     Taken(Arrived),
     Left(Status),
@@ -71,9 +82,23 @@ impl Entry for Arrived {
     }
 }
 
-/// Every offer in here is from a peer that is still attached: see [`Unexpected::lose`].
+impl Entries for Ops {
+    #[inline(always)]
+    fn bucket(&self, index: usize) -> Bucket {
+        let filter = &self[index].filter;
+        (filter.space, filter.source(), filter.exact_tag())
+    }
+
+    fn order(&self, index: usize) -> u64 {
+        self[index].order
+    }
+}
+
+/// Every offer in here is from a peer that is still attached: see [`Matching::lose`].
 #[derive(Debug, Default)]
-pub(super) struct Unexpected {
+pub struct Matching {
+    /// The indices of the receives.
+    posted: Chain,
     /// By source, so that one sender's flood slows no search for another's. None is empty.
     queues: FxHashMap<usize, Queue<Arrived>>,
     /// The last one that became empty, for its allocations.
@@ -85,10 +110,48 @@ pub(super) struct Unexpected {
     churn: i64,
 }
 
-impl Unexpected {
+impl Matching {
+    pub fn new(core: &Core) -> Self {
+        let mut matching = Self::default();
+        matching.account(core, 0, 0);
+        matching
+    }
+
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.queues.is_empty()
+    pub fn has_posted(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, index: usize) {
+        self.posted.push(index);
+    }
+
+    #[inline(always)]
+    pub fn unpost(&mut self, index: usize) {
+        self.posted.remove(index);
+    }
+
+    /// The oldest receive that matches a message.
+    #[inline(always)]
+    pub fn find_posted(&mut self, ops: &Ops, peer: usize, space: u32, tag: u64) -> Option<usize> {
+        let buckets = || {
+            let (peer, tag) = (Some(peer), Some(tag));
+            [(space, peer, tag), (space, peer, None), (space, None, tag), (space, None, None)]
+        };
+        self.posted.find(ops, buckets, |index| ops[index].filter.takes(peer, space, tag))
+    }
+
+    /// The same, if it is among the oldest few.
+    #[inline(always)]
+    pub fn find_posted_early(&self, ops: &Ops, peer: usize, space: u32, tag: u64) -> Option<usize> {
+        self.posted.find_in_front(|index| ops[index].filter.takes(peer, space, tag))
+    }
+
+    /// Whether a message may be waiting for this receive.
+    #[inline(always)]
+    pub fn may_have(&self, wanted: &Match) -> bool {
+        !self.queues.is_empty() || wanted.claim.is_some()
     }
 
     pub fn has_claims(&self) -> bool {
@@ -96,7 +159,7 @@ impl Unexpected {
     }
 
     /// Tells senders of a change. They go on announcing until a quarter of the cap is free.
-    pub fn account(&mut self, core: &Core, added: u64, removed: u64) {
+    fn account(&mut self, core: &Core, added: u64, removed: u64) {
         self.bytes = self.bytes + added - removed;
         let cap = core.env.settings.unexpected_limit;
         let flooded = self.bytes >= if self.flooded { cap - cap / 4 } else { cap };
@@ -171,62 +234,50 @@ impl Unexpected {
         }
     }
 
-    /// Finds the oldest match, and takes it out if the caller `takes` it.
+    /// Finds the oldest message for a receive, and takes it out unless that declines it. It fails
+    /// if none can come.
     #[inline]
-    pub fn take(
-        &mut self,
-        core: &Core,
-        filter: &Filter,
-        takes: impl Fn(&Status) -> bool,
-    ) -> Option<Found> {
+    pub fn take(&mut self, core: &Core, wanted: &Match) -> Result<Option<Found>> {
+        let takes = |it: &Arrived| wanted.takes.is_none_or(|takes| takes(&it.status));
+        if let Some(arrival) = wanted.claim {
+            let text = "that probed message has been received already, or is another endpoint's";
+            return match self.claimed.get(&arrival).ok_or_else(|| Error::invalid(text))? {
+                message if takes(message) => {
+                    Ok(self.release_probed(core, arrival).map(Found::Taken))
+                }
+                message => Ok(Some(Found::Left(message.status))),
+            };
+        }
         let stands =
-            |it: &Arrived| if takes(&it.status) { it.accept(core) } else { !it.is_withdrawn(core) };
-        let (peer, place) = self.find(core, filter, stands)?;
-        let status = self.queues[&peer].get(place).status;
-        Some(if takes(&status) {
-            Found::Taken(self.remove(core, (peer, place)))
-        } else {
-            Found::Left(status)
-        })
-    }
-
-    pub fn peek(&mut self, core: &Core, filter: &Filter) -> Option<Status> {
-        self.claim(core, filter, |_| false).map(|message| message.status)
+            |it: &Arrived| if takes(it) { it.accept(core) } else { !it.is_withdrawn(core) };
+        let Some((peer, place)) = self.find(core, &wanted.filter, stands) else {
+            return wanted.source().map_or(Ok(None), |peer| core.peers.reach(peer).map(|_| None));
+        };
+        Ok(Some(match self.queues[&peer].get(place) {
+            message if takes(message) => Found::Taken(self.remove(core, (peer, place))),
+            message => Found::Left(message.status),
+        }))
     }
 
     /// Some message that waits from a source that `filter` takes, to show why nothing matched.
-    pub fn sample(&self, filter: &Filter) -> Option<Filter> {
+    pub fn sample(&self, filter: &Filter) -> Option<Match> {
         let queue = match filter.source() {
             Some(peer) => self.queues.get(&peer)?,
             None => self.queues.values().next()?,
         };
-        let Arrived { status, space, .. } = queue.get(queue.places().next()?);
-        Some(from(status.peer).space(*space).tag(status.tag).filter)
+        let oldest = queue.places().take(64).map(|place| queue.get(place));
+        let Arrived { status, space, .. } = oldest.min_by_key(|it| it.space != filter.space)?;
+        Some(from(status.peer).space(*space).tag(status.tag))
     }
 
-    /// A message that is left gets an arrival number that no claim has.
-    pub fn claim(
-        &mut self,
-        core: &Core,
-        filter: &Filter,
-        takes: impl Fn(&Status) -> bool,
-    ) -> Option<Message> {
-        let message = match self.take(core, filter, takes)? {
-            Found::Taken(message) => message,
-            Found::Left(status) => {
-                return Some(Message { status, space: filter.space, arrival: 0 });
-            }
-        };
-        let arrival = message.arrival;
+    /// Keeps an accepted message for the receive that names it.
+    pub fn reserve_probed(&mut self, core: &Core, message: Arrived) -> Message {
+        let Arrived { status, space, arrival, .. } = message;
         self.restore(core, Arrived { claimed: true, ..message });
-        self.claimed(arrival)
+        Message { status, space, arrival }
     }
 
-    pub fn claimed(&self, arrival: u64) -> Option<Message> {
-        self.claimed.get(&arrival).map(|it| Message { status: it.status, space: it.space, arrival })
-    }
-
-    pub fn take_claimed(&mut self, core: &Core, arrival: u64) -> Option<Arrived> {
+    pub fn release_probed(&mut self, core: &Core, arrival: u64) -> Option<Arrived> {
         self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost()))
     }
 
@@ -253,7 +304,7 @@ impl Unexpected {
         self.purge(core, peer);
         let spoil = |message: &mut Arrived| {
             if message.holder == peer && matches!(message.body, Body::Offer(_)) {
-                message.body = Body::Spoilt(why.clone());
+                message.body = Body::Undeliverable(why.clone());
             }
         };
         for place in self.places_of(peer) {

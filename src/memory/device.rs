@@ -40,7 +40,7 @@ unsafe impl Buffer for DeviceBuffer {
 // SAFETY: as above.
 unsafe impl BufferMut for DeviceBuffer {
     unsafe fn raw_mut(&mut self) -> RawBuffer {
-        crate::buffer::source(self)
+        super::source(self)
     }
 }
 

@@ -1,0 +1,119 @@
+//! Operations that end in a queue of completions, for embedders with a progress loop of their own.
+
+use std::time::Duration;
+
+use super::calls::Calls;
+use super::methods::call_inline;
+use super::single::Endpoint;
+use crate::tagged::{Engine, Started};
+use crate::{Completion, Match, RawBuffer, Result, Status, To};
+
+impl Endpoint {
+    /// Starts a send. If it has ended already this is its result, and nothing follows. Otherwise
+    /// [`poll`](Self::poll) gives its result later, with `context`.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, RawBuffer, from, to};
+    /// let mut endpoint = Endpoint::open()?;
+    /// let mut word = [0_u8; 5];
+    /// // SAFETY: `word` is left alone until its completion has come.
+    /// let buffer = unsafe { RawBuffer::new(word.as_mut_ptr().cast(), 5) };
+    /// assert!(endpoint.submit_recv(buffer, from(0), 42).is_none());
+    /// endpoint.send("hello", to(0))?;
+    /// let completion = endpoint.poll_for(None)?.expect("there is no timeout");
+    /// assert_eq!((completion.context, completion.result?.len(), &word), (42, 5, b"hello"));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    #[must_use = "no completion follows a result that is given at once"]
+    pub fn submit_send(
+        &mut self,
+        buffer: RawBuffer,
+        to: To,
+        context: u64,
+    ) -> Option<Result<Status>> {
+        call_inline!(self, |engine| submit(engine, context, |it| it
+            .start_send(&buffer, &to, false)))
+    }
+
+    /// Starts a receive, likewise.
+    #[inline]
+    #[must_use = "no completion follows a result that is given at once"]
+    pub fn submit_recv(
+        &mut self,
+        buffer: RawBuffer,
+        from: Match,
+        context: u64,
+    ) -> Option<Result<Status>> {
+        call_inline!(self, |engine| submit(
+            engine,
+            context,
+            #[inline(always)]
+            |it| it.start_submitted(&buffer, &from)
+        ))
+    }
+
+    /// Sends an eager message if that can be done at once. After `None` nothing has happened,
+    /// and one of the other sends will do it, or say what is wrong.
+    #[inline]
+    pub fn try_send(&mut self, buffer: RawBuffer, to: To) -> Option<Status> {
+        call_inline!(self, |engine| engine.ok()?.try_send(&buffer, &to))
+    }
+
+    /// Gives the oldest completion, after one turn of progress if none is waiting. It never blocks.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        call_inline!(self, |engine| {
+            let engine = engine?;
+            if engine.ops.completions.is_empty() {
+                engine.progress();
+            }
+            Ok(engine.ops.completions.pop_front())
+        })
+    }
+
+    /// Gives the oldest completion that is waiting, and makes no progress.
+    #[inline]
+    pub fn take_completion(&mut self) -> Option<Completion> {
+        self.call(|engine| engine.ok()?.ops.completions.pop_front())
+    }
+
+    /// Waits for a completion. `None` if the time is up.
+    pub fn poll_for(&mut self, timeout: Option<Duration>) -> Result<Option<Completion>> {
+        self.call(|engine| Ok(engine?.until(timeout, &[], |it| it.ops.completions.pop_front())))
+    }
+
+    /// Cancels the submitted operations that have this context, as [`cancel`](Self::cancel) does,
+    /// and returns whether there were any. Their completions come as usual.
+    pub fn cancel_submitted(&mut self, context: u64) -> Result<bool> {
+        self.call(|engine| Ok(engine?.cancel_submitted(context, false)))
+    }
+
+    /// The same by MPI's rule: only a receive that no message has matched, or a send of which the
+    /// peer has seen nothing, is cancelled. Any other goes on.
+    pub fn cancel_unmatched(&mut self, context: u64) -> Result<bool> {
+        self.call(|engine| Ok(engine?.cancel_submitted(context, true)))
+    }
+}
+
+#[inline(always)]
+fn submit(
+    engine: Result<&mut Engine>,
+    context: u64,
+    start: impl FnOnce(&mut Engine) -> Started,
+) -> Option<Result<Status>> {
+    let Ok(engine) = engine else { return engine.err().map(Err) };
+    match start(engine) {
+        Started::Pending(index) => engine.ops.submit(index, context),
+        Started::Done(result) => return Some(result),
+    }
+    None
+}
+
+/// How long an event loop may wait before a poll has something to give.
+pub(super) fn longest_wait(engine: &Engine) -> Option<Duration> {
+    match engine.ops.completions.is_empty() {
+        true => engine.next_timer().map(|at| at.saturating_sub(engine.core.env.port.now())),
+        false => Some(Duration::ZERO),
+    }
+}

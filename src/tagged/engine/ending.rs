@@ -1,0 +1,206 @@
+//! Ending operations early: timeouts, cancels, dead ends, dropped requests and closing.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::Engine;
+use crate::tagged::ops::{Ending, KeptBuffer, Op, State, UndoToken};
+use crate::tagged::receiving::Landed;
+use crate::{Error, ErrorKind, Result, Status};
+
+impl Engine {
+    /// Withdraws whatever of an operation is unclaimed. It fails with `why` once its claimed work
+    /// has ended, unless that turns out to be all of it.
+    pub fn abort(&mut self, index: usize, why: Error) {
+        // The operation may have ended in the link already.
+        self.take_reports();
+        self.cancel_op(index, why);
+        self.take_reports();
+    }
+
+    pub(super) fn cancel_op(&mut self, index: usize, why: Error) {
+        self.ops.set_timer(index, None);
+        let Self { core, ops, .. } = self;
+        match &ops[index].state {
+            State::Queued(..) | State::Trickling(_) => self.sending.unqueue(core, ops, index, why),
+            &State::Offered(exposure, _) => core.end_exposure(exposure, Some(Err(why))),
+            State::Posted(_) => self.receiving().unpost(index, why),
+            State::Receiving(receive) => {
+                let why = core.transfers.explain(receive.transfer, why, &core.gpu.fences);
+                if !core.transfers.let_finish(receive.transfer, &why) {
+                    self.receiving().abandon(index, why);
+                }
+            }
+            State::Connecting(_) | State::Barrier => {
+                ops.complete(index, Err(why), &mut core.env.counters)
+            }
+            State::Moving | State::Done(_) | State::Vacant(_) => {}
+        }
+    }
+
+    /// An operation's timer has rung.
+    pub(super) fn expire(&mut self, index: usize) {
+        match &self.ops[index].state {
+            State::Connecting(dial) => self.dial(index, **dial),
+            _ => self.abort(index, self.dead_end(index, false).unwrap_or_else(Error::timed_out)),
+        }
+    }
+
+    /// Cancels the submitted operations that have this context, or only those of which no peer has
+    /// seen anything. Returns whether there were any.
+    pub fn cancel_submitted(&mut self, context: u64, only_unmatched: bool) -> bool {
+        self.take_reports();
+        let is_unmatched =
+            |op: &Op| matches!(op.state, State::Posted(_) | State::Queued(..)) && op.previewed == 0;
+        let found =
+            self.ops.indices(|op| op.has_context(context) && (!only_unmatched || is_unmatched(op)));
+        found.iter().for_each(|index| self.abort(*index, Error::cancelled()));
+        !found.is_empty()
+    }
+
+    fn is_alone(&self) -> bool {
+        let (rank, size) = (self.core.env.rank, self.core.env.size);
+        size > 1 && self.core.peers.connected().all(|peer| peer == rank)
+    }
+
+    /// Why nothing can ever match an operation. `for_ever` says that the only thread of this
+    /// endpoint waits for it, with no limit.
+    fn dead_end(&self, index: usize, for_ever: bool) -> Option<Error> {
+        let op = &self.ops[index];
+        let (kind, text) = match op.filter.source() {
+            None if matches!(op.state, State::Posted(_)) && self.is_alone() => {
+                (ErrorKind::PeerLost, "every other rank has exited or closed its endpoint")
+            }
+            Some(peer)
+                if for_ever
+                    && peer == self.core.env.rank
+                    && self.ops.is_pending(index)
+                    && !op.has_timer() =>
+            {
+                (
+                    ErrorKind::InvalidInput,
+                    "it would wait for ever, because only this endpoint could match it; start the \
+                 other half first, with isend or irecv",
+                )
+            }
+            _ => return None,
+        };
+        (self.core.is_quiet() && !self.sending.is_blocked()).then(|| Error::new(kind, text))
+    }
+
+    /// Fails the first of the operations that a caller waits for, if none of them can ever end.
+    /// Returns whether anything has moved.
+    pub fn fail_dead_end(&mut self, waited: &[usize], for_ever: bool) -> bool {
+        let why = |engine: &Self| {
+            let (first, others) = waited.split_first()?;
+            engine
+                .dead_end(*first, for_ever)
+                .filter(|_| others.iter().all(|it| engine.dead_end(*it, for_ever).is_some()))
+        };
+        why(self).is_some() && {
+            // What this endpoint has sent to itself may still be in its lane.
+            self.settle();
+            why(self).into_iter().for_each(|why| self.abort(waited[0], why));
+            true
+        }
+    }
+
+    /// The same for each operation that a task waits for.
+    pub fn fail_dead_tasks(&mut self) -> bool {
+        let awaited =
+            (self.ops.has_tasks() && self.is_alone()).then(|| self.ops.indices(Op::is_awaited));
+        awaited.into_iter().flatten().filter(|index| self.fail_dead_end(&[*index], false)).count()
+            != 0
+    }
+
+    /// Takes over the requests that have been dropped. It comes before any matching, so that the
+    /// message of a dropped receive is back in its place by then.
+    #[inline(always)]
+    pub fn adopt_orphans(&mut self) {
+        if self.ops.orphans.has_any() {
+            self.adopt(None);
+        }
+    }
+
+    /// The same, and one more.
+    #[inline(never)]
+    pub fn adopt(&mut self, also: Option<(usize, KeptBuffer)>) {
+        let mut matched = Vec::new();
+        for (index, buffer) in self.ops.orphans.take().into_iter().chain(also) {
+            self.ops.disown(index, buffer);
+            match &self.ops[index].state {
+                State::Posted(_) | State::Barrier => self.cancel_op(index, Error::cancelled()),
+                State::Receiving(receive) => matched.push((receive.message.arrival, index)),
+                _ => {}
+            }
+        }
+        // Last, so that no message that is requeued goes to another dropped receive.
+        matched.sort_unstable();
+        matched
+            .into_iter()
+            .for_each(|(_, index)| self.receiving().abandon(index, Error::cancelled()));
+    }
+
+    /// Returns the message of a receive that has ended to its place in line, `claimed` if it was.
+    #[cold]
+    pub fn unreceive(
+        &mut self,
+        result: &Result<Status>,
+        token: UndoToken,
+        claimed: bool,
+        landed: Landed,
+    ) -> bool {
+        self.adopt_orphans();
+        let is_back = self.receiving().unreceive(result, token, claimed, landed);
+        // If it came from a kept buffer, the receipt that frees that one waits in our own lane.
+        self.settle();
+        is_back
+    }
+
+    pub fn unprobe(&mut self, message: crate::Message) {
+        self.adopt_orphans();
+        self.take_reports();
+        self.receiving().unprobe(message.arrival);
+    }
+
+    /// Has the next barrier end at once, in place of one whose end nobody has seen.
+    pub fn keep_barrier(&mut self) {
+        self.barrier.keep_ending();
+    }
+
+    /// Before closing, ends what tasks wait for and wakes them. Returns every ending that has not
+    /// been collected. An operation that is still being copied has none.
+    pub fn end_tasks(&mut self) -> FxHashMap<usize, Ending> {
+        for index in self.ops.indices(Op::is_awaited) {
+            self.abort(index, Error::closed());
+        }
+        for index in self.ops.indices(Op::is_awaited) {
+            let (waker, _) = self.ops.await_with(index, None);
+            self.ops.after_unlock.get_or_insert_default().wakers.extend(waker);
+        }
+        let all = self.ops.indices(|_| true).into_iter();
+        all.filter_map(|index| Some((index, self.ops.collect(index)?))).collect()
+    }
+
+    /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.
+    pub fn close(mut self: Box<Self>) {
+        const GRACE: Duration = Duration::from_millis(100);
+        self.core.begin_closing(&Error::closed());
+        let all_owned = self.ops.indices(|op| !op.owned && op.is_in_transfer()).is_empty();
+        let grace = (all_owned && self.core.has_threads()).then_some(GRACE);
+        self.core.drain(self.core.env.deadline(grace));
+        self.core.print_stats();
+        if self.core.is_drained() {
+            return self.ops.orphans.close();
+        }
+        // A stopped peer holds a claim on a buffer that a request owns. If no thread can be had to
+        // wait for it, everything is leaked.
+        let engine = std::mem::ManuallyDrop::new(self);
+        drop(crate::service::spawn("nearwire-close", move || {
+            let mut engine = std::mem::ManuallyDrop::into_inner(engine);
+            engine.core.drain(None);
+            engine.ops.orphans.close();
+        }));
+    }
+}

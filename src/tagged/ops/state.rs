@@ -1,0 +1,179 @@
+//! What is kept of an operation that could not end at once.
+
+use std::any::Any;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::KeptBuffer;
+use crate::link::TransferId;
+use crate::memory::{Region, Span};
+use crate::tagged::envelope::{Envelope, Filter};
+use crate::tagged::matching::Arrived;
+use crate::{Address, Counters, Error, ErrorKind, RawBuffer, Result, Status};
+
+/// A vector that was made for a message, and its bytes.
+pub type Made = Box<(RawBuffer, Box<dyn Any + Send>)>;
+
+/// A caller's buffer, without the room that a GPU buffer's description takes.
+pub enum Held {
+    Host(Span),
+    Other(Box<Result<Region>>),
+    /// This makes one, once the length of the message is known.
+    Deferred(fn(usize) -> Result<Made>),
+    /// There is none: the message is only to be claimed.
+    Probe,
+}
+
+impl Held {
+    /// Why its buffer cannot be used.
+    #[inline(always)]
+    pub fn fault(&self) -> Option<&Error> {
+        if let Self::Other(region) = self { (**region).as_ref().err() } else { None }
+    }
+
+    /// Why the call is refused before it can touch a message, as it is during a graph capture.
+    #[inline(always)]
+    pub fn refusal(&self) -> Option<Error> {
+        self.fault().filter(|why| why.kind() == ErrorKind::InvalidInput).cloned()
+    }
+}
+
+pub enum State {
+    /// A send in its peer's queue, and whether it is synchronous.
+    Queued(Held, Envelope, bool),
+    /// The same, partly in the lane.
+    Trickling(Status),
+    /// A send whose buffer is this exposure.
+    Offered(usize, Status),
+    Posted(Held),
+    Receiving(Box<InTransfer>),
+    /// Where to, and since when.
+    Connecting(Box<(Address, Duration)>),
+    Barrier,
+    /// Between two of the others, within one call.
+    Moving,
+    Done(Result<Status>),
+    /// There is no operation here. The next such place has this index.
+    Vacant(usize),
+}
+
+/// A receive whose message is on its way.
+pub struct InTransfer {
+    pub transfer: TransferId,
+    /// Kept whole, to be requeued if the receive is withdrawn.
+    pub message: Arrived,
+    pub room: usize,
+    /// Why it was withdrawn, if the message has been requeued already.
+    pub abandoned: Option<Error>,
+}
+
+/// Who is told of an operation's end.
+pub enum Notify {
+    /// It waits to be collected.
+    Caller,
+    /// The same, and this is woken.
+    Task(Option<Waker>),
+    /// The queue of completions, with this context.
+    Queue(u64),
+    /// Its request was dropped and has left its buffer. True if a task had waited for it.
+    Nobody(KeptBuffer, bool),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Send,
+    Receive,
+    Probe,
+    Barrier,
+    Other,
+}
+
+impl Kind {
+    pub fn verb(self) -> Option<&'static str> {
+        ["send to", "receive from", "probe of"].get(self as usize).copied()
+    }
+
+    /// Counts a result, or says in its error what has failed.
+    #[inline(always)]
+    pub fn outcome(
+        self,
+        filter: &Filter,
+        result: Result<Status>,
+        counters: &mut Counters,
+    ) -> Result<Status> {
+        match (self, &result) {
+            (Self::Send, Ok(status)) => counters.count_sent(status.rung()),
+            (Self::Receive, Ok(status)) => counters.count_received(status.rung()),
+            _ => {}
+        }
+        result.map_err(|why| match (self, self.verb()) {
+            (_, Some(verb)) => why.of_operation(verb, filter.to_match()),
+            (Self::Barrier, _) if why.kind() == ErrorKind::TimedOut => {
+                why.within("the barrier is not over")
+            }
+            _ => why,
+        })
+    }
+}
+
+pub struct Op {
+    pub state: State,
+    pub kind: Kind,
+    /// The peer and the tag.
+    pub filter: Filter,
+    /// See [`Match::only_if`](crate::Match::only_if).
+    pub takes: Option<fn(&Status) -> bool>,
+    /// Whether a request owns its buffer, so that closing need not wait for it.
+    pub owned: bool,
+    /// For a posted receive, its place among the others; later, its message's arrival number.
+    pub order: u64,
+    /// The bytes of its message that previews have brought.
+    pub previewed: u32,
+    pub made: Option<Made>,
+    pub(super) is_undoable: bool,
+    pub(super) timer: Option<Duration>,
+    pub(super) notify: Notify,
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn new(state: State, kind: Kind, filter: Filter, owned: bool) -> Self {
+        let (takes, order, previewed, made, is_undoable, timer) = Default::default();
+        let notify = Notify::Caller;
+        Self {
+            state,
+            kind,
+            filter,
+            takes,
+            owned,
+            order,
+            previewed,
+            made,
+            is_undoable,
+            timer,
+            notify,
+        }
+    }
+
+    #[inline(always)]
+    pub fn takes(&self, status: &Status) -> bool {
+        self.takes.is_none_or(|takes| takes(status))
+    }
+
+    /// Whether a copy may be touching its buffer.
+    pub fn is_in_transfer(&self) -> bool {
+        matches!(self.state, State::Offered(..) | State::Receiving(_))
+    }
+
+    pub fn has_timer(&self) -> bool {
+        self.timer.is_some()
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.notify, Notify::Task(_))
+    }
+
+    pub fn has_context(&self, context: u64) -> bool {
+        matches!(self.notify, Notify::Queue(own) if own == context)
+    }
+}

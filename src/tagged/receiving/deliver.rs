@@ -1,0 +1,167 @@
+//! Moving a matched message into its receive's buffer.
+
+use nearwire_fallback::Verdict;
+
+use super::Receiving;
+use crate::error::Bytes;
+use crate::link::{lane_of, offers, withdrawn};
+use crate::memory::Region;
+use crate::tagged::matching::{Arrived, Body};
+use crate::tagged::ops::{Held, InTransfer, State};
+use crate::{Error, ErrorKind, Result, Status};
+
+impl Receiving<'_> {
+    /// Starts moving an accepted message. It comes back if it is to go on to the next receive.
+    pub(super) fn deliver(
+        &mut self,
+        index: usize,
+        held: Held,
+        message: Arrived,
+    ) -> Option<Arrived> {
+        let (status, lane) = (message.status, lane_of(message.holder));
+        self.ops[index].order = message.arrival;
+        let region = match (held, &message.body) {
+            (Held::Probe, _) => {
+                let _ = self.matching.reserve_probed(self.core, message);
+                self.complete(index, Ok(status));
+                return None;
+            }
+            (_, Body::Undeliverable(why)) => return self.lose(index, status, why.clone()),
+            (Held::Host(span), _) => Ok(span.region()),
+            (Held::Other(boxed), _) => {
+                let region = (*boxed).clone();
+                self.ops.spare_regions.keep(boxed);
+                region
+            }
+            (Held::Deferred(make), _) => match make(status.len) {
+                Ok(made) => {
+                    Ok(Region::host(self.ops[index].made.insert(made).0.address, status.len))
+                }
+                Err(why) => {
+                    self.complete(index, Err(why.with_status(status)));
+                    return Some(message);
+                }
+            },
+        };
+        let region = match region {
+            Ok(region) => region,
+            Err(why) => return self.fail(index, message, why),
+        };
+        let room = region.buffer.len() as usize;
+        let len = room.min(status.len);
+        let part = Region {
+            buffer: region.buffer.slice(0, len as u64).unwrap_or(region.buffer),
+            ..region
+        };
+        let transfer = match (&message.body, region.span()) {
+            (Body::Eager(bytes), span) if span.is_some() || len == 0 => {
+                span.inspect(|span| span.write(bytes));
+                self.complete_fitting(index, status, room);
+                return None;
+            }
+            // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
+            (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), part, index as u64),
+            (Body::Offer(key), _) => match self.core.peers.reach(message.holder) {
+                Ok(_) => self.core.transfer(lane, (key, 0), part, false, index as u64),
+                Err(lost) => return self.lose(index, status, lost),
+            },
+            (Body::Undeliverable(_), _) => return None,
+        };
+        let receive = InTransfer { transfer, message, room, abandoned: None };
+        self.ops[index].state = State::Receiving(self.ops.spare_transfers.boxed(receive));
+        None
+    }
+
+    /// Requeues the message of a receive that is withdrawn, at once, so that no later one can
+    /// overtake it. Claimed copies only keep the buffer, and the result, waiting.
+    pub fn abandon(&mut self, index: usize, why: Error) {
+        let State::Receiving(receive) = &mut self.ops[index].state else { return };
+        if receive.abandoned.is_none() {
+            receive.abandoned = Some(why.clone());
+            let (transfer, message) = (receive.transfer, receive.message.clone());
+            self.core.stop_transfer(transfer, why.clone());
+            self.pass_on(message, &why).into_iter().for_each(|it| self.requeue(it));
+        }
+    }
+
+    pub fn on_transferred(&mut self, index: usize, result: Result<Verdict>) {
+        let State::Receiving(mut receive) =
+            std::mem::replace(&mut self.ops[index].state, State::Moving)
+        else {
+            return;
+        };
+        let body = std::mem::replace(&mut receive.message.body, Body::Eager(Vec::new()));
+        let (message, room) = (Arrived { body, ..receive.message }, receive.room);
+        let (abandoned, mut status) = (receive.abandoned.take(), message.status);
+        self.ops.spare_transfers.keep(receive);
+        match (abandoned, result, &message.body) {
+            (Some(why), ..) => return self.complete(index, Err(why.with_status(status))),
+            (_, Err(why), _) => {
+                return self.fail(index, message, why).into_iter().for_each(|it| self.requeue(it));
+            }
+            (_, Ok(verdict), Body::Offer(key)) => {
+                let holder = &self.core.peers[lane_of(message.holder)];
+                if !offers::acknowledge(&mut self.core.records, holder, key, verdict) {
+                    return drop(self.lose(index, status, withdrawn()));
+                }
+                if message.holder == status.peer {
+                    status.verdict = verdict;
+                }
+            }
+            _ => {}
+        }
+        self.complete_fitting(index, status, room);
+    }
+
+    /// Fails a receive whose message no other can have.
+    #[cold]
+    fn lose(&mut self, index: usize, status: Status, why: Error) -> Option<Arrived> {
+        self.complete(index, Err(why.having_lost(status)));
+        None
+    }
+
+    fn fail(&mut self, index: usize, message: Arrived, why: Error) -> Option<Arrived> {
+        let (status, left) = (message.status, self.pass_on(message, &why));
+        self.complete(
+            index,
+            Err(if left.is_some() { why.with_status(status) } else { why.having_lost(status) }),
+        );
+        left
+    }
+
+    /// The message of a failed receive waits for another, unless its sender can be told the cause.
+    fn pass_on(&mut self, message: Arrived, why: &Error) -> Option<Arrived> {
+        let Body::Offer(key) = &message.body else { return Some(message) };
+        let by_choice = matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
+        match self.core.peers.reach(message.holder) {
+            Ok(_) if by_choice => return Some(message),
+            Err(lost) if by_choice => {
+                return Some(Arrived { body: Body::Undeliverable(lost), ..message });
+            }
+            Ok(lane) => offers::reject(&mut self.core.records, lane, key, why),
+            Err(_) => {}
+        }
+        None
+    }
+
+    /// Ends a receive whose buffer has what fits of its message.
+    #[inline(always)]
+    pub(super) fn complete_fitting(&mut self, index: usize, status: Status, room: usize) {
+        let result =
+            if status.len <= room { Ok(status) } else { Err(self.truncated(status, room)) };
+        self.complete(index, result);
+    }
+
+    #[cold]
+    fn truncated(&mut self, status: Status, room: usize) -> Error {
+        self.core.env.counters.count_received(status.rung());
+        let advice = if room == 0 { " (a Vec's length counts, not its capacity)" } else { "" };
+        let (len, room) = (Bytes(status.len as u64), Bytes(room as u64));
+        let text =
+            format!("the message has {len} and the buffer only {room}; the rest was dropped");
+        Error::new(ErrorKind::Truncated, text)
+            .with_advice(advice.into())
+            .with_peer(status.peer)
+            .having_lost(status)
+    }
+}
