@@ -8,7 +8,7 @@ use nearwire_shm::{Full, Mapped, Memory, Record};
 
 use super::common::{Identity, common_methods};
 use super::core::{Core, Progress};
-use super::env::Report;
+use super::env::{Lent, Report};
 use super::idle::Waiter;
 use super::key::Key;
 use super::records::{Payload, Reservation};
@@ -280,7 +280,8 @@ impl Link {
     pub fn expose(&mut self, buffer: RawBuffer, access: Access, context: u64) -> Result<Exposure> {
         let core = self.core.get_mut()?;
         let region = core.gpu.admit(&buffer, &core.env)?;
-        let (index, key) = core.expose(region, access == Access::ReadWrite, None, context)?;
+        let (index, key) =
+            core.expose(Lent { region, writable: access == Access::ReadWrite, context }, None)?;
         Ok(Exposure { index, key })
     }
 
@@ -353,7 +354,7 @@ impl Link {
             )));
         }
         let region = core.gpu.admit(&buffer, &core.env)?;
-        Ok(Operation(core.transfer(lane, (key, offset), region, put, context)))
+        Ok(Operation(core.transfer(lane, (key, offset), Lent { region, writable: !put, context })))
     }
 
     /// Withdraws the unclaimed part of a put or a get. Its event comes as usual.

@@ -11,7 +11,7 @@ use nearwire_fallback::Verdict;
 use nearwire_ipc::Gpus;
 use nearwire_shm::{Job, Layout, Mailbox, Mapped, Polled, Port, PortOptions, Record, System};
 
-use super::env::Env;
+use super::env::{Env, Lent};
 use super::exposures::{Exposures, withdrawn};
 use super::gpu::fences::Watches;
 use super::gpu::{Gpu, GpuAgent};
@@ -21,7 +21,6 @@ use super::peers::{Dials, Peers, abilities};
 use super::records::Records;
 use super::transfers::{Parts, TransferId, Transfers};
 use super::wire::{Checked, Corrupt, kind};
-use crate::memory::Region;
 use crate::service::Service;
 use crate::settings::Settings;
 use crate::{Error, Result, Rung};
@@ -221,15 +220,9 @@ impl Core {
 
     /// See [`Exposures::expose`]. The audience is a lane.
     #[inline]
-    pub fn expose(
-        &mut self,
-        region: Region,
-        writable: bool,
-        audience: Option<usize>,
-        context: u64,
-    ) -> Result<(usize, Key)> {
+    pub fn expose(&mut self, lent: Lent, audience: Option<usize>) -> Result<(usize, Key)> {
         let audience = audience.map(|lane| &self.peers[lane]);
-        self.exposures.expose(region, writable, audience, context, &mut self.gpu, &mut self.env)
+        self.exposures.expose(lent, audience, &mut self.gpu, &mut self.env)
     }
 
     /// Takes a buffer back, once claimed copies have ended. See [`Exposures::close`].
@@ -251,22 +244,13 @@ impl Core {
 
     /// See [`Transfers::begin`].
     #[inline]
-    pub fn transfer(
-        &mut self,
-        lane: usize,
-        at: (&Key, u64),
-        region: Region,
-        put: bool,
-        context: u64,
-    ) -> TransferId {
-        self.with_transfers(|transfers, parts| {
-            transfers.begin(lane, at, region, put, context, parts)
-        })
+    pub fn transfer(&mut self, lane: usize, at: (&Key, u64), lent: Lent) -> TransferId {
+        self.with_transfers(|transfers, parts| transfers.begin(lane, at, lent, parts))
     }
 
     /// See [`Transfers::upload`].
-    pub fn upload(&mut self, source: *const u8, region: Region, context: u64) -> TransferId {
-        self.with_transfers(|transfers, parts| transfers.upload(source, region, context, parts))
+    pub fn upload(&mut self, source: *const u8, lent: Lent) -> TransferId {
+        self.with_transfers(|transfers, parts| transfers.upload(source, lent, parts))
     }
 
     pub fn stop_transfer(&mut self, id: TransferId, why: Error) {

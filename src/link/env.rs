@@ -1,13 +1,14 @@
 //! What every part of a link works with: the machine, the settings, and where it reports.
 
 use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Connection, Port};
 
+use crate::memory::Region;
 use crate::settings::Settings;
 use crate::trace::Tracer;
 use crate::{Counters, Error, Result};
@@ -24,6 +25,15 @@ pub enum Report {
     Connected(usize),
     /// All of the peer's records have been passed up.
     Lost(usize, Error),
+}
+
+/// A caller's buffer, which the link has until it reports with `context`.
+#[derive(Clone, Copy)]
+pub struct Lent {
+    pub region: Region,
+    /// Whether it may be written. A transfer that may not is a put.
+    pub writable: bool,
+    pub context: u64,
 }
 
 pub struct Env {
@@ -96,29 +106,20 @@ impl<T: Default> Lanes<T> {
         }
         std::mem::take(&mut self.0[lane])
     }
+}
+
+impl<T> Deref for Lanes<T> {
+    type Target = [T];
 
     #[inline(always)]
-    pub fn get(&self, lane: usize) -> Option<&T> {
-        self.0.get(lane)
-    }
-
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.iter_mut()
+    fn deref(&self) -> &[T] {
+        &self.0
     }
 }
 
-impl<T> Index<usize> for Lanes<T> {
-    type Output = T;
-
+impl<T> DerefMut for Lanes<T> {
     #[inline(always)]
-    fn index(&self, lane: usize) -> &T {
-        &self.0[lane]
-    }
-}
-
-impl<T> IndexMut<usize> for Lanes<T> {
-    #[inline(always)]
-    fn index_mut(&mut self, lane: usize) -> &mut T {
-        &mut self.0[lane]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
     }
 }

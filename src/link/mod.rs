@@ -41,7 +41,7 @@ pub use records::{Payload, Reservation};
 
 pub(crate) use self::core::{Core, Progress};
 pub(crate) use common::{Identity, common_methods};
-pub(crate) use env::Report;
+pub(crate) use env::{Lent, Report};
 pub(crate) use exposures::{offers, withdrawn};
 pub(crate) use idle::{Pause, SLICE, Waiter};
 pub(crate) use membership::GoOn;

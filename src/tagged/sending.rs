@@ -8,7 +8,7 @@ use super::envelope::{Envelope, Filter, Status, To};
 use super::kind;
 use super::matching::FLOODED;
 use super::ops::{Held, Kind, Op, Ops, Started, State};
-use crate::link::{Core, MAX_INLINE, Sent, lane_of, wire};
+use crate::link::{Core, Lent, MAX_INLINE, Sent, lane_of, wire};
 use crate::memory::{Region, Span};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
@@ -69,7 +69,7 @@ impl Sending {
         let lane = core.records.clear_lane(to.peer)?;
         if self.has_queue(to.peer)
             || raw.names_stream()
-            || !self.is_eager(core, lane, raw.address, raw.len, to.synchronous)
+            || !self.is_eager(core, lane, (raw.address, raw.len), to.synchronous)
         {
             return None;
         }
@@ -80,18 +80,11 @@ impl Sending {
     }
 
     #[inline(always)]
-    fn is_eager(
-        &self,
-        core: &Core,
-        lane: usize,
-        address: u64,
-        len: usize,
-        synchronous: bool,
-    ) -> bool {
+    fn is_eager(&self, core: &Core, lane: usize, (at, len): (u64, usize), waits: bool) -> bool {
         len < self.eager_below
-            && !synchronous
+            && !waits
             && core.records.notice(lane) != FLOODED
-            && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(address, len))
+            && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(at, len))
     }
 
     #[inline(always)]
@@ -152,7 +145,7 @@ impl Sending {
         let (lane, head) = (lane_of(peer), bytes_of(envelope));
         if let Ok(region) = region
             && let Some(span) = region.span()
-            && self.is_eager(core, lane, region.buffer.address(), span.len(), synchronous)
+            && self.is_eager(core, lane, (region.buffer.address(), span.len()), synchronous)
         {
             core.records.clear_lane(peer)?;
             let (status, sent) = send_eager(core, peer, envelope, span, true)?;
@@ -163,7 +156,9 @@ impl Sending {
             });
         }
         core.gpu.role.take_if_back(lane);
-        Some(match region.clone().and_then(|it| core.expose(it, false, Some(lane), index as u64)) {
+        let lent =
+            region.clone().map(|region| Lent { region, writable: false, context: index as u64 });
+        Some(match lent.and_then(|lent| core.expose(lent, Some(lane))) {
             Ok((exposure, key)) => {
                 key.with_bytes(|key| core.records.post(lane, kind::ANNOUNCE, head, key));
                 State::Offered(exposure, Status::new(peer, envelope, key.len() as usize, true))

@@ -8,7 +8,7 @@ use nearwire_shm::claim::{Entry, Readiness};
 use nearwire_shm::{Layout, Mapped, Memory};
 use slab::Slab;
 
-use super::env::{Env, Lanes, Report};
+use super::env::{Env, Lanes, Lent, Report};
 use super::gpu::Gpu;
 use super::gpu::fences::{Fences, LOOKS};
 use super::key::{Fixed, Key, Segment, class_of};
@@ -73,18 +73,15 @@ impl Exposures {
         self.all.iter().map(|(index, _)| index).collect()
     }
 
-    /// Exposes a region, and returns the exposure's index. Its end is reported with `context`. With
-    /// an audience, the key must be announced to that peer next.
+    /// Returns the exposure's index. With an audience, the key must be announced to that peer next.
     pub fn expose(
         &mut self,
-        region: Region,
-        writable: bool,
+        lent: Lent,
         audience: Option<&Peer>,
-        context: u64,
         gpu: &mut Gpu,
         env: &mut Env,
     ) -> Result<(usize, Key)> {
-        let Region { buffer, fence } = region;
+        let Lent { region: Region { buffer, fence }, writable, context } = lent;
         let fence = gpu.fences.pending(fence)?;
         let index = self.all.vacant_key();
         if index >= self.reserved {

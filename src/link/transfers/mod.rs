@@ -30,14 +30,13 @@ use self::feed::Admission;
 use self::pull::Pull;
 use self::transfer::{Ending, Initiator, OtherEnd, Phase, Role, Stepped, Transfer};
 use self::tuning::Trial;
-use super::env::{Env, Lanes, Report};
+use super::env::{Env, Lanes, Lent, Report};
 use super::exposures::Exposures;
 use super::gpu::Gpu;
 use super::key::Key;
 use super::peers::Peers;
 use super::records::Records;
 use crate::Error;
-use crate::memory::Region;
 
 /// Names a transfer that this link has begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,14 +109,12 @@ impl Transfers {
     }
 
     /// Starts moving a whole region to or from `offset` in a peer's exposure. The range must lie
-    /// within the exposure. Its end is reported with `context`.
+    /// within the exposure.
     pub fn begin(
         &mut self,
         lane: usize,
         (key, offset): (&Key, u64),
-        region: Region,
-        put: bool,
-        context: u64,
+        lent: Lent,
         parts: &mut Parts<'_>,
     ) -> TransferId {
         let index = self.table.vacant_key();
@@ -129,33 +126,28 @@ impl Transfers {
         if cx.pair.transfers > 1 && matches!(step, 1 | u32::MAX) {
             Entry::prefetch(&cx.peer.table, entry.wrapping_add(step.wrapping_mul(2)));
         }
-        if !put && let Some(pull) = Pull::begin(cx, index, (key, offset), &region, context) {
+        if lent.writable
+            && let Some(pull) = Pull::begin(cx, index, (key, offset), &lent)
+        {
             cx.pair.transfers += 1;
             return TransferId { serial: pull.serial, index: self.table.insert(Slot::Pull(pull)) };
         }
-        self.launch(lane, OtherEnd::Remote(key.clone(), offset), region, put, context, parts)
+        self.launch(lane, OtherEnd::Remote(key.clone(), offset), lent, parts)
     }
 
     /// Starts copying host bytes into a region. They must stay at `source` until the report.
-    pub fn upload(
-        &mut self,
-        source: *const u8,
-        region: Region,
-        context: u64,
-        parts: &mut Parts<'_>,
-    ) -> TransferId {
-        self.launch(parts.env.rank, OtherEnd::Upload(source as u64), region, false, context, parts)
+    pub fn upload(&mut self, source: *const u8, lent: Lent, parts: &mut Parts<'_>) -> TransferId {
+        self.launch(parts.env.rank, OtherEnd::Upload(source as u64), lent, parts)
     }
 
     fn launch(
         &mut self,
         lane: usize,
         other_end: OtherEnd,
-        region: Region,
-        put: bool,
-        context: u64,
+        lent: Lent,
         parts: &mut Parts<'_>,
     ) -> TransferId {
+        let (Lent { region, context, .. }, put) = (lent, !lent.writable);
         let serial = parts.env.next_serial();
         let initiator =
             Initiator { fence: region.fence, ..Initiator::new(other_end, serial, context) };

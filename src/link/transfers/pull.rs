@@ -16,7 +16,7 @@ use nearwire_shm::claim::{self, Seat};
 use super::context::{Cx, Job, Purpose};
 use super::direct::{DirectRun, Far};
 use super::transfer::{Initiator, OtherEnd, Phase, Role, Transfer};
-use crate::link::env::{Env, Report};
+use crate::link::env::{Env, Lent, Report};
 use crate::link::key::Key;
 use crate::link::peers::Peers;
 use crate::link::records::Records;
@@ -44,9 +44,9 @@ impl Pull {
         cx: &mut Cx<'_>,
         index: usize,
         (key, offset): (&Key, u64),
-        &Region { buffer, fence }: &Region,
-        context: u64,
+        lent: &Lent,
     ) -> Option<Self> {
+        let Lent { region: Region { buffer, fence }, context, .. } = *lent;
         let (handle, place) = key.handle.as_ref().zip(buffer.place())?;
         if fence.is_some() || key.has(Key::WAITING) || buffer.is_empty() {
             return None;

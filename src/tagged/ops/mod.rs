@@ -64,6 +64,12 @@ impl Ending {
 /// the allocator keeps at hand.
 pub struct Spares<T>(#[allow(clippy::vec_box, reason = "they are the point")] Vec<Box<T>>);
 
+impl<T> Default for Spares<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
 impl<T> Spares<T> {
     const MOST: usize = 256;
 
@@ -82,6 +88,7 @@ impl<T> Spares<T> {
     }
 }
 
+#[derive(Default)]
 pub struct Ops {
     /// Unlike a `Slab` it never moves an operation, in or out. A vacant one owns nothing.
     places: Vec<Op>,
@@ -104,23 +111,7 @@ pub struct Ops {
 
 impl Ops {
     pub(super) fn new(clock: u64) -> Self {
-        let (places, vacant, timers, tasks, undoable, completions, orphans) = Default::default();
-        let (after_unlock, spare_regions, spare_transfers) =
-            (None, Spares(Vec::new()), Spares(Vec::new()));
-        Self {
-            places,
-            vacant,
-            clock,
-            start: clock,
-            timers,
-            tasks,
-            undoable,
-            completions,
-            orphans,
-            after_unlock,
-            spare_regions,
-            spare_transfers,
-        }
+        Self { clock, start: clock, ..Self::default() }
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use nearwire_fallback::Verdict;
 
 use super::Receiving;
 use crate::error::Bytes;
-use crate::link::{lane_of, offers, withdrawn};
+use crate::link::{Lent, lane_of, offers, withdrawn};
 use crate::memory::Region;
 use crate::tagged::matching::{Arrived, Body};
 use crate::tagged::ops::{Held, InTransfer, State};
@@ -49,10 +49,9 @@ impl Receiving<'_> {
         };
         let room = region.buffer.len() as usize;
         let len = room.min(status.len);
-        let part = Region {
-            buffer: region.buffer.slice(0, len as u64).unwrap_or(region.buffer),
-            ..region
-        };
+        let buffer = region.buffer.slice(0, len as u64).unwrap_or(region.buffer);
+        let lent =
+            Lent { region: Region { buffer, ..region }, writable: true, context: index as u64 };
         let transfer = match (&message.body, region.span()) {
             (Body::Eager(bytes), span) if span.is_some() || len == 0 => {
                 span.inspect(|span| span.write(bytes));
@@ -60,9 +59,9 @@ impl Receiving<'_> {
                 return None;
             }
             // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
-            (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), part, index as u64),
+            (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), lent),
             (Body::Offer(key), _) => match self.core.peers.reach(message.holder) {
-                Ok(_) => self.core.transfer(lane, (key, 0), part, false, index as u64),
+                Ok(_) => self.core.transfer(lane, (key, 0), lent),
                 Err(lost) => return self.lose(index, status, lost),
             },
             (Body::Undeliverable(_), _) => return None,

@@ -1,7 +1,7 @@
 //! Returning the message of a receive that has ended to its place in line.
 
 use super::Receiving;
-use crate::link::lane_of;
+use crate::link::{Lent, lane_of};
 use crate::memory::Region;
 use crate::tagged::matching::{Arrived, Body};
 use crate::tagged::ops::{KeptBuffer, Kind, Op, State, UndoToken};
@@ -73,7 +73,8 @@ impl Receiving<'_> {
                 .classify(&RawBuffer { len, ..raw })
                 .map(|buffer| Region { buffer, fence: None }),
         };
-        match region.and_then(|it| self.core.expose(it, false, Some(lane_of(rank)), index as u64)) {
+        let lent = region.map(|region| Lent { region, writable: false, context: index as u64 });
+        match lent.and_then(|lent| self.core.expose(lent, Some(lane_of(rank)))) {
             Ok((exposure, key)) => {
                 let state = State::Offered(exposure, status);
                 self.ops.insert(|| Op::new(state, Kind::Other, from(rank).filter, raw.contained));
