@@ -10,23 +10,23 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
 use crate::arrays::{ArrayReceive, Outgoing};
-use crate::bell::finish;
-use crate::errand::Errand;
+use crate::async_call::AsyncCall;
 use crate::failure::Failure;
 use crate::heap::Block;
-use crate::hub::Hub;
+use crate::loop_waker::finish;
 use crate::operation::Operation;
 use crate::quick::{self, Spare};
 use crate::request::Request;
+use crate::state::EndpointState;
 use crate::status::Status;
+use crate::stream_work::StreamWork;
 use crate::view::{Access, Readiness, Terms, View, address_of};
 use crate::wait::{Pending, in_slices, in_time};
-use crate::work::Work;
 
 /// Sends and receives messages. `join` and `open` make one, and any thread may use it.
 #[pyclass(frozen, weakref, module = "nearwire")]
 pub struct Endpoint {
-    hub: Arc<Hub>,
+    state: Arc<EndpointState>,
     spare: Spare,
     /// The text by which another endpoint connects to this one.
     #[pyo3(get)]
@@ -37,7 +37,7 @@ impl Endpoint {
     pub fn new(endpoint: SharedEndpoint) -> Self {
         Self {
             address: endpoint.address().to_string(),
-            hub: Hub::new(endpoint),
+            state: EndpointState::new(endpoint),
             spare: Spare::default(),
         }
     }
@@ -47,8 +47,8 @@ impl Endpoint {
         py: Python<'_>,
         action: impl Send + FnOnce(&SharedEndpoint) -> nearwire::Result<T>,
     ) -> PyResult<T> {
-        self.hub.reap(py);
-        Ok(self.hub.call(py, action)?.map_err(Failure::Core)?)
+        self.state.reap(py);
+        Ok(self.state.call(py, action)?.map_err(Failure::Core)?)
     }
 
     #[inline(always)]
@@ -59,7 +59,11 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<View> {
-        View::of(buffer, access, Terms { hub: &self.hub, readiness: Readiness::of(ready, stream)? })
+        View::of(
+            buffer,
+            access,
+            Terms { state: &self.state, readiness: Readiness::of(ready, stream)? },
+        )
     }
 
     #[inline(always)]
@@ -69,8 +73,8 @@ impl Endpoint {
         mut view: View,
         start: impl FnOnce(View) -> Result<Operation, Failure>,
     ) -> PyResult<Request> {
-        let work = Work::on(py, &self.hub, std::slice::from_mut(&mut view))?;
-        Ok(Request::new(&self.hub, start(view)?.with_work(work)))
+        let work = StreamWork::on(py, &self.state, std::slice::from_mut(&mut view))?;
+        Ok(Request::new(&self.state, start(view)?.with_work(work)))
     }
 
     fn start_connect(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
@@ -94,19 +98,19 @@ impl Endpoint {
     /// Its number in its job, which is also the peer number that reaches itself.
     #[getter]
     fn rank(&self) -> usize {
-        self.hub.rank
+        self.state.rank
     }
 
     /// The number of ranks in its job; 1 if it is in none.
     #[getter]
     fn size(&self) -> usize {
-        self.hub.size
+        self.state.size
     }
 
     /// Whether it has been closed.
     #[getter]
     fn closed(&self) -> bool {
-        self.hub.is_closed()
+        self.state.is_closed()
     }
 
     /// Sends a buffer's bytes, and returns once the receiver can get them without this process.
@@ -124,7 +128,7 @@ impl Endpoint {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
-        self.spare.hold(py, quick::send(py, &self.hub, view, (dest, tag), timeout)?)
+        self.spare.hold(py, quick::send(py, &self.state, view, (dest, tag), timeout)?)
     }
 
     /// Receives a message into the start of a buffer. None takes any source, or any tag.
@@ -139,7 +143,7 @@ impl Endpoint {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Write, ready, stream)?);
-        self.spare.hold(py, quick::receive(py, &self.hub, view, Wanted { source, tag }, timeout)?)
+        self.spare.hold(py, quick::receive(py, &self.state, view, Wanted { source, tag }, timeout)?)
     }
 
     /// Starts a `send`.
@@ -155,7 +159,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
         self.start(py, view, |view| {
-            Operation::send(py, &self.hub, view, destination(dest, tag, None))
+            Operation::send(py, &self.state, view, destination(dest, tag, None))
         })
     }
 
@@ -172,7 +176,7 @@ impl Endpoint {
         let (view, wanted) =
             (self.view(buffer, Access::Write, ready, stream)?, Wanted { source, tag });
         let py = buffer.py();
-        self.start(py, view, |view| Operation::receive(py, &self.hub, view, wanted, None, false))
+        self.start(py, view, |view| Operation::receive(py, &self.state, view, wanted, None, false))
     }
 
     /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
@@ -189,10 +193,10 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Status> {
-        let (py, hub) = (value.py(), &self.hub);
-        let mut message = Outgoing::of(hub, value, Readiness::of(ready, stream)?)?;
-        let timeout = message.work.outwait(py, hub, &mut message.arrays, timeout)?;
-        message.start(hub, dest, tag)?.run(py, hub, timeout)
+        let (py, state) = (value.py(), &self.state);
+        let mut message = Outgoing::of(state, value, Readiness::of(ready, stream)?)?;
+        let timeout = message.work.outwait(py, state, &mut message.arrays, timeout)?;
+        message.start(state, dest, tag)?.run(py, state, timeout)
     }
 
     /// Starts a `send_array`.
@@ -206,8 +210,8 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
-        let message = Outgoing::of(&self.hub, value, Readiness::of(ready, stream)?)?;
-        Ok(Request::new(&self.hub, message.start(&self.hub, dest, tag)?))
+        let message = Outgoing::of(&self.state, value, Readiness::of(ready, stream)?)?;
+        Ok(Request::new(&self.state, message.start(&self.state, dest, tag)?))
     }
 
     /// Receives what `send_array` sent into new arrays, on `device` or else where they were.
@@ -222,7 +226,7 @@ impl Endpoint {
         with_status: bool,
     ) -> PyResult<Py<PyAny>> {
         let device = device.unwrap_or_else(|| py.None());
-        ArrayReceive::new(&self.hub, Wanted { source, tag }, device, with_status).run(py, timeout)
+        ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status).run(py, timeout)
     }
 
     /// `recv_array` as a coroutine. Cancelling it leaves the message for the next receive.
@@ -236,7 +240,7 @@ impl Endpoint {
         with_status: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = device.unwrap_or_else(|| py.None());
-        let receive = ArrayReceive::new(&self.hub, Wanted { source, tag }, device, with_status);
+        let receive = ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status);
         finish(Bound::new(py, receive)?.as_any())
     }
 
@@ -266,7 +270,7 @@ impl Endpoint {
         source: Option<Number>,
         tag: Option<Number>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        finish(Bound::new(py, Errand::probe(&self.hub, Wanted { source, tag }))?.as_any())
+        finish(Bound::new(py, AsyncCall::probe(&self.state, Wanted { source, tag }))?.as_any())
     }
 
     /// Waits until every rank of the job has called this. After a timeout or Ctrl-C, the next call
@@ -280,7 +284,8 @@ impl Endpoint {
     /// `barrier` as a coroutine.
     fn barrier_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let pending = self.call(py, |endpoint| Ok(Pending::new(endpoint.barrier_async())))?;
-        py.import("nearwire._asyncio")?.call_method1("meet", (Errand::barrier(&self.hub, pending),))
+        py.import("nearwire._asyncio")?
+            .call_method1("barrier", (AsyncCall::barrier(&self.state, pending),))
     }
 
     /// Connects to another endpoint's `address`, and returns its peer number. The other side need
@@ -294,7 +299,7 @@ impl Endpoint {
     /// `connect` as a coroutine.
     fn connect_async<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
         let pending = self.start_connect(py, address)?;
-        finish(Bound::new(py, Errand::connect(&self.hub, pending))?.as_any())
+        finish(Bound::new(py, AsyncCall::connect(&self.state, pending))?.as_any())
     }
 
     /// Ends a connection. Pending operations with that peer fail on both sides.
@@ -332,13 +337,13 @@ impl Endpoint {
     /// and closes what this process keeps open of theirs.
     #[pyo3(signature = (buffer = None))]
     fn release_device(&self, py: Python<'_>, buffer: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let address = buffer.map_or(Ok(0), |buffer| address_of(buffer, &self.hub))?;
+        let address = buffer.map_or(Ok(0), |buffer| address_of(buffer, &self.state))?;
         self.call(py, |endpoint| endpoint.release_device(address as *const _))
     }
 
     /// Withdraws what is pending, and ends every connection. Completed sends can still be received.
     fn close(&self, py: Python<'_>) {
-        self.hub.close(py);
+        self.state.close(py);
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -347,11 +352,11 @@ impl Endpoint {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, pyo3::types::PyTuple>) {
-        self.hub.close(_exception.py());
+        self.state.close(_exception.py());
     }
 
     fn __repr__(&self) -> String {
-        let state = if self.closed() { ", closed" } else { "" };
-        format!("<nearwire.Endpoint: rank {} of {}{state}>", self.hub.rank, self.hub.size)
+        let closed = if self.closed() { ", closed" } else { "" };
+        format!("<nearwire.Endpoint: rank {} of {}{closed}>", self.state.rank, self.state.size)
     }
 }

@@ -47,7 +47,7 @@ impl From<Failure> for PyErr {
             }
             Failure::Gpu(error) => ours("Error", &error.to_string(), None),
             // A daemon thread then ends without a traceback.
-            Failure::Closed if crate::hub::is_left_behind() => PySystemExit::new_err(()),
+            Failure::Closed if crate::state::is_left_behind() => PySystemExit::new_err(()),
             Failure::Closed => ours("Error", "the endpoint is closed", None),
             Failure::Forked => ours(
                 "Error",

@@ -3,22 +3,22 @@
 
 mod arguments;
 mod arrays;
-mod bell;
+mod async_call;
 mod endpoint;
-mod errand;
 mod failure;
 mod heap;
-mod hub;
+mod loop_waker;
 mod open;
 mod operation;
 mod quick;
 mod request;
 #[cfg(feature = "sim")]
 mod sim;
+mod state;
 mod status;
+mod stream_work;
 mod view;
 mod wait;
-mod work;
 
 use pyo3::prelude::*;
 
@@ -28,12 +28,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<status::Status>()?;
-    module.add_class::<bell::Bell>()?;
+    module.add_class::<loop_waker::LoopWaker>()?;
     module.add_function(wrap_pyfunction!(open::join, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(view::refuse_objects, module)?)?;
     #[cfg(feature = "sim")]
     module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;
-    let close_all = wrap_pyfunction!(hub::close_all, module)?;
+    let close_all = wrap_pyfunction!(state::close_all, module)?;
     module.py().import("atexit")?.call_method1("register", (close_all,)).map(drop)
 }

@@ -7,25 +7,25 @@ use pyo3::prelude::*;
 use crate::arguments::{Timeout, Wanted};
 use crate::arrays::{OWN_SPACE, is_plain};
 use crate::failure::Failure;
-use crate::hub::Hub;
+use crate::state::EndpointState;
 use crate::status::Status;
+use crate::stream_work::{SEND_TIMED_OUT, StreamWork};
 use crate::view::View;
-use crate::wait::{Pace, SLICE, in_slices};
-use crate::work::{SEND_TIMED_OUT, Work};
+use crate::wait::{SLICE, WaitMode, in_slices};
 
 /// Starting a host send up to this long keeps the GIL.
 const BRIEF: usize = 64 << 10;
 
 /// One request of the core. Dropped while it is pending, it leaks its buffer.
-pub struct Flight {
-    pub request: Request<RawBuffer>,
+pub struct BufferRequest {
+    pub inner: Request<RawBuffer>,
     view: Option<View>,
 }
 
-impl Flight {
+impl BufferRequest {
     #[inline]
     pub fn new(request: Request<RawBuffer>, view: View) -> Self {
-        Self { request, view: Some(view) }
+        Self { inner: request, view: Some(view) }
     }
 
     pub fn view(&self) -> Option<&View> {
@@ -34,14 +34,14 @@ impl Flight {
 
     #[inline]
     fn has_ended(&self) -> bool {
-        self.request.result().is_some()
+        self.inner.result().is_some()
     }
 
     /// Leaves the message of a receive that has ended, or the news of its loss, for the next one, and
     /// says whether it waits. It is copied, since the caller may use the buffer again at once.
     #[cold]
-    pub fn unreceive(&mut self, py: Python<'_>, hub: &Hub) -> bool {
-        let (Some(result), Some(view)) = (self.request.result(), &self.view) else { return false };
+    pub fn unreceive(&mut self, py: Python<'_>, state: &EndpointState) -> bool {
+        let (Some(result), Some(view)) = (self.inner.result(), &self.view) else { return false };
         let len = match result {
             Ok(_) if view.has_moved(py) => return false,
             Ok(status) => status.len(),
@@ -49,16 +49,16 @@ impl Flight {
             Err(_) => 0,
         };
         let Ok(room) = crate::view::reserve(len) else { return false };
-        let own = (hub.rank, hub.next_serial());
+        let own = (state.rank, state.next_serial());
         let unreceive = |endpoint: &SharedEndpoint| {
             let bytes = if len == 0 { room } else { copy_of(endpoint, own, view, room, len)? };
-            endpoint.unreceive(&mut self.request, bytes).ok()
+            endpoint.unreceive(&mut self.inner, bytes).ok()
         };
-        matches!(hub.call(py, unreceive), Ok(Some(true)))
+        matches!(state.call(py, unreceive), Ok(Some(true)))
     }
 }
 
-impl Drop for Flight {
+impl Drop for BufferRequest {
     #[inline]
     fn drop(&mut self) {
         if !self.has_ended() {
@@ -79,63 +79,68 @@ pub enum Kind {
 
 pub struct Operation {
     kind: Kind,
-    /// The only flight, or an array message's marker.
-    main: Flight,
-    others: Vec<Flight>,
+    /// The only request, or an array message's marker.
+    main: BufferRequest,
+    others: Vec<BufferRequest>,
     /// For a timeout that is not the core's.
-    pub work: Work,
+    pub work: StreamWork,
 }
 
 impl Operation {
     #[inline]
-    pub fn new(kind: Kind, main: Flight, others: Vec<Flight>) -> Self {
-        Self { kind, main, others, work: Work::default() }
+    pub fn new(kind: Kind, main: BufferRequest, others: Vec<BufferRequest>) -> Self {
+        Self { kind, main, others, work: StreamWork::default() }
     }
 
     #[inline]
-    pub fn with_work(self, work: Work) -> Self {
+    pub fn with_work(self, work: StreamWork) -> Self {
         Self { work, ..self }
     }
 
     #[inline]
-    pub fn send(py: Python<'_>, hub: &Hub, view: View, to: To) -> Result<Self, Failure> {
-        hub.reap(py);
+    pub fn send(
+        py: Python<'_>,
+        state: &EndpointState,
+        view: View,
+        to: To,
+    ) -> Result<Self, Failure> {
+        state.reap(py);
         let raw = view.raw();
         let start = |endpoint: &SharedEndpoint| endpoint.isend(raw, to);
         let request = match view.is_plain() && view.len() <= BRIEF {
-            true => hub.call_briefly(py, start)?,
-            false => hub.call(py, start)?,
+            true => state.call_briefly(py, start)?,
+            false => state.call(py, start)?,
         };
-        Ok(Self::new(Kind::Send, Flight::new(request, view), Vec::new()))
+        Ok(Self::new(Kind::Send, BufferRequest::new(request, view), Vec::new()))
     }
 
     /// Starts a receive, and waits for its first slice if `wait` is set.
     #[inline]
     pub fn receive(
         py: Python<'_>,
-        hub: &Hub,
+        state: &EndpointState,
         view: View,
         wanted: Wanted,
         timeout: Option<Timeout>,
         wait: bool,
     ) -> Result<Self, Failure> {
-        hub.reap(py);
+        state.reap(py);
         let raw = view.raw();
-        let request = hub.call(py, |endpoint| {
+        let request = state.call(py, |endpoint| {
             let mut request = endpoint.irecv(raw, wanted.within(timeout).only_if(is_plain));
             if wait {
-                Pace::Block(SLICE).request(endpoint, &mut request);
+                WaitMode::Block(SLICE).request(endpoint, &mut request);
             }
             request
         })?;
-        Ok(Self::new(Kind::Receive, Flight::new(request, view), Vec::new()))
+        Ok(Self::new(Kind::Receive, BufferRequest::new(request, view), Vec::new()))
     }
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        self.flights().filter_map(Flight::view)
+        self.requests().filter_map(BufferRequest::view)
     }
 
-    fn flights(&self) -> impl Iterator<Item = &Flight> {
+    fn requests(&self) -> impl Iterator<Item = &BufferRequest> {
         std::iter::once(&self.main).chain(&self.others)
     }
 
@@ -145,71 +150,76 @@ impl Operation {
 
     #[inline]
     pub fn has_ended(&self) -> bool {
-        self.main.has_ended() && self.others.iter().all(Flight::has_ended)
+        self.main.has_ended() && self.others.iter().all(BufferRequest::has_ended)
     }
 
     /// Takes a step, and says whether it has ended. After an error its buffers are let go.
-    pub fn step(&mut self, py: Python<'_>, hub: &Hub, pace: Pace<'_>) -> Result<bool, Failure> {
+    pub fn step(
+        &mut self,
+        py: Python<'_>,
+        state: &EndpointState,
+        mode: WaitMode<'_>,
+    ) -> Result<bool, Failure> {
         if self.has_ended() {
             return Ok(true);
         }
-        let ended = hub.call(py, |endpoint| self.advance(endpoint, pace));
+        let ended = state.call(py, |endpoint| self.advance(endpoint, mode));
         if ended.is_err() {
-            let flights = std::iter::once(&mut self.main).chain(&mut self.others);
-            flights.for_each(|flight| flight.view = None);
+            let requests = std::iter::once(&mut self.main).chain(&mut self.others);
+            requests.for_each(|it| it.view = None);
         }
         ended
     }
 
-    fn advance(&mut self, endpoint: &SharedEndpoint, pace: Pace<'_>) -> bool {
-        let failed = |flight: &Flight| matches!(flight.request.result(), Some(Err(_)));
-        if matches!(self.kind, Kind::SendArray(_)) && self.flights().any(failed) {
+    fn advance(&mut self, endpoint: &SharedEndpoint, mode: WaitMode<'_>) -> bool {
+        let failed = |request: &BufferRequest| matches!(request.inner.result(), Some(Err(_)));
+        if matches!(self.kind, Kind::SendArray(_)) && self.requests().any(failed) {
             self.cancel_in(endpoint);
         }
-        let flights = std::iter::once(&mut self.main).chain(&mut self.others);
-        pace.requests(endpoint, flights.map(|flight| &mut flight.request))
+        let requests = std::iter::once(&mut self.main).chain(&mut self.others);
+        mode.requests(endpoint, requests.map(|it| &mut it.inner))
     }
 
     /// A marker goes first, so that a receiver that has not seen it never will.
     fn cancel_in(&self, endpoint: &SharedEndpoint) {
-        for flight in self.flights().filter(|flight| !flight.has_ended()) {
+        for request in self.requests().filter(|it| !it.has_ended()) {
             // It fails only for another endpoint's request.
-            let _ = endpoint.cancel(&flight.request);
+            let _ = endpoint.cancel(&request.inner);
         }
     }
 
-    pub fn cancel(&self, py: Python<'_>, hub: &Hub) {
+    pub fn cancel(&self, py: Python<'_>, state: &EndpointState) {
         // An endpoint that is gone has cancelled it already.
-        let _ = hub.call(py, |endpoint| self.cancel_in(endpoint));
+        let _ = state.call(py, |endpoint| self.cancel_in(endpoint));
     }
 
     /// The result, once it has ended. Call this or `take_back`, and only once.
     #[inline]
-    pub fn conclude(&self, py: Python<'_>, hub: &Hub) -> Result<Status, Failure> {
-        let result = self.main.request.result().ok_or(Failure::Closed)?;
+    pub fn conclude(&self, py: Python<'_>, state: &EndpointState) -> Result<Status, Failure> {
+        let result = self.main.inner.result().ok_or(Failure::Closed)?;
         if result.is_ok() && self.views().any(|view| view.has_moved(py)) {
             return Err(Failure::Moved);
         }
         match self.kind {
             Kind::Receive => Ok(Status::received(result?)),
-            Kind::Send | Kind::Drain => Ok(Status::from(hub.rank, result?)),
+            Kind::Send | Kind::Drain => Ok(Status::from(state.rank, result?)),
             Kind::SendArray(nbytes) => {
-                let carrier = carrier(self.flights())?;
-                Ok(Status::from(hub.rank, result?).of_array(nbytes, carrier))
+                let carrier = carrier(self.requests())?;
+                Ok(Status::from(state.rank, result?).of_array(nbytes, carrier))
             }
         }
     }
 
     /// Leaves a receive's message, or the news of its loss, for the next one. Says whether it did.
-    pub fn take_back(&mut self, py: Python<'_>, hub: &Hub) -> bool {
-        self.is_receive() && self.main.unreceive(py, hub)
+    pub fn take_back(&mut self, py: Python<'_>, state: &EndpointState) -> bool {
+        self.is_receive() && self.main.unreceive(py, state)
     }
 
     /// Takes a step of one that nobody waits for, and says whether it can be dropped.
-    pub fn wind_up(&mut self, py: Python<'_>, hub: &Hub, pace: Pace<'_>) -> bool {
-        let ended = self.step(py, hub, pace);
+    pub fn wind_up(&mut self, py: Python<'_>, state: &EndpointState, mode: WaitMode<'_>) -> bool {
+        let ended = self.step(py, state, mode);
         if matches!(ended, Ok(true)) {
-            self.take_back(py, hub);
+            self.take_back(py, state);
         }
         ended.unwrap_or(true)
     }
@@ -217,44 +227,56 @@ impl Operation {
     fn wait(
         &mut self,
         py: Python<'_>,
-        hub: &Hub,
+        state: &EndpointState,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<()>> {
-        in_slices(py, timeout, |limit| Ok(self.step(py, hub, Pace::Block(limit))?.then_some(())))
+        in_slices(py, timeout, |limit| {
+            Ok(self.step(py, state, WaitMode::Block(limit))?.then_some(()))
+        })
     }
 
     /// Waits for it. A signal's exception cancels it, and so does `timeout`.
     #[inline]
-    pub fn run(mut self, py: Python<'_>, hub: &Hub, timeout: Option<Timeout>) -> PyResult<Status> {
+    pub fn run(
+        mut self,
+        py: Python<'_>,
+        state: &EndpointState,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
         let mut ended = Ok(Some(()));
         if !self.has_ended() {
-            ended = self.wait(py, hub, timeout);
+            ended = self.wait(py, state, timeout);
         }
         // A handler that raised as the call returns would take the message with it.
         if self.is_receive() && ended.is_ok() {
             ended = py.check_signals().and(ended);
         }
         match ended {
-            Ok(Some(())) => Ok(self.conclude(py, hub)?),
-            other => self.give_up(py, hub, other.err()),
+            Ok(Some(())) => Ok(self.conclude(py, state)?),
+            other => self.give_up(py, state, other.err()),
         }
     }
 
     #[cold]
-    fn give_up(mut self, py: Python<'_>, hub: &Hub, raised: Option<PyErr>) -> PyResult<Status> {
+    fn give_up(
+        mut self,
+        py: Python<'_>,
+        state: &EndpointState,
+        raised: Option<PyErr>,
+    ) -> PyResult<Status> {
         let timed_out = self.work.timed_out(SEND_TIMED_OUT);
-        self.cancel(py, hub);
+        self.cancel(py, state);
         // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
-        let ended = self.wait(py, hub, None);
+        let ended = self.wait(py, state, None);
         if let Err(error) = ended {
-            hub.adopt(py, self);
+            state.adopt(py, self);
             return Err(raised.unwrap_or(error));
         }
         if let Some(error) = raised {
-            self.take_back(py, hub);
+            self.take_back(py, state);
             return Err(error);
         }
-        self.conclude(py, hub).map_err(|failure| match failure.is_cancelled() {
+        self.conclude(py, state).map_err(|failure| match failure.is_cancelled() {
             true => timed_out,
             false => failure.into(),
         })
@@ -285,9 +307,11 @@ fn copy_of(
     copy.into_buffer().ok()
 }
 
-/// The status of the longest of these flights, or the error that has made the others fail.
-pub fn carrier<'a>(flights: impl Iterator<Item = &'a Flight>) -> Result<nearwire::Status, Failure> {
-    let results = flights.filter_map(|flight| flight.request.result());
+/// The status of the longest of these requests, or the error that has made the others fail.
+pub fn carrier<'a>(
+    requests: impl Iterator<Item = &'a BufferRequest>,
+) -> Result<nearwire::Status, Failure> {
+    let results = requests.filter_map(|it| it.inner.result());
     let weight = |result: &Result<nearwire::Status, Failure>| match result {
         Ok(status) => (0, status.len()),
         Err(failure) if failure.is_cancelled() => (1, 0),

@@ -7,11 +7,11 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
 use crate::arrays::is_plain;
-use crate::hub::Hub;
-use crate::operation::{Flight, Operation};
+use crate::operation::{BufferRequest, Operation};
+use crate::state::EndpointState;
 use crate::status::Status;
+use crate::stream_work::{StreamWork, is_short};
 use crate::view::View;
-use crate::work::{Work, is_short};
 
 /// A status object that is used again whenever nobody else has it, as `zip` does with its tuple.
 #[derive(Default)]
@@ -35,54 +35,55 @@ impl Spare {
 #[inline(always)]
 pub fn send(
     py: Python<'_>,
-    hub: &Hub,
+    state: &EndpointState,
     view: View,
     (dest, tag): (Number, Number),
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
-    hub.reap(py);
+    state.reap(py);
     let (raw, to) = (view.raw(), destination(dest, tag, timeout));
     if view.is_plain()
-        && let Some(status) = hub.call_briefly(py, |endpoint| endpoint.try_send(raw, to))?
+        && let Some(status) = state.call_briefly(py, |endpoint| endpoint.try_send(raw, to))?
     {
-        return Ok(Status::from(hub.rank, status));
+        return Ok(Status::from(state.rank, status));
     }
-    send_slowly(py, hub, view, (dest, tag), timeout)
+    send_slowly(py, state, view, (dest, tag), timeout)
 }
 
 #[inline(never)]
 fn send_slowly(
     py: Python<'_>,
-    hub: &Hub,
+    state: &EndpointState,
     view: View,
     (dest, tag): (Number, Number),
     mut timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     let mut views = [view];
     if is_short(&views) {
-        timeout = Work::on(py, hub, &mut views)?.outwait(py, hub, &mut views, timeout)?;
+        timeout = StreamWork::on(py, state, &mut views)?.outwait(py, state, &mut views, timeout)?;
     }
     let [view] = views;
-    Operation::send(py, hub, view, destination(dest, tag, timeout))?.run(py, hub, None)
+    Operation::send(py, state, view, destination(dest, tag, timeout))?.run(py, state, None)
 }
 
 #[inline(always)]
 pub fn receive(
     py: Python<'_>,
-    hub: &Hub,
+    state: &EndpointState,
     view: View,
     wanted: Wanted,
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
-    hub.reap(py);
+    state.reap(py);
     let (raw, from) = (view.raw(), wanted.within(None).only_if(is_plain));
     if view.is_plain()
-        && let Some(request) = hub.call_briefly(py, |endpoint| endpoint.try_recv(raw, from))?
+        && let Some(request) = state.call_briefly(py, |endpoint| endpoint.try_recv(raw, from))?
         && let Some(Ok(status)) = request.result()
     {
         // A handler that raised as the call returns would take the message with it.
-        py.check_signals().inspect_err(|_| _ = Flight::new(request, view).unreceive(py, hub))?;
+        py.check_signals()
+            .inspect_err(|_| _ = BufferRequest::new(request, view).unreceive(py, state))?;
         return Ok(Status::received(status));
     }
-    Operation::receive(py, hub, view, wanted, timeout, true)?.run(py, hub, None)
+    Operation::receive(py, state, view, wanted, timeout, true)?.run(py, state, None)
 }

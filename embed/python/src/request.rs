@@ -10,20 +10,20 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::Timeout;
-use crate::bell::Bell;
 use crate::failure::Failure;
-use crate::hub::{Hub, lock};
+use crate::loop_waker::LoopWaker;
 use crate::operation::Operation;
+use crate::state::{EndpointState, lock};
 use crate::status::Status;
-use crate::wait::{Pace, SLICE, in_slices};
-use crate::work::Work;
+use crate::stream_work::StreamWork;
+use crate::wait::{SLICE, WaitMode, in_slices};
 
 /// A send or a receive in progress, which keeps its buffer alive. It can be awaited.
 ///
 /// Dropping it before its result is known cancels a receive, and lets a send go on.
 #[pyclass(frozen, weakref, module = "nearwire")]
 pub struct Request {
-    hub: Arc<Hub>,
+    state: Arc<EndpointState>,
     /// Held by the one thread that takes a step, also while that is without the GIL.
     operation: Mutex<Option<Operation>>,
     // The rest is used only with the GIL.
@@ -31,14 +31,14 @@ pub struct Request {
     cancelling: AtomicBool,
     /// The task that awaits it, which must hear of steps that others take.
     awaiter: Mutex<Option<Waker>>,
-    work: Work,
+    work: StreamWork,
 }
 
 impl Request {
-    pub fn new(hub: &Arc<Hub>, mut operation: Operation) -> Self {
+    pub fn new(state: &Arc<EndpointState>, mut operation: Operation) -> Self {
         Self {
             work: std::mem::take(&mut operation.work),
-            hub: Arc::clone(hub),
+            state: Arc::clone(state),
             operation: Mutex::new(Some(operation)),
             result: Mutex::default(),
             cancelling: AtomicBool::new(false),
@@ -46,24 +46,24 @@ impl Request {
         }
     }
 
-    fn step(&self, py: Python<'_>, pace: Pace<'_>) -> Option<Result<Status, Failure>> {
+    fn step(&self, py: Python<'_>, mode: WaitMode<'_>) -> Option<Result<Status, Failure>> {
         if let known @ Some(_) = &*lock(&self.result) {
             return known.clone();
         }
-        if let Err(forked) = self.hub.check_process() {
+        if let Err(forked) = self.state.check_process() {
             return Some(Err(forked));
         }
         let Ok(mut operation) = self.operation.try_lock() else {
-            if let Pace::Block(limit) = pace {
+            if let WaitMode::Block(limit) = mode {
                 py.detach(|| std::thread::sleep(limit.min(Duration::from_millis(1))));
             }
             return None;
         };
-        let result = self.advance(py, operation.as_mut()?, pace);
+        let result = self.advance(py, operation.as_mut()?, mode);
         lock(&self.result).clone_from(&result);
         let ended = operation.take_if(|_| result.is_some());
         drop(operation);
-        if ended.is_some() || matches!(pace, Pace::Block(_)) {
+        if ended.is_some() || matches!(mode, WaitMode::Block(_)) {
             lock(&self.awaiter).take().into_iter().for_each(Waker::wake);
         }
         result
@@ -73,17 +73,17 @@ impl Request {
         &self,
         py: Python<'_>,
         operation: &mut Operation,
-        pace: Pace<'_>,
+        mode: WaitMode<'_>,
     ) -> Option<Result<Status, Failure>> {
         if self.cancelling.load(Relaxed) {
-            operation.cancel(py, &self.hub);
+            operation.cancel(py, &self.state);
         }
-        match operation.step(py, &self.hub, pace) {
+        match operation.step(py, &self.state, mode) {
             Ok(false) => None,
-            Ok(true) if self.cancelling.load(Relaxed) && operation.take_back(py, &self.hub) => {
+            Ok(true) if self.cancelling.load(Relaxed) && operation.take_back(py, &self.state) => {
                 Some(Err(Failure::Cancelled))
             }
-            Ok(true) => Some(operation.conclude(py, &self.hub)),
+            Ok(true) => Some(operation.conclude(py, &self.state)),
             Err(gone) => Some(Err(gone)),
         }
     }
@@ -94,19 +94,19 @@ impl Request {
     /// Waits for it to end. After a `TimeoutError` or Ctrl-C it is still pending.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Status> {
-        in_slices(py, timeout, |limit| Ok(self.step(py, Pace::Block(limit)).transpose()?))?
+        in_slices(py, timeout, |limit| Ok(self.step(py, WaitMode::Block(limit)).transpose()?))?
             .ok_or_else(|| self.work.timed_out("the request goes on, but the timeout ran out"))
     }
 
     /// Gives its status if it has ended, and otherwise None.
     fn test(&self, py: Python<'_>) -> PyResult<Option<Status>> {
-        Ok(self.step(py, Pace::NOW).transpose()?)
+        Ok(self.step(py, WaitMode::NOW).transpose()?)
     }
 
     /// Ends it, and says whether that was in time. A receive leaves its message for the next one.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         self.cancelling.store(true, Relaxed);
-        let result = in_slices(py, None, |limit| Ok(self.step(py, Pace::Block(limit))))?;
+        let result = in_slices(py, None, |limit| Ok(self.step(py, WaitMode::Block(limit))))?;
         Ok(result.is_some_and(|result| result.is_err_and(|failure| failure.is_cancelled())))
     }
 
@@ -118,12 +118,12 @@ impl Request {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        crate::bell::finish(this.as_any())?.call_method0("__await__")
+        crate::loop_waker::finish(this.as_any())?.call_method0("__await__")
     }
 
-    fn _poll(&self, py: Python<'_>, bell: &Bell, key: u64) -> PyResult<Option<Status>> {
-        let waker = bell.waker(&self.hub, key);
-        let result = self.step(py, Pace::Wake(&waker));
+    fn _poll(&self, py: Python<'_>, loop_waker: &LoopWaker, key: u64) -> PyResult<Option<Status>> {
+        let waker = loop_waker.waker(&self.state, key);
+        let result = self.step(py, WaitMode::Wake(&waker));
         if result.is_none() {
             *lock(&self.awaiter) = Some(waker);
         }
@@ -137,12 +137,12 @@ impl Drop for Request {
         let Some(mut operation) = operation.take() else { return };
         Python::attach(|py| {
             if operation.is_receive() {
-                operation.cancel(py, &self.hub);
-                if operation.wind_up(py, &self.hub, Pace::Block(SLICE)) {
+                operation.cancel(py, &self.state);
+                if operation.wind_up(py, &self.state, WaitMode::Block(SLICE)) {
                     return;
                 }
             }
-            self.hub.adopt(py, operation);
+            self.state.adopt(py, operation);
         });
     }
 }

@@ -16,12 +16,12 @@ pub const SLICE: Duration = Duration::from_millis(100);
 
 /// What one step of a wait does if its answer is not there.
 #[derive(Clone, Copy)]
-pub enum Pace<'a> {
+pub enum WaitMode<'a> {
     Block(Duration),
     Wake(&'a Waker),
 }
 
-impl Pace<'_> {
+impl WaitMode<'_> {
     pub const NOW: Self = Self::Block(Duration::ZERO);
 
     /// Whether the request has ended.
@@ -99,11 +99,11 @@ impl Probe {
     pub fn step(
         &mut self,
         endpoint: &SharedEndpoint,
-        pace: Pace<'_>,
+        mode: WaitMode<'_>,
     ) -> nearwire::Result<Option<Message>> {
-        let found = match pace {
-            Pace::Block(limit) => in_time(endpoint.probe(self.wanted.timeout(limit))),
-            Pace::Wake(waker) => {
+        let found = match mode {
+            WaitMode::Block(limit) => in_time(endpoint.probe(self.wanted.timeout(limit))),
+            WaitMode::Wake(waker) => {
                 let start = || Pending::new(endpoint.probe_async(self.wanted));
                 self.pending.get_or_insert_with(start).poll(waker)
             }

@@ -1,17 +1,17 @@
-"""Awaiting. The library's thread rings a descriptor, and never needs the GIL."""
+"""Awaiting. The library's thread writes to a descriptor, and never needs the GIL."""
 
 import asyncio
 from typing import Protocol, TypeVar
 from weakref import WeakValueDictionary
 
-from ._native import _Bell
+from ._native import _LoopWaker
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
 class Pending(Protocol[T_co]):
-    def _poll(self, bell: _Bell, key: int, /) -> T_co | None: ...
+    def _poll(self, waker: _LoopWaker, key: int, /) -> T_co | None: ...
     def cancel(self) -> object: ...
 
 
@@ -20,12 +20,12 @@ class _Sleepers:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.bell = _Bell()
+        self.waker = _LoopWaker()
         self.futures: dict[int, set[asyncio.Future[None]]] = {}
-        loop.add_reader(self.bell.fileno(), self._answer)
+        loop.add_reader(self.waker.fileno(), self._answer)
 
     def _answer(self) -> None:
-        keys = self.bell.take()
+        keys = self.waker.take()
         for key in list(self.futures) if 0 in keys else keys:
             self.wake(key)
 
@@ -57,7 +57,7 @@ async def finish(pending: Pending[T]) -> T:
     if sleepers is None:
         sleepers = _sleepers[id(loop)] = _Sleepers(loop)
     try:
-        while (answer := pending._poll(sleepers.bell, id(pending))) is None:
+        while (answer := pending._poll(sleepers.waker, id(pending))) is None:
             await sleepers.sleep(id(pending))
     except asyncio.CancelledError:
         pending.cancel()
@@ -65,5 +65,5 @@ async def finish(pending: Pending[T]) -> T:
     return answer
 
 
-async def meet(barrier: Pending[object]) -> None:
-    await finish(barrier)
+async def barrier(call: Pending[object]) -> None:
+    await finish(call)

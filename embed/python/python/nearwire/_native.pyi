@@ -6,7 +6,7 @@ __all__ = [
     "Endpoint",
     "Request",
     "Status",
-    "_Bell",
+    "_LoopWaker",
     "__version__",
     "_refuse_objects",
     "join",
@@ -180,7 +180,7 @@ class Status:
     def is_array(self) -> bool: ...
 
 @final
-class _Bell:
+class _LoopWaker:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
 

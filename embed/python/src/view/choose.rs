@@ -117,11 +117,14 @@ fn of_subclass(array: &Bound<'_, PyAny>, mut view: View) -> PyResult<View> {
 }
 
 /// An address, or that of a buffer's first byte. It waits for nothing.
-pub fn address_of(object: &Bound<'_, PyAny>, hub: &crate::hub::Hub) -> PyResult<usize> {
+pub fn address_of(
+    object: &Bound<'_, PyAny>,
+    state: &crate::state::EndpointState,
+) -> PyResult<usize> {
     if is_integer(object)? {
         return object.extract();
     }
-    let terms = Terms { hub, readiness: Readiness::Ready };
+    let terms = Terms { state, readiness: Readiness::Ready };
     Ok(view(object, Access::Read, terms)?.raw.as_ptr() as usize)
 }
 

@@ -19,7 +19,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
-use crate::hub::Hub;
+use crate::state::EndpointState;
 pub use choose::address_of;
 pub use readiness::Readiness;
 
@@ -32,7 +32,7 @@ pub enum Access {
 /// The endpoint that a buffer is for, and what the call says of it.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
-    pub hub: &'a Hub,
+    pub state: &'a EndpointState,
     pub readiness: Readiness,
 }
 

@@ -17,12 +17,12 @@ use nearwire_shm::linux::fork;
 use pyo3::prelude::*;
 
 use crate::arrays::Incoming;
-use crate::bell::Chime;
 use crate::failure::Failure;
+use crate::loop_waker::WakeQueue;
 use crate::operation::Operation;
-use crate::wait::Pace;
+use crate::wait::WaitMode;
 
-static HUBS: Mutex<Vec<Weak<Hub>>> = Mutex::new(Vec::new());
+static STATES: Mutex<Vec<Weak<EndpointState>>> = Mutex::new(Vec::new());
 /// The thread that is ending the interpreter.
 static EXITING: OnceLock<ThreadId> = OnceLock::new();
 
@@ -31,7 +31,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 // The GIL orders the atomics, so they are Relaxed.
-pub struct Hub {
+pub struct EndpointState {
     endpoint: RwLock<Option<SharedEndpoint>>,
     closed: AtomicBool,
     epoch: u32,
@@ -46,12 +46,12 @@ pub struct Hub {
     /// Array messages that a receive has begun and given up on, by source and number.
     pub begun: Mutex<HashMap<(usize, u32), Incoming>>,
     /// The event loops to tell of a close.
-    chimes: Mutex<Vec<Weak<Chime>>>,
+    wake_queues: Mutex<Vec<Weak<WakeQueue>>>,
 }
 
-impl Hub {
+impl EndpointState {
     pub fn new(endpoint: SharedEndpoint) -> Arc<Self> {
-        let hub = Arc::new(Self {
+        let state = Arc::new(Self {
             rank: endpoint.rank(),
             size: endpoint.size(),
             #[cfg(feature = "sim")]
@@ -65,10 +65,10 @@ impl Hub {
             orphans: Mutex::default(),
             has_orphans: AtomicBool::new(false),
             begun: Mutex::default(),
-            chimes: Mutex::default(),
+            wake_queues: Mutex::default(),
         });
-        enrol(&HUBS, &hub);
-        hub
+        enrol(&STATES, &state);
+        state
     }
 
     /// A number that is greater than all earlier ones.
@@ -119,7 +119,7 @@ impl Hub {
 
     /// Keeps an operation's buffers until it has ended.
     pub fn adopt(&self, py: Python<'_>, mut operation: Operation) {
-        if !operation.has_ended() && !operation.wind_up(py, self, Pace::NOW) {
+        if !operation.has_ended() && !operation.wind_up(py, self, WaitMode::NOW) {
             lock(&self.orphans).push_back(operation);
             self.has_orphans.store(true, Relaxed);
         }
@@ -137,7 +137,7 @@ impl Hub {
     fn reap_some(&self, py: Python<'_>) {
         let next = || lock(&self.orphans).pop_front();
         while let Some(mut orphan) = next() {
-            if !orphan.wind_up(py, self, Pace::NOW) {
+            if !orphan.wind_up(py, self, WaitMode::NOW) {
                 lock(&self.orphans).push_back(orphan);
                 return self.has_orphans.store(true, Relaxed);
             }
@@ -145,8 +145,8 @@ impl Hub {
         self.has_orphans.store(false, Relaxed);
     }
 
-    pub fn ring_at_close(&self, chime: &Arc<Chime>) {
-        enrol(&self.chimes, chime);
+    pub fn wake_at_close(&self, queue: &Arc<WakeQueue>) {
+        enrol(&self.wake_queues, queue);
     }
 
     pub fn close(&self, py: Python<'_>) {
@@ -155,8 +155,8 @@ impl Hub {
             py.detach(|| {
                 *self.endpoint.write().unwrap_or_else(PoisonError::into_inner) = None;
             });
-            let chimes = std::mem::take(&mut *lock(&self.chimes));
-            chimes.iter().filter_map(Weak::upgrade).for_each(|chime| chime.ring_all());
+            let wake_queues = std::mem::take(&mut *lock(&self.wake_queues));
+            wake_queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.wake_all());
         }
         let begun = std::mem::take(&mut *lock(&self.begun));
         begun.into_values().for_each(|incoming| incoming.abandon(py, self));
@@ -164,7 +164,7 @@ impl Hub {
     }
 }
 
-impl Drop for Hub {
+impl Drop for EndpointState {
     fn drop(&mut self) {
         Python::attach(|py| self.close(py));
     }
@@ -181,8 +181,8 @@ fn enrol<T>(list: &Mutex<Vec<Weak<T>>>, member: &Arc<T>) {
 #[pyo3(name = "_close_all")]
 pub fn close_all(py: Python<'_>) {
     EXITING.get_or_init(|| std::thread::current().id());
-    let hubs = std::mem::take(&mut *lock(&HUBS));
-    hubs.iter().filter_map(Weak::upgrade).for_each(|hub| hub.close(py));
+    let states = std::mem::take(&mut *lock(&STATES));
+    states.iter().filter_map(Weak::upgrade).for_each(|state| state.close(py));
 }
 
 /// Whether another thread is ending the interpreter.

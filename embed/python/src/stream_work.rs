@@ -14,30 +14,30 @@ use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
 use crate::failure::Failure;
-use crate::hub::Hub;
+use crate::state::EndpointState;
 use crate::view::View;
 use crate::wait::in_slices;
 
 /// A fence for each stream that was busy at the call.
 #[derive(Default)]
-pub struct Work(Vec<Arc<Fence>>);
+pub struct StreamWork(Vec<Arc<Fence>>);
 
-impl Work {
+impl StreamWork {
     /// Refuses a stream that is being captured. Host memory whose stream is idle becomes plain.
     #[inline]
-    pub fn on(py: Python<'_>, hub: &Hub, views: &mut [View]) -> Result<Self, Failure> {
+    pub fn on(py: Python<'_>, state: &EndpointState, views: &mut [View]) -> Result<Self, Failure> {
         if views.iter().all(|view| view.stream().is_none()) {
             return Ok(Self::default());
         }
-        hub.check_process()?;
-        py.detach(|| Self::find(hub, views)).map_err(Failure::Gpu)
+        state.check_process()?;
+        py.detach(|| Self::find(state, views)).map_err(Failure::Gpu)
     }
 
-    fn find(hub: &Hub, views: &mut [View]) -> Result<Self, nearwire_ipc::Error> {
-        let (mut readiness, mut seen) = (Readiness::new(Arc::clone(&hub.gpus)), Vec::new());
+    fn find(state: &EndpointState, views: &mut [View]) -> Result<Self, nearwire_ipc::Error> {
+        let (mut readiness, mut seen) = (Readiness::new(Arc::clone(&state.gpus)), Vec::new());
         for view in views {
             let Some(stream) = view.stream() else { continue };
-            let buffer = hub.gpus.classify(view.raw().as_ptr() as u64, view.len() as u64)?;
+            let buffer = state.gpus.classify(view.raw().as_ptr() as u64, view.len() as u64)?;
             let key = (stream, buffer.place(), buffer.kind());
             let at = seen.iter().position(|(other, _)| *other == key).unwrap_or(seen.len());
             if at == seen.len() {
@@ -55,7 +55,7 @@ impl Work {
     pub fn outwait(
         &self,
         py: Python<'_>,
-        hub: &Hub,
+        state: &EndpointState,
         views: &mut [View],
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Timeout>> {
@@ -63,7 +63,7 @@ impl Work {
         if self.0.is_empty() || !is_short(views) {
             return Ok(timeout);
         }
-        let slice = |limit| Ok(hub.call(py, |endpoint| self.wait(endpoint, started, limit))??);
+        let slice = |limit| Ok(state.call(py, |endpoint| self.wait(endpoint, started, limit))??);
         in_slices(py, timeout, slice)?.ok_or_else(|| self.timed_out(SEND_TIMED_OUT))?;
         views.iter_mut().for_each(View::settle);
         Ok(timeout.map(|timeout| Timeout(timeout.0.saturating_sub(started.elapsed()))))

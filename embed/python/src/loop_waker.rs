@@ -8,68 +8,68 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::hub::{Hub, lock};
+use crate::state::{EndpointState, lock};
 
 /// The key that stands for every waiter.
 const ALL: u64 = 0;
 
-pub struct Chime {
+pub struct WakeQueue {
     descriptor: OwnedFd,
-    rung: Mutex<Vec<u64>>,
+    keys: Mutex<Vec<u64>>,
 }
 
-impl Chime {
-    fn ring(&self, key: u64) {
-        let mut rung = lock(&self.rung);
-        rung.push(key);
-        if rung.len() == 1 {
+impl WakeQueue {
+    fn push(&self, key: u64) {
+        let mut keys = lock(&self.keys);
+        keys.push(key);
+        if keys.len() == 1 {
             // It can fail only when its count is full, and then it is readable.
             let _ = rustix::io::write(&self.descriptor, &1_u64.to_ne_bytes());
         }
     }
 
-    pub fn ring_all(&self) {
-        self.ring(ALL);
+    pub fn wake_all(&self) {
+        self.push(ALL);
     }
 }
 
-struct Pull(Arc<Chime>, u64);
+struct KeyWaker(Arc<WakeQueue>, u64);
 
-impl Wake for Pull {
+impl Wake for KeyWaker {
     fn wake(self: Arc<Self>) {
-        self.0.ring(self.1);
+        self.0.push(self.1);
     }
 }
 
 /// A descriptor that becomes readable when waiters should poll again, and their keys.
-#[pyclass(frozen, name = "_Bell", module = "nearwire._native")]
-pub struct Bell(Arc<Chime>);
+#[pyclass(frozen, name = "_LoopWaker", module = "nearwire._native")]
+pub struct LoopWaker(Arc<WakeQueue>);
 
-impl Bell {
-    pub fn waker(&self, hub: &Hub, key: u64) -> Waker {
-        hub.ring_at_close(&self.0);
-        Arc::new(Pull(Arc::clone(&self.0), key)).into()
+impl LoopWaker {
+    pub fn waker(&self, state: &EndpointState, key: u64) -> Waker {
+        state.wake_at_close(&self.0);
+        Arc::new(KeyWaker(Arc::clone(&self.0), key)).into()
     }
 }
 
 #[pymethods]
-impl Bell {
+impl LoopWaker {
     #[new]
     fn new() -> std::io::Result<Self> {
         let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(Chime { descriptor, rung: Mutex::default() })))
+        Ok(Self(Arc::new(WakeQueue { descriptor, keys: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {
         self.0.descriptor.as_raw_fd()
     }
 
-    /// The keys that have rung since the last call. Zero stands for all.
+    /// The keys that have been woken since the last call. Zero stands for all.
     fn take(&self) -> Vec<u64> {
-        let mut rung = lock(&self.0.rung);
-        // It fails when nothing has rung.
+        let mut keys = lock(&self.0.keys);
+        // It fails when nothing has been woken.
         let _ = rustix::io::read(&self.0.descriptor, &mut [0_u8; 8]);
-        std::mem::take(&mut rung)
+        std::mem::take(&mut keys)
     }
 }
 

@@ -1,0 +1,94 @@
+//! What a task can await beside requests and arrays.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use nearwire::SharedEndpoint;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::arguments::Wanted;
+use crate::failure::Failure;
+use crate::loop_waker::LoopWaker;
+use crate::state::EndpointState;
+use crate::status::Status;
+use crate::wait::{Pending, Probe, WaitMode};
+
+enum Call {
+    Probe(Probe),
+    Connect(Pending<usize>),
+    Barrier(Pending<()>),
+}
+
+#[derive(IntoPyObject)]
+enum Answer {
+    Found(Status),
+    Peer(usize),
+    /// The barrier's, which its coroutine drops.
+    Passed(bool),
+}
+
+impl Call {
+    fn poll(
+        &mut self,
+        endpoint: &SharedEndpoint,
+        waker: &Waker,
+    ) -> nearwire::Result<Option<Answer>> {
+        Ok(match self {
+            // It declines every message.
+            Self::Probe(probe) => match probe.step(endpoint, WaitMode::Wake(waker)) {
+                Ok(_) => None,
+                Err(why) => Some(Answer::Found(Status::received(why.status().ok_or(why)?))),
+            },
+            Self::Connect(pending) => pending.poll(waker)?.map(Answer::Peer),
+            Self::Barrier(pending) => pending.poll(waker)?.map(|()| Answer::Passed(true)),
+        })
+    }
+}
+
+#[pyclass(name = "_AsyncCall", module = "nearwire._native")]
+pub struct AsyncCall {
+    state: Arc<EndpointState>,
+    /// `None` once it has ended.
+    call: Option<Call>,
+}
+
+impl AsyncCall {
+    fn new(state: &Arc<EndpointState>, call: Call) -> Self {
+        Self { state: Arc::clone(state), call: Some(call) }
+    }
+
+    pub fn probe(state: &Arc<EndpointState>, wanted: Wanted) -> Self {
+        let probe = Probe::new(wanted.within(None), |_| false);
+        Self::new(state, Call::Probe(probe))
+    }
+
+    pub fn connect(state: &Arc<EndpointState>, pending: Pending<usize>) -> Self {
+        Self::new(state, Call::Connect(pending))
+    }
+
+    pub fn barrier(state: &Arc<EndpointState>, pending: Pending<()>) -> Self {
+        Self::new(state, Call::Barrier(pending))
+    }
+}
+
+#[pymethods]
+impl AsyncCall {
+    fn _poll(
+        &mut self,
+        py: Python<'_>,
+        loop_waker: &LoopWaker,
+        key: u64,
+    ) -> PyResult<Option<Py<PyAny>>> {
+        let mut call = self.call.take().ok_or(Failure::Cancelled)?;
+        let waker = loop_waker.waker(&self.state, key);
+        let answer = self.state.call(py, |endpoint| call.poll(endpoint, &waker))?;
+        let answer = answer.map_err(Failure::Core)?;
+        self.call = answer.is_none().then_some(call);
+        answer.map(|answer| answer.into_py_any(py)).transpose()
+    }
+
+    fn cancel(&mut self) {
+        self.call = None;
+    }
+}
