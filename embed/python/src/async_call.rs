@@ -14,7 +14,7 @@ use crate::state::EndpointState;
 use crate::status::Status;
 use crate::wait::{Pending, Probe, WaitMode};
 
-enum Call {
+pub enum Call {
     Probe(Probe),
     Connect(Pending<usize>),
     Barrier(Pending<()>),
@@ -29,6 +29,10 @@ enum Answer {
 }
 
 impl Call {
+    pub fn probe(wanted: Wanted) -> Self {
+        Self::Probe(Probe::new(wanted.within(None), |_| false))
+    }
+
     fn poll(
         &mut self,
         endpoint: &SharedEndpoint,
@@ -54,21 +58,8 @@ pub struct AsyncCall {
 }
 
 impl AsyncCall {
-    fn new(state: &Arc<EndpointState>, call: Call) -> Self {
+    pub fn new(state: &Arc<EndpointState>, call: Call) -> Self {
         Self { state: Arc::clone(state), call: Some(call) }
-    }
-
-    pub fn probe(state: &Arc<EndpointState>, wanted: Wanted) -> Self {
-        let probe = Probe::new(wanted.within(None), |_| false);
-        Self::new(state, Call::Probe(probe))
-    }
-
-    pub fn connect(state: &Arc<EndpointState>, pending: Pending<usize>) -> Self {
-        Self::new(state, Call::Connect(pending))
-    }
-
-    pub fn barrier(state: &Arc<EndpointState>, pending: Pending<()>) -> Self {
-        Self::new(state, Call::Barrier(pending))
     }
 }
 
@@ -77,12 +68,12 @@ impl AsyncCall {
     fn _poll(
         &mut self,
         py: Python<'_>,
-        loop_waker: &LoopWaker,
+        waker: &LoopWaker,
         key: u64,
     ) -> PyResult<Option<Py<PyAny>>> {
         let mut call = self.call.take().ok_or(Failure::Cancelled)?;
-        let waker = loop_waker.waker(&self.state, key);
-        let answer = self.state.call(py, |endpoint| call.poll(endpoint, &waker))?;
+        let waker = self.state.waker(waker, key);
+        let answer = self.state.core().call(py, |endpoint| call.poll(endpoint, &waker))?;
         let answer = answer.map_err(Failure::Core)?;
         self.call = answer.is_none().then_some(call);
         answer.map(|answer| answer.into_py_any(py)).transpose()

@@ -9,13 +9,15 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
-use crate::arrays::{ArrayReceive, Outgoing};
-use crate::async_call::AsyncCall;
+use crate::arrays::Outgoing;
+use crate::async_call::{AsyncCall, Call};
 use crate::failure::Failure;
+use crate::guarded::Guarded;
 use crate::heap::Block;
 use crate::loop_waker::finish;
 use crate::operation::Operation;
 use crate::quick::{self, Spare};
+use crate::recv_array::ArrayReceive;
 use crate::request::Request;
 use crate::state::EndpointState;
 use crate::status::Status;
@@ -31,12 +33,20 @@ pub struct Endpoint {
     /// The text by which another endpoint connects to this one.
     #[pyo3(get)]
     address: String,
+    /// Its number in its job, which is also the peer number that reaches itself.
+    #[pyo3(get)]
+    rank: usize,
+    /// The number of ranks in its job; 1 if it is in none.
+    #[pyo3(get)]
+    size: usize,
 }
 
 impl Endpoint {
     pub fn new(endpoint: SharedEndpoint) -> Self {
         Self {
             address: endpoint.address().to_string(),
+            rank: endpoint.rank(),
+            size: endpoint.size(),
             state: EndpointState::new(endpoint),
             spare: Spare::default(),
         }
@@ -48,7 +58,7 @@ impl Endpoint {
         action: impl Send + FnOnce(&SharedEndpoint) -> nearwire::Result<T>,
     ) -> PyResult<T> {
         self.state.reap(py);
-        Ok(self.state.call(py, action)?.map_err(Failure::Core)?)
+        Ok(self.state.core().call(py, action)?.map_err(Failure::Core)?)
     }
 
     #[inline(always)]
@@ -59,11 +69,8 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<View> {
-        View::of(
-            buffer,
-            access,
-            Terms { state: &self.state, readiness: Readiness::of(ready, stream)? },
-        )
+        let readiness = Readiness::of(ready, stream)?;
+        View::of(buffer, access, Terms { gpus: self.state.core().gpus(), readiness })
     }
 
     #[inline(always)]
@@ -71,10 +78,11 @@ impl Endpoint {
         &self,
         py: Python<'_>,
         mut view: View,
-        start: impl FnOnce(View) -> Result<Operation, Failure>,
+        start: impl FnOnce(&Guarded, View) -> Result<Operation, Failure>,
     ) -> PyResult<Request> {
-        let work = StreamWork::on(py, &self.state, std::slice::from_mut(&mut view))?;
-        Ok(Request::new(&self.state, start(view)?.with_work(work)))
+        let work = StreamWork::on(py, self.state.core(), std::slice::from_mut(&mut view))?;
+        self.state.reap(py);
+        Ok(Request::new(&self.state, start(self.state.core(), view)?, work))
     }
 
     fn start_connect(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
@@ -95,22 +103,10 @@ impl Endpoint {
 
 #[pymethods]
 impl Endpoint {
-    /// Its number in its job, which is also the peer number that reaches itself.
-    #[getter]
-    fn rank(&self) -> usize {
-        self.state.rank
-    }
-
-    /// The number of ranks in its job; 1 if it is in none.
-    #[getter]
-    fn size(&self) -> usize {
-        self.state.size
-    }
-
     /// Whether it has been closed.
     #[getter]
     fn closed(&self) -> bool {
-        self.state.is_closed()
+        self.state.core().is_closed()
     }
 
     /// Sends a buffer's bytes, and returns once the receiver can get them without this process.
@@ -158,8 +154,8 @@ impl Endpoint {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
-        self.start(py, view, |view| {
-            Operation::send(py, &self.state, view, destination(dest, tag, None))
+        self.start(py, view, |core, view| {
+            Operation::send(py, core, view, destination(dest, tag, None))
         })
     }
 
@@ -176,7 +172,7 @@ impl Endpoint {
         let (view, wanted) =
             (self.view(buffer, Access::Write, ready, stream)?, Wanted { source, tag });
         let py = buffer.py();
-        self.start(py, view, |view| Operation::receive(py, &self.state, view, wanted, None, false))
+        self.start(py, view, |core, view| Operation::receive(py, core, view, wanted, None, false))
     }
 
     /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
@@ -193,10 +189,12 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Status> {
-        let (py, state) = (value.py(), &self.state);
-        let mut message = Outgoing::of(state, value, Readiness::of(ready, stream)?)?;
-        let timeout = message.work.outwait(py, state, &mut message.arrays, timeout)?;
-        message.start(state, dest, tag)?.run(py, state, timeout)
+        let (py, core) = (value.py(), self.state.core());
+        self.state.reap(py);
+        let mut message = Outgoing::of(core, value, Readiness::of(ready, stream)?)?;
+        let timeout = message.outwait(core, timeout)?;
+        let (send, work) = message.start(core, dest, tag)?;
+        self.state.run(py, send, &work, timeout)
     }
 
     /// Starts a `send_array`.
@@ -210,8 +208,10 @@ impl Endpoint {
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
-        let message = Outgoing::of(&self.state, value, Readiness::of(ready, stream)?)?;
-        Ok(Request::new(&self.state, message.start(&self.state, dest, tag)?))
+        self.state.reap(value.py());
+        let message = Outgoing::of(self.state.core(), value, Readiness::of(ready, stream)?)?;
+        let (send, work) = message.start(self.state.core(), dest, tag)?;
+        Ok(Request::new(&self.state, send, work))
     }
 
     /// Receives what `send_array` sent into new arrays, on `device` or else where they were.
@@ -240,8 +240,7 @@ impl Endpoint {
         with_status: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = device.unwrap_or_else(|| py.None());
-        let receive = ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status);
-        finish(Bound::new(py, receive)?.as_any())
+        finish(py, ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status))
     }
 
     /// Waits for a message, and leaves it for a receive.
@@ -270,7 +269,7 @@ impl Endpoint {
         source: Option<Number>,
         tag: Option<Number>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        finish(Bound::new(py, AsyncCall::probe(&self.state, Wanted { source, tag }))?.as_any())
+        finish(py, AsyncCall::new(&self.state, Call::probe(Wanted { source, tag })))
     }
 
     /// Waits until every rank of the job has called this. After a timeout or Ctrl-C, the next call
@@ -284,8 +283,8 @@ impl Endpoint {
     /// `barrier` as a coroutine.
     fn barrier_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let pending = self.call(py, |endpoint| Ok(Pending::new(endpoint.barrier_async())))?;
-        py.import("nearwire._asyncio")?
-            .call_method1("barrier", (AsyncCall::barrier(&self.state, pending),))
+        let call = AsyncCall::new(&self.state, Call::Barrier(pending));
+        py.import("nearwire._asyncio")?.call_method1("barrier", (call,))
     }
 
     /// Connects to another endpoint's `address`, and returns its peer number. The other side need
@@ -298,8 +297,7 @@ impl Endpoint {
 
     /// `connect` as a coroutine.
     fn connect_async<'py>(&self, py: Python<'py>, address: &str) -> PyResult<Bound<'py, PyAny>> {
-        let pending = self.start_connect(py, address)?;
-        finish(Bound::new(py, AsyncCall::connect(&self.state, pending))?.as_any())
+        finish(py, AsyncCall::new(&self.state, Call::Connect(self.start_connect(py, address)?)))
     }
 
     /// Ends a connection. Pending operations with that peer fail on both sides.
@@ -337,7 +335,8 @@ impl Endpoint {
     /// and closes what this process keeps open of theirs.
     #[pyo3(signature = (buffer = None))]
     fn release_device(&self, py: Python<'_>, buffer: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let address = buffer.map_or(Ok(0), |buffer| address_of(buffer, &self.state))?;
+        let terms = Terms { gpus: self.state.core().gpus(), readiness: Readiness::Ready };
+        let address = buffer.map_or(Ok(0), |buffer| address_of(buffer, terms))?;
         self.call(py, |endpoint| endpoint.release_device(address as *const _))
     }
 
@@ -357,6 +356,6 @@ impl Endpoint {
 
     fn __repr__(&self) -> String {
         let closed = if self.closed() { ", closed" } else { "" };
-        format!("<nearwire.Endpoint: rank {} of {}{closed}>", self.state.rank, self.state.size)
+        format!("<nearwire.Endpoint: rank {} of {}{closed}>", self.rank, self.size)
     }
 }

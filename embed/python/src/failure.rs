@@ -1,11 +1,21 @@
 //! What can go wrong, and the exception that each becomes.
 
+use std::sync::OnceLock;
+use std::thread::{self, ThreadId};
+
 use nearwire::ErrorKind;
 use pyo3::exceptions::{PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::arrays::{OWN_SPACE, PARTS_SPACE};
+use crate::array_wire::{OWN_SPACE, PARTS_SPACE};
 use crate::status::Status;
+
+/// The thread that is ending the interpreter.
+static EXITING: OnceLock<ThreadId> = OnceLock::new();
+
+pub fn note_exit() {
+    EXITING.get_or_init(|| thread::current().id());
+}
 
 /// Kept in place of an exception, whose traceback would keep the caller's frames alive.
 #[derive(Clone, Debug)]
@@ -47,7 +57,9 @@ impl From<Failure> for PyErr {
             }
             Failure::Gpu(error) => ours("Error", &error.to_string(), None),
             // A daemon thread then ends without a traceback.
-            Failure::Closed if crate::state::is_left_behind() => PySystemExit::new_err(()),
+            Failure::Closed if EXITING.get().is_some_and(|it| *it != thread::current().id()) => {
+                PySystemExit::new_err(())
+            }
             Failure::Closed => ours("Error", "the endpoint is closed", None),
             Failure::Forked => ours(
                 "Error",

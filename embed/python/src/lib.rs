@@ -1,16 +1,22 @@
 //! The module `nearwire._native`. `python/nearwire/_native.pyi` describes it.
+//!
+//! Imports go one way: the classes use `state`, which uses `arrays` and `operation`, which use
+//! `guarded` and `view`, which use `failure`, `status` and `array_wire`.
 #![allow(missing_debug_implementations, reason = "nothing here is a Rust API")]
 
 mod arguments;
+mod array_wire;
 mod arrays;
 mod async_call;
 mod endpoint;
 mod failure;
+mod guarded;
 mod heap;
 mod loop_waker;
 mod open;
 mod operation;
 mod quick;
+mod recv_array;
 mod request;
 #[cfg(feature = "sim")]
 mod sim;

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::state::{EndpointState, lock};
+use crate::guarded::lock;
 
 /// The key that stands for every waiter.
 const ALL: u64 = 0;
@@ -46,8 +46,11 @@ impl Wake for KeyWaker {
 pub struct LoopWaker(Arc<WakeQueue>);
 
 impl LoopWaker {
-    pub fn waker(&self, state: &EndpointState, key: u64) -> Waker {
-        state.wake_at_close(&self.0);
+    pub fn queue(&self) -> &Arc<WakeQueue> {
+        &self.0
+    }
+
+    pub fn waker(&self, key: u64) -> Waker {
         Arc::new(KeyWaker(Arc::clone(&self.0), key)).into()
     }
 }
@@ -74,7 +77,10 @@ impl LoopWaker {
 }
 
 /// A coroutine that polls `pending` until it has an answer.
-pub fn finish<'py>(pending: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+pub fn finish<'py>(
+    py: Python<'py>,
+    pending: impl IntoPyObject<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
     static FINISH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    FINISH.import(pending.py(), "nearwire._asyncio", "finish")?.call1((pending,))
+    FINISH.import(py, "nearwire._asyncio", "finish")?.call1((pending,))
 }

@@ -5,11 +5,10 @@ use nearwire::{ErrorKind, RawBuffer, Request, SharedEndpoint, To, from, to};
 use pyo3::prelude::*;
 
 use crate::arguments::{Timeout, Wanted};
-use crate::arrays::{OWN_SPACE, is_plain};
+use crate::array_wire::{OWN_SPACE, is_plain};
 use crate::failure::Failure;
-use crate::state::EndpointState;
+use crate::guarded::Guarded;
 use crate::status::Status;
-use crate::stream_work::{SEND_TIMED_OUT, StreamWork};
 use crate::view::View;
 use crate::wait::{SLICE, WaitMode, in_slices};
 
@@ -18,7 +17,7 @@ const BRIEF: usize = 64 << 10;
 
 /// One request of the core. Dropped while it is pending, it leaks its buffer.
 pub struct BufferRequest {
-    pub inner: Request<RawBuffer>,
+    inner: Request<RawBuffer>,
     view: Option<View>,
 }
 
@@ -26,6 +25,10 @@ impl BufferRequest {
     #[inline]
     pub fn new(request: Request<RawBuffer>, view: View) -> Self {
         Self { inner: request, view: Some(view) }
+    }
+
+    pub fn inner(&mut self) -> &mut Request<RawBuffer> {
+        &mut self.inner
     }
 
     pub fn view(&self) -> Option<&View> {
@@ -37,10 +40,10 @@ impl BufferRequest {
         self.inner.result().is_some()
     }
 
-    /// Leaves the message of a receive that has ended, or the news of its loss, for the next one, and
-    /// says whether it waits. It is copied, since the caller may use the buffer again at once.
+    /// Leaves the message of a receive that has ended, or the news of its loss, for the next one.
+    /// Says whether it waits. It is copied, since the caller may use the buffer again at once.
     #[cold]
-    pub fn unreceive(&mut self, py: Python<'_>, state: &EndpointState) -> bool {
+    pub fn unreceive(&mut self, py: Python<'_>, core: &Guarded) -> bool {
         let (Some(result), Some(view)) = (self.inner.result(), &self.view) else { return false };
         let len = match result {
             Ok(_) if view.has_moved(py) => return false,
@@ -49,12 +52,12 @@ impl BufferRequest {
             Err(_) => 0,
         };
         let Ok(room) = crate::view::reserve(len) else { return false };
-        let own = (state.rank, state.next_serial());
+        let own = (core.rank(), core.next_serial());
         let unreceive = |endpoint: &SharedEndpoint| {
             let bytes = if len == 0 { room } else { copy_of(endpoint, own, view, room, len)? };
             endpoint.unreceive(&mut self.inner, bytes).ok()
         };
-        matches!(state.call(py, unreceive), Ok(Some(true)))
+        matches!(core.call(py, unreceive), Ok(Some(true)))
     }
 }
 
@@ -82,34 +85,21 @@ pub struct Operation {
     /// The only request, or an array message's marker.
     main: BufferRequest,
     others: Vec<BufferRequest>,
-    /// For a timeout that is not the core's.
-    pub work: StreamWork,
 }
 
 impl Operation {
     #[inline]
     pub fn new(kind: Kind, main: BufferRequest, others: Vec<BufferRequest>) -> Self {
-        Self { kind, main, others, work: StreamWork::default() }
+        Self { kind, main, others }
     }
 
     #[inline]
-    pub fn with_work(self, work: StreamWork) -> Self {
-        Self { work, ..self }
-    }
-
-    #[inline]
-    pub fn send(
-        py: Python<'_>,
-        state: &EndpointState,
-        view: View,
-        to: To,
-    ) -> Result<Self, Failure> {
-        state.reap(py);
+    pub fn send(py: Python<'_>, core: &Guarded, view: View, to: To) -> Result<Self, Failure> {
         let raw = view.raw();
         let start = |endpoint: &SharedEndpoint| endpoint.isend(raw, to);
         let request = match view.is_plain() && view.len() <= BRIEF {
-            true => state.call_briefly(py, start)?,
-            false => state.call(py, start)?,
+            true => core.call_briefly(py, start)?,
+            false => core.call(py, start)?,
         };
         Ok(Self::new(Kind::Send, BufferRequest::new(request, view), Vec::new()))
     }
@@ -118,15 +108,14 @@ impl Operation {
     #[inline]
     pub fn receive(
         py: Python<'_>,
-        state: &EndpointState,
+        core: &Guarded,
         view: View,
         wanted: Wanted,
         timeout: Option<Timeout>,
         wait: bool,
     ) -> Result<Self, Failure> {
-        state.reap(py);
         let raw = view.raw();
-        let request = state.call(py, |endpoint| {
+        let request = core.call(py, |endpoint| {
             let mut request = endpoint.irecv(raw, wanted.within(timeout).only_if(is_plain));
             if wait {
                 WaitMode::Block(SLICE).request(endpoint, &mut request);
@@ -157,13 +146,13 @@ impl Operation {
     pub fn step(
         &mut self,
         py: Python<'_>,
-        state: &EndpointState,
+        core: &Guarded,
         mode: WaitMode<'_>,
     ) -> Result<bool, Failure> {
         if self.has_ended() {
             return Ok(true);
         }
-        let ended = state.call(py, |endpoint| self.advance(endpoint, mode));
+        let ended = core.call(py, |endpoint| self.advance(endpoint, mode));
         if ended.is_err() {
             let requests = std::iter::once(&mut self.main).chain(&mut self.others);
             requests.for_each(|it| it.view = None);
@@ -177,7 +166,7 @@ impl Operation {
             self.cancel_in(endpoint);
         }
         let requests = std::iter::once(&mut self.main).chain(&mut self.others);
-        mode.requests(endpoint, requests.map(|it| &mut it.inner))
+        mode.requests(endpoint, requests.map(BufferRequest::inner))
     }
 
     /// A marker goes first, so that a receiver that has not seen it never will.
@@ -188,97 +177,50 @@ impl Operation {
         }
     }
 
-    pub fn cancel(&self, py: Python<'_>, state: &EndpointState) {
+    pub fn cancel(&self, py: Python<'_>, core: &Guarded) {
         // An endpoint that is gone has cancelled it already.
-        let _ = state.call(py, |endpoint| self.cancel_in(endpoint));
+        let _ = core.call(py, |endpoint| self.cancel_in(endpoint));
     }
 
     /// The result, once it has ended. Call this or `take_back`, and only once.
     #[inline]
-    pub fn conclude(&self, py: Python<'_>, state: &EndpointState) -> Result<Status, Failure> {
+    pub fn conclude(&self, py: Python<'_>, core: &Guarded) -> Result<Status, Failure> {
         let result = self.main.inner.result().ok_or(Failure::Closed)?;
         if result.is_ok() && self.views().any(|view| view.has_moved(py)) {
             return Err(Failure::Moved);
         }
         match self.kind {
             Kind::Receive => Ok(Status::received(result?)),
-            Kind::Send | Kind::Drain => Ok(Status::from(state.rank, result?)),
+            Kind::Send | Kind::Drain => Ok(Status::from(core.rank(), result?)),
             Kind::SendArray(nbytes) => {
                 let carrier = carrier(self.requests())?;
-                Ok(Status::from(state.rank, result?).of_array(nbytes, carrier))
+                Ok(Status::from(core.rank(), result?).of_array(nbytes, carrier))
             }
         }
     }
 
     /// Leaves a receive's message, or the news of its loss, for the next one. Says whether it did.
-    pub fn take_back(&mut self, py: Python<'_>, state: &EndpointState) -> bool {
-        self.is_receive() && self.main.unreceive(py, state)
+    pub fn take_back(&mut self, py: Python<'_>, core: &Guarded) -> bool {
+        self.is_receive() && self.main.unreceive(py, core)
     }
 
     /// Takes a step of one that nobody waits for, and says whether it can be dropped.
-    pub fn wind_up(&mut self, py: Python<'_>, state: &EndpointState, mode: WaitMode<'_>) -> bool {
-        let ended = self.step(py, state, mode);
+    pub fn wind_up(&mut self, py: Python<'_>, core: &Guarded, mode: WaitMode<'_>) -> bool {
+        let ended = self.step(py, core, mode);
         if matches!(ended, Ok(true)) {
-            self.take_back(py, state);
+            self.take_back(py, core);
         }
         ended.unwrap_or(true)
     }
 
-    fn wait(
+    pub fn wait(
         &mut self,
         py: Python<'_>,
-        state: &EndpointState,
+        core: &Guarded,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<()>> {
         in_slices(py, timeout, |limit| {
-            Ok(self.step(py, state, WaitMode::Block(limit))?.then_some(()))
-        })
-    }
-
-    /// Waits for it. A signal's exception cancels it, and so does `timeout`.
-    #[inline]
-    pub fn run(
-        mut self,
-        py: Python<'_>,
-        state: &EndpointState,
-        timeout: Option<Timeout>,
-    ) -> PyResult<Status> {
-        let mut ended = Ok(Some(()));
-        if !self.has_ended() {
-            ended = self.wait(py, state, timeout);
-        }
-        // A handler that raised as the call returns would take the message with it.
-        if self.is_receive() && ended.is_ok() {
-            ended = py.check_signals().and(ended);
-        }
-        match ended {
-            Ok(Some(())) => Ok(self.conclude(py, state)?),
-            other => self.give_up(py, state, other.err()),
-        }
-    }
-
-    #[cold]
-    fn give_up(
-        mut self,
-        py: Python<'_>,
-        state: &EndpointState,
-        raised: Option<PyErr>,
-    ) -> PyResult<Status> {
-        let timed_out = self.work.timed_out(SEND_TIMED_OUT);
-        self.cancel(py, state);
-        // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
-        let ended = self.wait(py, state, None);
-        if let Err(error) = ended {
-            state.adopt(py, self);
-            return Err(raised.unwrap_or(error));
-        }
-        if let Some(error) = raised {
-            self.take_back(py, state);
-            return Err(error);
-        }
-        self.conclude(py, state).map_err(|failure| match failure.is_cancelled() {
-            true => timed_out,
-            false => failure.into(),
+            Ok(self.step(py, core, WaitMode::Block(limit))?.then_some(()))
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout, Wanted, destination};
-use crate::arrays::is_plain;
+use crate::array_wire::is_plain;
 use crate::operation::{BufferRequest, Operation};
 use crate::state::EndpointState;
 use crate::status::Status;
@@ -43,9 +43,9 @@ pub fn send(
     state.reap(py);
     let (raw, to) = (view.raw(), destination(dest, tag, timeout));
     if view.is_plain()
-        && let Some(status) = state.call_briefly(py, |endpoint| endpoint.try_send(raw, to))?
+        && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, to))?
     {
-        return Ok(Status::from(state.rank, status));
+        return Ok(Status::from(state.core().rank(), status));
     }
     send_slowly(py, state, view, (dest, tag), timeout)
 }
@@ -58,12 +58,13 @@ fn send_slowly(
     (dest, tag): (Number, Number),
     mut timeout: Option<Timeout>,
 ) -> PyResult<Status> {
-    let mut views = [view];
+    let (core, mut views) = (state.core(), [view]);
     if is_short(&views) {
-        timeout = StreamWork::on(py, state, &mut views)?.outwait(py, state, &mut views, timeout)?;
+        timeout = StreamWork::on(py, core, &mut views)?.outwait(py, core, &mut views, timeout)?;
     }
     let [view] = views;
-    Operation::send(py, state, view, destination(dest, tag, timeout))?.run(py, state, None)
+    let send = Operation::send(py, core, view, destination(dest, tag, timeout))?;
+    state.run(py, send, &StreamWork::default(), None)
 }
 
 #[inline(always)]
@@ -77,13 +78,14 @@ pub fn receive(
     state.reap(py);
     let (raw, from) = (view.raw(), wanted.within(None).only_if(is_plain));
     if view.is_plain()
-        && let Some(request) = state.call_briefly(py, |endpoint| endpoint.try_recv(raw, from))?
+        && let Some(request) = state.core().call_briefly(py, |it| it.try_recv(raw, from))?
         && let Some(Ok(status)) = request.result()
     {
         // A handler that raised as the call returns would take the message with it.
         py.check_signals()
-            .inspect_err(|_| _ = BufferRequest::new(request, view).unreceive(py, state))?;
+            .inspect_err(|_| _ = BufferRequest::new(request, view).unreceive(py, state.core()))?;
         return Ok(Status::received(status));
     }
-    Operation::receive(py, state, view, wanted, timeout, true)?.run(py, state, None)
+    let receive = Operation::receive(py, state.core(), view, wanted, timeout, true)?;
+    state.run(py, receive, &StreamWork::default(), None)
 }

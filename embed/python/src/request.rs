@@ -11,9 +11,10 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::Timeout;
 use crate::failure::Failure;
+use crate::guarded::lock;
 use crate::loop_waker::LoopWaker;
 use crate::operation::Operation;
-use crate::state::{EndpointState, lock};
+use crate::state::EndpointState;
 use crate::status::Status;
 use crate::stream_work::StreamWork;
 use crate::wait::{SLICE, WaitMode, in_slices};
@@ -35,9 +36,9 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(state: &Arc<EndpointState>, mut operation: Operation) -> Self {
+    pub fn new(state: &Arc<EndpointState>, operation: Operation, work: StreamWork) -> Self {
         Self {
-            work: std::mem::take(&mut operation.work),
+            work,
             state: Arc::clone(state),
             operation: Mutex::new(Some(operation)),
             result: Mutex::default(),
@@ -50,7 +51,7 @@ impl Request {
         if let known @ Some(_) = &*lock(&self.result) {
             return known.clone();
         }
-        if let Err(forked) = self.state.check_process() {
+        if let Err(forked) = self.state.core().check_process() {
             return Some(Err(forked));
         }
         let Ok(mut operation) = self.operation.try_lock() else {
@@ -75,15 +76,16 @@ impl Request {
         operation: &mut Operation,
         mode: WaitMode<'_>,
     ) -> Option<Result<Status, Failure>> {
+        let core = self.state.core();
         if self.cancelling.load(Relaxed) {
-            operation.cancel(py, &self.state);
+            operation.cancel(py, core);
         }
-        match operation.step(py, &self.state, mode) {
+        match operation.step(py, core, mode) {
             Ok(false) => None,
-            Ok(true) if self.cancelling.load(Relaxed) && operation.take_back(py, &self.state) => {
+            Ok(true) if self.cancelling.load(Relaxed) && operation.take_back(py, core) => {
                 Some(Err(Failure::Cancelled))
             }
-            Ok(true) => Some(operation.conclude(py, &self.state)),
+            Ok(true) => Some(operation.conclude(py, core)),
             Err(gone) => Some(Err(gone)),
         }
     }
@@ -118,11 +120,11 @@ impl Request {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        crate::loop_waker::finish(this.as_any())?.call_method0("__await__")
+        crate::loop_waker::finish(this.py(), this)?.call_method0("__await__")
     }
 
-    fn _poll(&self, py: Python<'_>, loop_waker: &LoopWaker, key: u64) -> PyResult<Option<Status>> {
-        let waker = loop_waker.waker(&self.state, key);
+    fn _poll(&self, py: Python<'_>, waker: &LoopWaker, key: u64) -> PyResult<Option<Status>> {
+        let waker = self.state.waker(waker, key);
         let result = self.step(py, WaitMode::Wake(&waker));
         if result.is_none() {
             *lock(&self.awaiter) = Some(waker);
@@ -137,8 +139,8 @@ impl Drop for Request {
         let Some(mut operation) = operation.take() else { return };
         Python::attach(|py| {
             if operation.is_receive() {
-                operation.cancel(py, &self.state);
-                if operation.wind_up(py, &self.state, WaitMode::Block(SLICE)) {
+                operation.cancel(py, self.state.core());
+                if operation.wind_up(py, self.state.core(), WaitMode::Block(SLICE)) {
                     return;
                 }
             }

@@ -1,50 +1,36 @@
-//! What an endpoint and its requests share, and how it ends.
+//! What an endpoint and its requests share: the core, and whatever has outlived its call.
 //!
-//! Every use of the core holds a read lock for one slice at most, and never takes the GIL under
-//! it. `close` takes the write lock, so whoever finds the endpoint gone knows that no copy can
-//! touch a buffer any more. The mutexes are taken only with the GIL, and no Python code runs under
-//! them, so a fork never finds one held.
+//! The mutexes are taken only with the GIL, and no Python code runs under them, so a fork never
+//! finds one held.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, Weak};
-use std::thread::ThreadId;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
 
 use nearwire::SharedEndpoint;
-use nearwire_ipc::Gpus;
-use nearwire_shm::linux::fork;
 use pyo3::prelude::*;
 
+use crate::arguments::Timeout;
+use crate::array_wire::Key;
 use crate::arrays::Incoming;
-use crate::failure::Failure;
-use crate::loop_waker::WakeQueue;
+use crate::guarded::{Guarded, lock};
+use crate::loop_waker::{LoopWaker, WakeQueue};
 use crate::operation::Operation;
+use crate::status::Status;
+use crate::stream_work::{SEND_TIMED_OUT, StreamWork};
 use crate::wait::WaitMode;
 
 static STATES: Mutex<Vec<Weak<EndpointState>>> = Mutex::new(Vec::new());
-/// The thread that is ending the interpreter.
-static EXITING: OnceLock<ThreadId> = OnceLock::new();
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-// The GIL orders the atomics, so they are Relaxed.
 pub struct EndpointState {
-    endpoint: RwLock<Option<SharedEndpoint>>,
-    closed: AtomicBool,
-    epoch: u32,
-    pub rank: usize,
-    pub size: usize,
-    /// For questions about buffers and streams, which need no turn at the core.
-    pub gpus: Arc<Gpus>,
-    serial: AtomicU64,
+    core: Guarded,
     /// Pending operations that nobody waits for, with their buffers.
     orphans: Mutex<VecDeque<Operation>>,
+    /// Relaxed, since the GIL orders it.
     has_orphans: AtomicBool,
-    /// Array messages that a receive has begun and given up on, by source and number.
-    pub begun: Mutex<HashMap<(usize, u32), Incoming>>,
+    /// Array messages that a receive has begun and given up on.
+    begun: Mutex<HashMap<Key, Incoming>>,
     /// The event loops to tell of a close.
     wake_queues: Mutex<Vec<Weak<WakeQueue>>>,
 }
@@ -52,16 +38,7 @@ pub struct EndpointState {
 impl EndpointState {
     pub fn new(endpoint: SharedEndpoint) -> Arc<Self> {
         let state = Arc::new(Self {
-            rank: endpoint.rank(),
-            size: endpoint.size(),
-            #[cfg(feature = "sim")]
-            gpus: crate::sim::gpus(),
-            #[cfg(not(feature = "sim"))]
-            gpus: Gpus::system(),
-            endpoint: RwLock::new(Some(endpoint)),
-            closed: AtomicBool::new(false),
-            epoch: fork::epoch(),
-            serial: AtomicU64::new(1),
+            core: Guarded::new(endpoint),
             orphans: Mutex::default(),
             has_orphans: AtomicBool::new(false),
             begun: Mutex::default(),
@@ -71,55 +48,56 @@ impl EndpointState {
         state
     }
 
-    /// A number that is greater than all earlier ones.
     #[inline]
-    pub fn next_serial(&self) -> u64 {
-        self.serial.fetch_add(1, Relaxed)
+    pub fn core(&self) -> &Guarded {
+        &self.core
     }
 
+    /// Waits for an operation. A signal's exception cancels it, and so does `timeout`.
     #[inline]
-    pub fn check_process(&self) -> Result<(), Failure> {
-        if self.epoch == fork::epoch() { Ok(()) } else { Err(Failure::Forked) }
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closed.load(Relaxed)
-    }
-
-    /// Uses the core without the GIL.
-    #[inline]
-    pub fn call<T: Send>(
+    pub fn run(
         &self,
         py: Python<'_>,
-        action: impl Send + FnOnce(&SharedEndpoint) -> T,
-    ) -> Result<T, Failure> {
-        self.check_process()?;
-        py.detach(|| {
-            let endpoint = self.endpoint.read().unwrap_or_else(PoisonError::into_inner);
-            endpoint.as_ref().map(action).ok_or(Failure::Closed)
-        })
-    }
-
-    /// The same for what takes no time. Getting the GIL back from a busy thread takes 5 ms.
-    #[inline]
-    pub fn call_briefly<T: Send>(
-        &self,
-        py: Python<'_>,
-        action: impl Send + FnOnce(&SharedEndpoint) -> T,
-    ) -> Result<T, Failure> {
-        self.check_process()?;
-        match self.endpoint.try_read() {
-            Ok(endpoint) => match &*endpoint {
-                Some(endpoint) => Ok(action(endpoint)),
-                None => Err(Failure::Closed),
-            },
-            Err(_) => self.call(py, action),
+        mut operation: Operation,
+        work: &StreamWork,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        let mut ended = Ok(Some(()));
+        if !operation.has_ended() {
+            ended = operation.wait(py, &self.core, timeout);
         }
+        // A handler that raised as the call returns would take the message with it.
+        if operation.is_receive() && ended.is_ok() {
+            ended = py.check_signals().and(ended);
+        }
+        match ended {
+            Ok(Some(())) => Ok(operation.conclude(py, &self.core)?),
+            other => self.give_up(py, operation, other.map(|_| work.timed_out(SEND_TIMED_OUT))),
+        }
+    }
+
+    /// `why` is the timeout to report if the cancel is in time, or what a signal's handler raised.
+    #[cold]
+    fn give_up(
+        &self,
+        py: Python<'_>,
+        mut operation: Operation,
+        why: PyResult<PyErr>,
+    ) -> PyResult<Status> {
+        operation.cancel(py, &self.core);
+        // Only a copy that the peer has begun holds this up, and another signal leaves that behind.
+        if let Err(error) = operation.wait(py, &self.core, None) {
+            self.adopt(py, operation);
+            return Err(why.err().unwrap_or(error));
+        }
+        let timed_out = why.inspect_err(|_| _ = operation.take_back(py, &self.core))?;
+        let result = operation.conclude(py, &self.core);
+        result.map_err(|failure| if failure.is_cancelled() { timed_out } else { failure.into() })
     }
 
     /// Keeps an operation's buffers until it has ended.
     pub fn adopt(&self, py: Python<'_>, mut operation: Operation) {
-        if !operation.has_ended() && !operation.wind_up(py, self, WaitMode::NOW) {
+        if !operation.has_ended() && !operation.wind_up(py, &self.core, WaitMode::NOW) {
             lock(&self.orphans).push_back(operation);
             self.has_orphans.store(true, Relaxed);
         }
@@ -137,7 +115,7 @@ impl EndpointState {
     fn reap_some(&self, py: Python<'_>) {
         let next = || lock(&self.orphans).pop_front();
         while let Some(mut orphan) = next() {
-            if !orphan.wind_up(py, self, WaitMode::NOW) {
+            if !orphan.wind_up(py, &self.core, WaitMode::NOW) {
                 lock(&self.orphans).push_back(orphan);
                 return self.has_orphans.store(true, Relaxed);
             }
@@ -145,21 +123,40 @@ impl EndpointState {
         self.has_orphans.store(false, Relaxed);
     }
 
-    pub fn wake_at_close(&self, queue: &Arc<WakeQueue>) {
-        enrol(&self.wake_queues, queue);
+    /// Leaves an array message, as far as it has come, for the next receive that meets its marker.
+    pub fn suspend(&self, py: Python<'_>, mut incoming: Incoming) {
+        let (key, mut marker) = incoming.detach_marker();
+        // First, so that it is there for whichever thread meets the marker next.
+        let replaced = lock(&self.begun).insert(key, incoming);
+        // An empty message needs nothing of its sender, so this does not wait.
+        let _ = self.core.call(py, |endpoint| endpoint.wait(marker.inner()));
+        let stranded = (!marker.unreceive(py, &self.core)).then(|| self.resume(key)).flatten();
+        replaced.into_iter().chain(stranded).for_each(|incoming| self.abandon(py, incoming));
+    }
+
+    pub fn resume(&self, key: Key) -> Option<Incoming> {
+        lock(&self.begun).remove(&key)
+    }
+
+    /// Lets the sender finish, and drops whatever is left.
+    pub fn abandon(&self, py: Python<'_>, incoming: Incoming) {
+        incoming.drain(py, &self.core).into_iter().for_each(|drain| self.adopt(py, drain));
+    }
+
+    /// A waker for a task, which also hears of a close.
+    pub fn waker(&self, event_loop: &LoopWaker, key: u64) -> Waker {
+        enrol(&self.wake_queues, event_loop.queue());
+        event_loop.waker(key)
     }
 
     pub fn close(&self, py: Python<'_>) {
-        self.closed.store(true, Relaxed);
-        if self.check_process().is_ok() {
-            py.detach(|| {
-                *self.endpoint.write().unwrap_or_else(PoisonError::into_inner) = None;
-            });
-            let wake_queues = std::mem::take(&mut *lock(&self.wake_queues));
-            wake_queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.wake_all());
+        self.core.close(py);
+        if self.core.check_process().is_ok() {
+            let queues = std::mem::take(&mut *lock(&self.wake_queues));
+            queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.wake_all());
         }
         let begun = std::mem::take(&mut *lock(&self.begun));
-        begun.into_values().for_each(|incoming| incoming.abandon(py, self));
+        begun.into_values().for_each(|incoming| self.abandon(py, incoming));
         self.reap_some(py);
     }
 }
@@ -180,12 +177,7 @@ fn enrol<T>(list: &Mutex<Vec<Weak<T>>>, member: &Arc<T>) {
 #[pyfunction]
 #[pyo3(name = "_close_all")]
 pub fn close_all(py: Python<'_>) {
-    EXITING.get_or_init(|| std::thread::current().id());
+    crate::failure::note_exit();
     let states = std::mem::take(&mut *lock(&STATES));
     states.iter().filter_map(Weak::upgrade).for_each(|state| state.close(py));
-}
-
-/// Whether another thread is ending the interpreter.
-pub fn is_left_behind() -> bool {
-    EXITING.get().is_some_and(|thread| *thread != std::thread::current().id())
 }

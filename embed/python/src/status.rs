@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::arrays::is_marker;
+use crate::array_wire::is_marker;
 
 /// A rung's name, and the names of those passed over with the reasons.
 type Words = (String, Vec<(String, String)>);

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
 use crate::failure::Failure;
-use crate::state::EndpointState;
+use crate::guarded::Guarded;
 use crate::view::View;
 use crate::wait::in_slices;
 
@@ -25,19 +25,19 @@ pub struct StreamWork(Vec<Arc<Fence>>);
 impl StreamWork {
     /// Refuses a stream that is being captured. Host memory whose stream is idle becomes plain.
     #[inline]
-    pub fn on(py: Python<'_>, state: &EndpointState, views: &mut [View]) -> Result<Self, Failure> {
+    pub fn on(py: Python<'_>, core: &Guarded, views: &mut [View]) -> Result<Self, Failure> {
         if views.iter().all(|view| view.stream().is_none()) {
             return Ok(Self::default());
         }
-        state.check_process()?;
-        py.detach(|| Self::find(state, views)).map_err(Failure::Gpu)
+        core.check_process()?;
+        py.detach(|| Self::find(core, views)).map_err(Failure::Gpu)
     }
 
-    fn find(state: &EndpointState, views: &mut [View]) -> Result<Self, nearwire_ipc::Error> {
-        let (mut readiness, mut seen) = (Readiness::new(Arc::clone(&state.gpus)), Vec::new());
+    fn find(core: &Guarded, views: &mut [View]) -> Result<Self, nearwire_ipc::Error> {
+        let (mut readiness, mut seen) = (Readiness::new(Arc::clone(core.gpus())), Vec::new());
         for view in views {
             let Some(stream) = view.stream() else { continue };
-            let buffer = state.gpus.classify(view.raw().as_ptr() as u64, view.len() as u64)?;
+            let buffer = core.gpus().classify(view.raw().as_ptr() as u64, view.len() as u64)?;
             let key = (stream, buffer.place(), buffer.kind());
             let at = seen.iter().position(|(other, _)| *other == key).unwrap_or(seen.len());
             if at == seen.len() {
@@ -55,7 +55,7 @@ impl StreamWork {
     pub fn outwait(
         &self,
         py: Python<'_>,
-        state: &EndpointState,
+        core: &Guarded,
         views: &mut [View],
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Timeout>> {
@@ -63,7 +63,7 @@ impl StreamWork {
         if self.0.is_empty() || !is_short(views) {
             return Ok(timeout);
         }
-        let slice = |limit| Ok(state.call(py, |endpoint| self.wait(endpoint, started, limit))??);
+        let slice = |limit| Ok(core.call(py, |endpoint| self.wait(endpoint, started, limit))??);
         in_slices(py, timeout, slice)?.ok_or_else(|| self.timed_out(SEND_TIMED_OUT))?;
         views.iter_mut().for_each(View::settle);
         Ok(timeout.map(|timeout| Timeout(timeout.0.saturating_sub(started.elapsed()))))

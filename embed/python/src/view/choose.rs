@@ -117,14 +117,10 @@ fn of_subclass(array: &Bound<'_, PyAny>, mut view: View) -> PyResult<View> {
 }
 
 /// An address, or that of a buffer's first byte. It waits for nothing.
-pub fn address_of(
-    object: &Bound<'_, PyAny>,
-    state: &crate::state::EndpointState,
-) -> PyResult<usize> {
+pub fn address_of(object: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<usize> {
     if is_integer(object)? {
         return object.extract();
     }
-    let terms = Terms { state, readiness: Readiness::Ready };
     Ok(view(object, Access::Read, terms)?.raw.as_ptr() as usize)
 }
 

@@ -108,7 +108,7 @@ impl<'py> Export<'py> {
         device: Device,
         terms: Terms<'_>,
     ) -> PyResult<PyResult<Self>> {
-        let (gpus, mut stream) = (&terms.state.gpus, device.stream(object, terms.readiness));
+        let (gpus, mut stream) = (terms.gpus, device.stream(object, terms.readiness));
         if stream.is_some_and(|stream| stream != NO_STREAM) {
             check_captures(object, terms)?;
         }
@@ -228,7 +228,7 @@ fn check_captures(object: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<()> {
     if let Readiness::After(stream) = terms.readiness {
         streams.push(stream);
     }
-    let mut readiness = nearwire_ipc::Readiness::new(Arc::clone(&terms.state.gpus));
+    let mut readiness = nearwire_ipc::Readiness::new(Arc::clone(terms.gpus));
     for stream in streams.into_iter().filter(|stream| *stream != DEFAULT_STREAM) {
         // SAFETY: the caller or its library has just named it.
         let after = After::Stream(unsafe { Stream::from_raw(stream as _) });

@@ -11,15 +11,15 @@ mod readiness;
 mod torch;
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use nearwire::RawBuffer;
-use nearwire_ipc::Stream;
+use nearwire_ipc::{Gpus, Stream};
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
-use crate::state::EndpointState;
 pub use choose::address_of;
 pub use readiness::Readiness;
 
@@ -29,10 +29,10 @@ pub enum Access {
     Write,
 }
 
-/// The endpoint that a buffer is for, and what the call says of it.
+/// The GPUs that a buffer may be on, and what the call says of it.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
-    pub state: &'a EndpointState,
+    pub gpus: &'a Arc<Gpus>,
     pub readiness: Readiness,
 }
 

@@ -63,7 +63,7 @@ impl Torch {
             return Ok(None);
         }
         // `is_pinned` would make a context if there were none.
-        let buffer = terms.state.gpus.classify(view.raw().as_ptr() as u64, 1);
+        let buffer = terms.gpus.classify(view.raw().as_ptr() as u64, 1);
         if buffer.map_err(Failure::Gpu)?.kind() == Kind::Host {
             return Ok(None);
         }
