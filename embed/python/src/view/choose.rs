@@ -9,6 +9,29 @@ use super::readiness::{DEFAULT_STREAM, is_integer};
 use super::{Access, Owner, Readiness, Terms, View};
 use super::{cuda_array, dlpack, jax, numpy, protocol, read_only, torch};
 
+impl View {
+    /// Takes the buffer protocol, a PyTorch tensor, `__cuda_array_interface__` or DLPack.
+    #[inline(always)]
+    pub fn of(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
+        if terms.readiness == Readiness::Implied
+            && let Some(view) = numpy::view(object, access)
+        {
+            return Ok(view);
+        }
+        Self::of_any(object, access, terms)
+    }
+
+    #[inline(never)]
+    fn of_any(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
+        let view = view(object, access, terms)?;
+        Ok(match terms.readiness {
+            Readiness::Implied => view,
+            Readiness::Ready => view.ready(),
+            Readiness::After(stream) => view.after(stream),
+        })
+    }
+}
+
 /// Why the first protocol that the object has would not give it. Another still may.
 #[derive(Default)]
 struct Refusal(Option<PyErr>);

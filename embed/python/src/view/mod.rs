@@ -16,6 +16,7 @@ use std::sync::Arc;
 use nearwire::RawBuffer;
 use nearwire_ipc::{Gpus, Stream};
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
@@ -38,7 +39,7 @@ pub struct Terms<'a> {
 
 #[expect(dead_code, reason = "most owners are only there to be dropped")]
 enum Owner {
-    Exported(protocol::Exported),
+    Exported(Exported),
     /// The caller's object, and the holder of its memory if that is another.
     Objects(Py<PyAny>, Option<Py<PyAny>>),
     /// A NumPy array of a subclass, which may have attributes.
@@ -46,6 +47,32 @@ enum Owner {
     /// A tensor, its storage, and where the bytes of that began.
     Tensor(Py<PyAny>, Py<PyAny>, usize),
     Bytes(Vec<u8>),
+}
+
+/// An export, which also keeps a `bytearray` from growing and an `mmap` from closing.
+///
+/// The protocol lets a consumer release a copy of the structure, so it may move. Its shape and
+/// strides may point into its old place, and are read only before that.
+struct Exported(ffi::Py_buffer);
+
+// SAFETY: it is used only to be released, which takes the GIL.
+unsafe impl Send for Exported {}
+// SAFETY: a shared reference gives no access.
+unsafe impl Sync for Exported {}
+
+impl Exported {
+    /// False if the object has passed on the bytes of another.
+    fn is_of(&self, object: &Bound<'_, PyAny>) -> bool {
+        self.0.obj == object.as_ptr()
+    }
+}
+
+impl Drop for Exported {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: it was filled by an export, and is released once.
+        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
+    }
 }
 
 /// Where a producer says that its bytes are.
@@ -65,27 +92,6 @@ pub struct View {
 }
 
 impl View {
-    /// Takes the buffer protocol, a PyTorch tensor, `__cuda_array_interface__` or DLPack.
-    #[inline(always)]
-    pub fn of(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
-        if terms.readiness == Readiness::Implied
-            && let Some(view) = numpy::view(object, access)
-        {
-            return Ok(view);
-        }
-        Self::of_any(object, access, terms)
-    }
-
-    #[inline(never)]
-    fn of_any(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
-        let view = || choose::view(object, access, terms);
-        match terms.readiness {
-            Readiness::Implied => view(),
-            Readiness::Ready => view().map(Self::ready),
-            Readiness::After(stream) => view().map(|view| view.after(stream)),
-        }
-    }
-
     /// # Safety
     /// `owner` must keep the bytes allocated at `place`.
     #[inline]
@@ -164,7 +170,7 @@ impl View {
     #[inline]
     pub fn has_moved(&self, py: Python<'_>) -> bool {
         matches!(&self.owner, Owner::Tensor(_, storage, start)
-            if torch::address_of(storage.bind(py)).ok() != Some(*start))
+            if data_ptr(storage.bind(py)).ok() != Some(*start))
     }
 
     /// Its object, if the garbage collector can clear that without freeing the bytes. A dropped
@@ -195,6 +201,11 @@ impl View {
         }
         fits
     }
+}
+
+/// The address of a PyTorch tensor or storage.
+fn data_ptr(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    object.call_method0(pyo3::intern!(object.py(), "data_ptr"))?.extract()
 }
 
 /// A module, if the application has imported it.

@@ -6,33 +6,7 @@ use std::mem::MaybeUninit;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
-use super::{Access, Owner, Place, View, holds_objects, not_contiguous, read_only};
-
-/// An export, which also keeps a `bytearray` from growing and an `mmap` from closing.
-///
-/// The protocol lets a consumer release a copy of the structure, so it may move. Its shape and
-/// strides may point into its old place, and are read only before that.
-pub(super) struct Exported(ffi::Py_buffer);
-
-// SAFETY: it is used only to be released, which takes the GIL.
-unsafe impl Send for Exported {}
-// SAFETY: a shared reference gives no access.
-unsafe impl Sync for Exported {}
-
-impl Exported {
-    /// False if the object has passed on the bytes of another.
-    pub fn is_of(&self, object: &Bound<'_, PyAny>) -> bool {
-        self.0.obj == object.as_ptr()
-    }
-}
-
-impl Drop for Exported {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: it was filled by an export, and is released once.
-        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
-    }
-}
+use super::{Access, Exported, Owner, Place, View, holds_objects, not_contiguous, read_only};
 
 /// The outer error says that the object exports nothing, with its reason if it gave one.
 #[inline]

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
-use super::{Access, Owner, Place, Readiness, Terms, View, not_contiguous};
+use super::{Access, Owner, Place, Readiness, Terms, View, data_ptr, not_contiguous};
 use crate::failure::Failure;
 
 struct Torch {
@@ -72,10 +72,6 @@ impl Torch {
     }
 }
 
-pub(super) fn address_of(tensor_or_storage: &Bound<'_, PyAny>) -> PyResult<usize> {
-    tensor_or_storage.call_method0(intern!(tensor_or_storage.py(), "data_ptr"))?.extract()
-}
-
 pub(super) fn view(
     tensor: &Bound<'_, PyAny>,
     access: Access,
@@ -115,7 +111,7 @@ pub(super) fn view(
     };
     // Assigning to `tensor.data` would otherwise free it under a pending request.
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-    let address = address_of(tensor)?;
+    let address = data_ptr(tensor)?;
     let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
     if len == 0 {
         return Ok(Some(View::empty()));
@@ -123,7 +119,7 @@ pub(super) fn view(
     if address == 0 {
         return refuse("has no memory of its own");
     }
-    let start = address_of(&storage)?;
+    let start = data_ptr(&storage)?;
     let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
     if address.checked_sub(start).is_none_or(|offset| offset.saturating_add(len) > room) {
         return refuse("lies outside its storage, which has been freed or shrunk");
