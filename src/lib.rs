@@ -73,3 +73,7 @@ struct Messages;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/async.md")]
 struct Async;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/link.md")]
+struct Embedding;

@@ -1,6 +1,6 @@
 //! What the ladder decides, as `tracing` events and as the lines of `NEARWIRE_TRACE`.
 //!
-//! The target, the messages and the field names are a stable interface: see `docs/tracing.md`.
+//! The target, the messages and the field names are a stable interface: see `docs/settings.md`.
 
 use std::fmt;
 use std::io::Write;
