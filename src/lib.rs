@@ -39,6 +39,7 @@ mod service;
 mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod sync;
 mod tagged;
 mod trace;
 #[doc(hidden)]

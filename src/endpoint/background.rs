@@ -7,7 +7,6 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::thread::{self, Thread};
 use std::time::Duration;
 
 use nearwire_shm::Sleep;
@@ -15,6 +14,7 @@ use nearwire_shm::Sleep;
 use super::completions::longest_wait;
 use super::lock::{Locked, LockedState, Shared};
 use crate::link::{Pause, Waiter};
+use crate::sync::thread::{self, Thread};
 use crate::tagged::Engine;
 use crate::{Error, Result};
 

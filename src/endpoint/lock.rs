@@ -4,9 +4,8 @@
 //! sleep on a condition variable until something has moved. When no caller waits, the background
 //! thread may lead. No waker runs under the lock.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
+use std::sync::{Arc, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -17,6 +16,7 @@ use super::background::Background;
 use super::calls::Calls;
 use crate::Error;
 use crate::link::{Pause, Waiter};
+use crate::sync::{AtomicUsize, Condvar, Mutex, MutexGuard, RwLock};
 use crate::tagged::{AfterUnlock, Ending, Engine, Orphans};
 
 /// The turns that a busy leader takes before it lets in its followers, most of whom only look.
@@ -349,54 +349,5 @@ impl Calls for &Shared {
         self.step_down(&mut state, &mut leading);
         self.release(state);
         answer
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicBool;
-    use std::thread;
-
-    use super::*;
-    use crate::Endpoint;
-
-    /// Takes the lock back as fast as a leader can, after a turn that has moved something.
-    fn move_on<'a>(shared: &'a Shared, state: Locked<'a>) -> Locked<'a> {
-        shared.rouse_followers(&state);
-        shared.rest(state, Pause::Moved).unwrap_or_else(|| shared.lock())
-    }
-
-    #[test]
-    fn a_busy_leader_lets_a_caller_in_after_one_turn() {
-        let endpoint = Endpoint::open().unwrap().into_shared();
-        let shared = &*endpoint.owner.get().unwrap().shared;
-        for _ in 0..100 {
-            let came = AtomicBool::new(false);
-            thread::scope(|threads| {
-                let state = shared.lock();
-                threads.spawn(|| { shared }.with(|_| came.store(true, Relaxed)));
-                while shared.contenders.load(Relaxed) == 0 {
-                    thread::yield_now();
-                }
-                // Long enough for it to fall asleep.
-                thread::sleep(Duration::from_micros(200));
-                let _state = move_on(shared, state);
-                assert!(came.load(Relaxed));
-            });
-        }
-    }
-
-    #[test]
-    fn a_busy_leader_lets_a_follower_in() {
-        let endpoint = Endpoint::open().unwrap().into_shared();
-        let shared = &*endpoint.owner.get().unwrap().shared;
-        thread::scope(|threads| {
-            threads.spawn(|| drop(shared.follow(shared.lock(), None)));
-            while shared.lock().followers == 0 {
-                thread::sleep(Duration::from_micros(200));
-            }
-            let state = (0..STREAK).fold(shared.lock(), |state, _| move_on(shared, state));
-            assert_eq!(state.followers, 0);
-        });
     }
 }

@@ -1,13 +1,14 @@
 //! The buffers of dropped requests, and the other things of a caller's that the engine lets go of.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use nearwire_shm::linux::fork;
 use rustc_hash::FxHashMap;
+
+use crate::sync::{AtomicBool, Mutex, MutexGuard};
 
 pub type KeptBuffer = Box<dyn Send>;
 
