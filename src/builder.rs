@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nearwire_ipc::Gpus;
 use nearwire_shm::linux::fork::PerProcess;
-use nearwire_shm::{Job, Launch, System};
+use nearwire_shm::{Job, Launch, Name, System};
 
 use crate::link::{Core, GoOn, Link};
 use crate::settings::Settings;
@@ -35,6 +35,7 @@ enum Membership {
 pub struct Builder {
     chosen: Vec<(String, OsString)>,
     membership: Membership,
+    name: Option<String>,
     /// The rank and size that a simulation gives, in a launcher's stead.
     simulated_place: Option<(usize, usize)>,
     known_as: Option<usize>,
@@ -66,6 +67,21 @@ impl Builder {
     /// with one name can take each other's ranks, so draw a new name for each run.
     pub fn job(self, name: &str, rank: usize, size: usize) -> Self {
         Self { membership: Membership::Named(name.to_owned(), rank, size), ..self }
+    }
+
+    /// Has it hold a name while it is open, by which this user's processes can
+    /// [connect](crate::Address::named). Any text but the empty one will do, of any length. Opening
+    /// fails with [`NameTaken`](crate::ErrorKind::NameTaken) while a live endpoint holds it.
+    ///
+    /// ```
+    /// # use nearwire::{Address, Endpoint};
+    /// # let name = &format!("inference-{}", Endpoint::open()?.address());
+    /// let _server = Endpoint::builder().name(name).open()?;
+    /// let peer = Endpoint::open()?.connect(&Address::named(name)?)?;
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn name(self, name: &str) -> Self {
+        Self { name: Some(name.to_owned()), ..self }
     }
 
     /// Has `NEARWIRE_STATS`, `NEARWIRE_TRACE` and `tracing` events name this rank, for an embedder
@@ -125,8 +141,9 @@ impl Builder {
     fn open_core(self, settings: Settings, go_on: GoOn<'_>) -> Result<Core> {
         let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
             let job = job.transpose().map_err(Error::of_system)?;
+            let name = self.name.as_deref().map(Name::new).transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);
-            let mut core = Core::open(self.system, gpus, settings, job, go_on)?;
+            let mut core = Core::open(self.system, gpus, settings, job, name, go_on)?;
             core.env.counters.tracer.rank = self.known_as.unwrap_or(core.env.rank);
             Ok(core)
         };

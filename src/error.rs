@@ -41,6 +41,8 @@ pub enum ErrorKind {
     Forked,
     /// The next message was left waiting, by [`Match::only_if`]. See [`Error::status`].
     Declined,
+    /// A live endpoint has this [name](crate::Builder::name).
+    NameTaken,
 }
 
 /// Why an operation failed. The endpoint goes on working, and other messages are not affected.
@@ -182,6 +184,7 @@ impl Error {
             Shm::Invalid(_) => ErrorKind::InvalidInput,
             Shm::Limit(_) => ErrorKind::Limit,
             Shm::RankTaken { .. } => ErrorKind::RankTaken,
+            Shm::NameTaken(_) => ErrorKind::NameTaken,
             Shm::SizeMismatch { .. } | Shm::Refused(_) => ErrorKind::Incompatible,
             Shm::NeverJoined { .. } => ErrorKind::TimedOut,
             Shm::Absent => ErrorKind::PeerLost,

@@ -56,7 +56,7 @@ pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;
 pub use settings::Setting;
-pub use tagged::{Completion, Match, Message, Status, To, from, from_any, to};
+pub use tagged::{Completion, Match, Message, PeerEvent, Status, To, from, from_any, to};
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
 pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;

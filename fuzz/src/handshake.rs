@@ -100,7 +100,9 @@ fn open_descriptors() -> usize {
 }
 
 fn open(board: &Arc<Switchboard>, job: Option<Job>) -> Box<dyn Port> {
-    board.open(PortOptions { job, dir: None, abilities: 0, agent: Arc::new(Lender) }).unwrap()
+    board
+        .open(PortOptions { job, name: None, dir: None, abilities: 0, agent: Arc::new(Lender) })
+        .unwrap()
 }
 
 fn settle(board: &Arc<Switchboard>) {

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use crate::Name;
+
 /// A failure to open, join or connect.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -32,6 +34,9 @@ pub enum Error {
         /// The rank.
         rank: usize,
     },
+    /// A live endpoint has this name.
+    #[error("the name {0} is taken by a live endpoint; close that one, or choose another name")]
+    NameTaken(Name),
     /// Two ranks of one job gave different sizes.
     #[error(
         "the ranks disagree on the size of the job: this one says {ours}, and rank {rank} says \

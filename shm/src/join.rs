@@ -131,6 +131,7 @@ impl Joining {
                     self.fatal.get_or_insert(error);
                 }
                 Arrival::Turned(error) | Arrival::Failed(_, error) => self.obstacle = Some(error),
+                Arrival::Found(..) => {}
             }
         }
         while self.dialling < DIALS

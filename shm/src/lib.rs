@@ -20,6 +20,7 @@ mod mailbox;
 mod memory;
 #[cfg(feature = "loom")]
 pub mod model;
+mod name;
 mod pool;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -33,6 +34,7 @@ pub use launch::Launch;
 pub use layout::{Layout, MAX_LANES};
 pub use mailbox::{Armed, Full, MAX_HEAD, Mailbox, Polled, Record, Sleep, Space, Wake};
 pub use memory::{Mapped, Memory};
+pub use name::Name;
 pub use pool::{Pool, Run};
 pub use system::{
     Agent, Arrival, Connection, CopyError, Health, Line, Port, PortOptions, System, Target,

@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use crate::linux::heap::FarSegment;
-use crate::{Address, Error, Job, Mapped, Wake};
+use crate::{Address, Error, Job, Mapped, Name, Wake};
 
 /// One process's view of a machine.
 pub trait System: Send + Sync {
@@ -24,6 +24,8 @@ pub trait System: Send + Sync {
 pub struct PortOptions {
     /// Its place in a job. The lanes below the job's size are kept for the ranks.
     pub job: Option<Job>,
+    /// The name that it holds while it is open.
+    pub name: Option<Name>,
     /// Where sockets go, in place of the abstract namespace.
     pub dir: Option<PathBuf>,
     /// Passed to each peer as [`Connection::abilities`].
@@ -58,6 +60,8 @@ pub enum Target {
     Rank(usize),
     /// The endpoint with this id.
     Endpoint(u128),
+    /// Whoever holds this name. Each dial asks anew, and gives [`Arrival::Found`] but no connection.
+    Name(Name),
 }
 
 /// One endpoint's place on the machine. No call waits for a peer. Dropping it hangs up on all.
@@ -100,6 +104,8 @@ pub trait Port: Send + Sync {
 pub enum Arrival {
     /// A peer is connected, whichever side dialled.
     Connected(Connection),
+    /// The endpoint with this id holds the name that was dialled.
+    Found(Name, u128),
     /// A dial has failed. After [`Error::Busy`] and [`Error::Absent`] another may succeed.
     Failed(Target, Error),
     /// Somebody's dial to us has failed.

@@ -135,6 +135,20 @@ pub(super) trait Calls {
         })
     }
 
+    fn wait_all<B: OwnedBuffer>(
+        &mut self,
+        requests: &mut [Request<B>],
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        let deadline = self.with(|engine| engine.core.env.deadline(timeout));
+        for request in requests.iter_mut() {
+            let left = deadline.map(|at| at.saturating_sub(self.with(|it| it.core.env.port.now())));
+            self.wait(request, left)?;
+        }
+        let results: Option<Vec<_>> = requests.iter().map(Request::result).collect();
+        results.map_or(Ok(false), |all| all.into_iter().try_fold(true, |_, it| it.map(|_| true)))
+    }
+
     #[inline]
     fn wait<B: OwnedBuffer>(
         &mut self,

@@ -6,12 +6,13 @@ use std::task::{Context, Poll};
 
 use super::calls::new_vec;
 use super::lock::Shared;
+use super::next_peer_event::NextPeerEvent;
 use super::request::Progress;
 use crate::guard::{Guarded, forked};
 use crate::memory::{source, target};
 use crate::tagged::{Ending, Engine, Held, KeptBuffer, Landed, Made, Started};
 use crate::{
-    Address, BufferMut, Match, Message, OwnedBuffer, Pod, RawBuffer, Request, Result,
+    Address, BufferMut, Match, Message, OwnedBuffer, PeerEvent, Pod, RawBuffer, Request, Result,
     SharedEndpoint, Status, To,
 };
 
@@ -239,6 +240,14 @@ impl SharedEndpoint {
     pub fn barrier_async(&self) -> impl Future<Output = Result<()>> + Send + Unpin + use<> {
         Operation::without_buffer(self, Undo::Barrier, |it| it.start_barrier(None))
             .into_future(|ending, _| ending.result.map(drop))
+    }
+
+    /// Waits for a [`peer_event`](Self::peer_event). If the future is dropped no event is lost.
+    pub fn peer_event_async(
+        &self,
+    ) -> impl Future<Output = Result<PeerEvent>> + Send + Unpin + use<> {
+        let shared = self.owner.get().map(|owner| Guarded::new(Arc::clone(&owner.shared)));
+        NextPeerEvent::new(shared.unwrap_or_else(|_| Guarded::empty()))
     }
 
     /// Starts a [`connect`](Self::connect). If the future is dropped it goes on.

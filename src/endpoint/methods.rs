@@ -20,7 +20,7 @@ macro_rules! endpoint_methods {
         use super::methods::call_inline;
         use crate::memory::{source, target};
         use crate::{Address, Buffer, BufferMut, Error, ErrorKind, Match, Message, OwnedBuffer};
-        use crate::{Pod, RawBuffer, Request, Result, Status, To};
+        use crate::{PeerEvent, Pod, RawBuffer, Request, Result, Status, To};
 
         impl $type {
             crate::link::common_methods!();
@@ -49,6 +49,12 @@ macro_rules! endpoint_methods {
                 self.with_core(|core| {
                     core.peers.connected().filter(|it| *it != core.env.rank).collect()
                 })
+            }
+
+            /// Waits for the oldest news of a peer that has joined or left. `None` if the time is up.
+            /// Each event is given once, and the newest 16,384 are kept until they are asked for.
+            pub fn peer_event(self: $this, timeout: Option<Duration>) -> Result<Option<PeerEvent>> {
+                self.call(|it| Ok(it?.until(timeout, &[], |engine| engine.peer_events.pop())))
             }
 
             /// Sends a message, and returns once the receiver can get it without this process. That is at
@@ -126,6 +132,16 @@ macro_rules! endpoint_methods {
                 timeout: Option<Duration>,
             ) -> Result<Option<usize>> {
                 self.call(|it| it?.wait_any(requests, timeout))
+            }
+
+            /// Waits until all of the requests have ended, and then fails if one has, with the error of
+            /// the first. Each keeps its [result](Request::result). False if the time is up: they go on.
+            pub fn wait_all<B: OwnedBuffer>(
+                self: $this,
+                requests: &mut [Request<B>],
+                timeout: Option<Duration>,
+            ) -> Result<bool> {
+                self.call(|it| it?.wait_all(requests, timeout))
             }
 
             /// Makes progress without waiting, and gives a request's result if it has ended.

@@ -6,6 +6,7 @@ mod completions;
 mod futures;
 mod lock;
 mod methods;
+mod next_peer_event;
 mod request;
 mod scope;
 mod shared;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nearwire_fallback::Verdict;
 use nearwire_ipc::Gpus;
-use nearwire_shm::{Job, Layout, Mailbox, Mapped, Polled, Port, PortOptions, Record, System};
+use nearwire_shm::{Job, Layout, Mailbox, Mapped, Name, Polled, Port, PortOptions, Record, System};
 
 use super::env::{Env, Lent};
 use super::exposures::{Exposures, withdrawn};
@@ -57,11 +57,13 @@ impl Core {
         gpus: Arc<Gpus>,
         settings: Settings,
         job: Option<Job>,
+        name: Option<Name>,
         go_on: super::GoOn<'_>,
     ) -> Result<Self> {
         let watches = Arc::<Watches>::default();
         let options = PortOptions {
             job: job.clone(),
+            name,
             dir: settings.dir.clone(),
             abilities: abilities(&settings),
             agent: Arc::new(GpuAgent { watches: Arc::clone(&watches), gpus: gpus.upkeep() }),

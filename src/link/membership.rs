@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire_shm::{Arrival, Connection, Job, Joining, Target};
+use nearwire_shm::{Arrival, Connection, Job, Joining, Name, Target};
 
 use super::core::Core;
 use super::env::Report;
@@ -51,23 +51,39 @@ impl Core {
 
     /// One step of a `connect` that began at `started`.
     pub fn try_connect(&mut self, address: &Address, started: Duration) -> Result<Option<usize>> {
+        self.take_news();
+        if let Some(name) = address.name() {
+            let step = self.dial_name(name, started);
+            return step.map_err(|error| error.within(format!("could not connect to {name}")));
+        }
         let failed = |error: Error| error.within("could not connect");
         let address = address.inner()?;
         if !address.is_near(self.env.port.address()) {
             let why = "that endpoint is on another machine, and nearwire works within one";
             return Err(failed(Error::new(ErrorKind::Incompatible, why)));
         }
-        self.take_news();
+        self.dial(address.endpoint, started).map_err(failed)
+    }
+
+    fn dial_name(&mut self, name: Name, started: Duration) -> Result<Option<usize>> {
+        let Some(endpoint) = self.dials.look_up(name, started, &self.env)? else { return Ok(None) };
+        let step = self.dial(endpoint, started);
+        if !matches!(step, Ok(None)) {
+            self.dials.forget(name);
+        }
+        // If its holder has just gone, the next step looks for a successor.
+        step.or_else(|why| if why.kind() == ErrorKind::PeerLost { Ok(None) } else { Err(why) })
+    }
+
+    fn dial(&mut self, endpoint: u128, started: Duration) -> Result<Option<usize>> {
         // An earlier connection to the same endpoint may still be ending.
         self.tend();
-        let known = self.peers.find(address.endpoint);
-        if known.is_some()
-            || self.dials.dial(address.endpoint, started, &self.env).map_err(failed)?
-        {
+        let known = self.peers.find(endpoint);
+        if known.is_some() || self.dials.dial(endpoint, started, &self.env)? {
             return Ok(known);
         }
         self.take_news();
-        self.dials.departed(address.endpoint).map(Some).map_err(failed)
+        self.dials.departed(endpoint).map(Some)
     }
 
     /// Ends a connection from our side. What was sent to the peer can still be received there.
@@ -102,6 +118,8 @@ impl Core {
             match arrival {
                 Arrival::Connected(connection) => self.attach(connection),
                 Arrival::Failed(Target::Endpoint(id), error) => self.dials.failed(id, error),
+                Arrival::Found(name, endpoint) => self.dials.answered(name, Ok(endpoint)),
+                Arrival::Failed(Target::Name(name), error) => self.dials.answered(name, Err(error)),
                 Arrival::Failed(_, error) | Arrival::Turned(error) => {
                     self.env.counters.tracer.turned_away(&error);
                 }

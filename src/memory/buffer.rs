@@ -132,9 +132,9 @@ impl RawBuffer {
     }
 }
 
-/// Memory that can be sent: slices, arrays and vectors of plain data, text, a [`RawBuffer`], a
-/// [`HostBuffer`](crate::HostBuffer), a [`DeviceBuffer`](crate::DeviceBuffer) and, with the
-/// feature `cudarc`, that crate's slices.
+/// Memory that can be sent: numbers, slices, arrays and vectors of plain data, text, a
+/// [`RawBuffer`], a [`HostBuffer`](crate::HostBuffer), a [`DeviceBuffer`](crate::DeviceBuffer) and,
+/// with the feature `cudarc`, that crate's slices.
 ///
 /// # Safety
 /// The bytes that `raw` names must stay allocated and unchanged while `self` is borrowed.
@@ -201,6 +201,26 @@ macro_rules! slice_buffers {
     )*};
 }
 slice_buffers!([T: Pod] [T], [T: Pod, const N: usize] [T; N], [T: Pod] Vec<T>, [T: Pod] Box<[T]>);
+
+macro_rules! number_buffers {
+    ($($type:ty),*) => {$(
+        // SAFETY: it is plain data, which the borrow holds still.
+        unsafe impl Buffer for $type {
+            #[inline(always)]
+            unsafe fn raw(&self) -> RawBuffer {
+                RawBuffer::of_slice(std::slice::from_ref(self))
+            }
+        }
+        // SAFETY: as above, and plain data accepts any bytes.
+        unsafe impl BufferMut for $type {
+            #[inline(always)]
+            unsafe fn raw_mut(&mut self) -> RawBuffer {
+                RawBuffer::of_slice(&raw mut *std::slice::from_mut(self))
+            }
+        }
+    )*};
+}
+number_buffers!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
 
 macro_rules! read_only_buffers {
     ($([$($generics:tt)*] $type:ty => |$it:ident| $inner:expr),*) => {$(

@@ -8,11 +8,13 @@ mod engine;
 mod envelope;
 mod matching;
 mod ops;
+mod peer_events;
 mod receiving;
 mod sending;
 
 pub use envelope::{Match, Message, Status, To, from, from_any, to};
 pub use ops::Completion;
+pub use peer_events::PeerEvent;
 
 pub(crate) use engine::Engine;
 pub(crate) use ops::{AfterUnlock, Ending, Held, KeptBuffer, Made, Orphans, Started, UndoToken};

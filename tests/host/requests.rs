@@ -217,3 +217,24 @@ fn closing_midway_fails_the_other_side() {
         });
     }
 }
+
+#[test]
+fn waiting_for_all_outlasts_a_failure_and_a_timeout_ends_none() {
+    ranks(2, |me| {
+        let mut endpoint = me.join();
+        if me.rank == 1 {
+            me.take("timed out");
+            return [(0, 9), (2, 8), (1, MIB)].into_iter().for_each(|(tag, len)| {
+                give(&mut endpoint, 0, tag, len);
+            });
+        }
+        let mut requests = [(0, 8), (1, MIB), (2, 8)]
+            .map(|(tag, len)| endpoint.irecv(vec![0_u8; len], from(1).tag(tag)));
+        assert!(!endpoint.wait_all(&mut requests, Some(BRIEF)).unwrap());
+        me.tell("timed out");
+        fails(endpoint.wait_all(&mut requests, None), nearwire::ErrorKind::Truncated, &[]);
+        assert_eq!(requests[1].result().unwrap().unwrap().len(), MIB);
+        assert!(endpoint.wait_all(&mut requests[1..], None).unwrap());
+        assert!(endpoint.wait_all(&mut requests[..0], None).unwrap());
+    });
+}

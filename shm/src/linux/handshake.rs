@@ -13,15 +13,22 @@ use super::line::Peer;
 use super::state::{Key, PortState, Stage, State};
 use super::wire::{Greeting, Message, VERSION};
 use super::{Switchboard, identity, socket};
-use crate::{Arrival, Error, Job, Layout, MAX_LANES, Target};
+use crate::{Arrival, Error, Job, Layout, MAX_LANES, Name, Target};
 
 pub(super) fn endpoint_name(endpoint: u128) -> String {
     format!("nw-{endpoint:032x}")
 }
 
-/// Abstract names are shared by all users, so each user's jobs get their own.
 pub(super) fn rank_name(job: &Job, rank: usize, is_abstract: bool) -> String {
-    let name = format!("nw-{:032x}-{rank}", job.id());
+    per_user(format!("nw-{:032x}-{rank}", job.id()), is_abstract)
+}
+
+pub(super) fn chosen_name(name: Name, is_abstract: bool) -> String {
+    per_user(format!("nw-{:032x}-name", name.id), is_abstract)
+}
+
+/// Abstract names are shared by all users, so each user gets their own.
+fn per_user(name: String, is_abstract: bool) -> String {
     if is_abstract { format!("{name}-{}", rustix::process::geteuid().as_raw()) } else { name }
 }
 
@@ -71,6 +78,7 @@ impl Switchboard {
                 (rank_name(job, rank, home.options.dir.is_none()), Some(rank), None)
             }
             (Target::Rank(rank), _) => return Err(Error::Invalid(format!("no rank {rank}"))),
+            (Target::Name(name), _) => (chosen_name(name, home.options.dir.is_none()), None, None),
         };
         let fd = home.names.connect(&name).map_err(|error| match error {
             Errno::CONNREFUSED | Errno::NOENT => Error::Absent,
@@ -79,6 +87,12 @@ impl Switchboard {
         })?;
         admit(&fd)?;
         let key = state.add_socket(port, fd, Stage::Dialling(target))?;
+        if let Target::Name(_) = target {
+            if state.send(key, Message::Who, None) {
+                self.kick();
+            }
+            return Ok(());
+        }
         self.greet(state, key, rank, endpoint, Message::Hello).inspect_err(|_| state.remove(key))
     }
 
@@ -127,6 +141,12 @@ impl Switchboard {
                 if let Err(error) = self.welcome(state, key, &hello, fds) {
                     turn_away(state, key, error);
                 }
+            }
+            (Stage::Silent(_), Some((Message::Who, _))) => {
+                if let Some(id) = state.get(key).map(|(_, port)| port.home.address.endpoint) {
+                    state.send(key, Message::Id(id), None);
+                }
+                state.remove(key);
             }
             (Stage::Silent(_), Some((Message::Mismatch(theirs), _))) => {
                 turn_away(state, key, other_version(theirs));
@@ -185,7 +205,12 @@ impl Switchboard {
     ) -> Result<(), Error> {
         let (socket, port) = state.get(key).ok_or(Error::Absent)?;
         let (welcome, fds) = match (answer, target, port.home.job()) {
-            (Some((Message::Welcome(welcome), fds)), ..) => (welcome, fds),
+            (Some((Message::Id(endpoint), _)), Target::Name(name), _) => {
+                port.post(Arrival::Found(name, endpoint));
+                state.remove(key);
+                return Ok(());
+            }
+            (Some((Message::Welcome(welcome), fds)), ..) if socket.lane.is_some() => (welcome, fds),
             (Some((Message::Mismatch(theirs), _)), ..) => return Err(other_version(theirs)),
             (Some((Message::Busy(why), _)), ..) => return Err(Error::Busy(why)),
             (Some((Message::Refused(why), _)), ..) => {

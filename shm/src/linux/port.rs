@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::handshake::{endpoint_name, rank_name};
+use super::handshake::{chosen_name, endpoint_name, rank_name};
 use super::line::Loopback;
 use super::segment::{self, Mapping};
 use super::socket::{Listener, Names};
@@ -31,7 +31,11 @@ impl System for Arc<Switchboard> {
         let mut listeners = vec![listen(&names, &endpoint_name(endpoint), None)?];
         if let Some(job) = &job {
             let name = rank_name(job, job.rank(), options.dir.is_none());
-            listeners.push(listen(&names, &name, Some(job))?);
+            listeners.push(listen(&names, &name, Some(job.taken()))?);
+        }
+        if let Some(name) = options.name {
+            let taken = Some(Error::NameTaken(name));
+            listeners.push(listen(&names, &chosen_name(name, options.dir.is_none()), taken)?);
         }
 
         let layout = Layout::STANDARD;
@@ -72,21 +76,23 @@ fn check_descriptors(ranks: usize) -> Result<(), Error> {
     }
 }
 
-fn listen(names: &Names, name: &str, job: Option<&Job>) -> Result<Listener, Error> {
+/// `taken` is the error for a name that others may want too.
+fn listen(names: &Names, name: &str, mut taken: Option<Error>) -> Result<Listener, Error> {
     // A name that was just given up can live on in a child between its `vfork` and its `exec`.
     const LINGER: Duration = Duration::from_millis(250);
     const LOCKED: Duration = Duration::from_secs(10);
     let started = Instant::now();
     loop {
-        match (names.listen(name), job) {
+        match (names.listen(name), taken.take()) {
             (Ok(listener), _) => return Ok(listener),
-            (Err(Errno::ADDRINUSE), Some(job)) if started.elapsed() > LINGER => {
-                return Err(job.taken());
+            (Err(Errno::ADDRINUSE), Some(taken)) if started.elapsed() > LINGER => {
+                return Err(taken);
             }
             (Err(Errno::WOULDBLOCK), _) if started.elapsed() > LOCKED => {
                 return Err(Error::Busy("another process keeps NEARWIRE_DIR locked".to_owned()));
             }
-            (Err(Errno::ADDRINUSE), Some(_)) | (Err(Errno::WOULDBLOCK), _) => {
+            (Err(Errno::ADDRINUSE), kept @ Some(_)) | (Err(Errno::WOULDBLOCK), kept) => {
+                taken = kept;
                 std::thread::sleep(Duration::from_millis(1));
             }
             (Err(error), _) => return Err(Error::system("listen on a socket", error)),

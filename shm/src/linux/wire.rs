@@ -54,6 +54,9 @@ pub(super) enum Message {
     Fetched(u64),
     FetchFailed(u64, String),
     Released(u64),
+    /// In place of a hello: asks for the id of the endpoint that listens here.
+    Who,
+    Id(u128),
 }
 
 impl Message {
@@ -75,6 +78,8 @@ impl Message {
             Self::Fetched(token) => (10, bytes_of(token), &[]),
             Self::FetchFailed(token, why) => (11, bytes_of(token), text(why)),
             Self::Released(address) => (12, bytes_of(address), &[]),
+            Self::Who => (13, &[], &[]),
+            Self::Id(endpoint) => (14, bytes_of(endpoint), &[]),
         };
         [&MAGIC, &VERSION.to_le_bytes(), &code.to_le_bytes(), body, more].concat()
     }
@@ -104,6 +109,8 @@ impl Message {
             10 => Self::Fetched(plain(body)?),
             11 => Self::FetchFailed(plain(body.get(..8)?)?, text(&body[8..])),
             12 => Self::Released(plain(body)?),
+            13 => Self::Who,
+            14 => Self::Id(plain(body)?),
             _ => return None,
         })
     }

@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use crate::{Arrival, Error, Health, Job, Port, PortOptions, System};
+use crate::{Arrival, Error, Health, Job, Name, Port, PortOptions, System};
 use port::{Seat, SimPort};
 
 /// A simulated machine. Clones are the same machine.
@@ -221,6 +221,11 @@ impl Process {
         self.index as u128 + 1
     }
 
+    /// The live port that holds this name.
+    fn find_name(&self, name: Name) -> Option<Arc<Seat>> {
+        self.machine.open_seats().into_iter().find(|seat| seat.options.name == Some(name))
+    }
+
     /// The live port that has this rank of this job.
     fn find_rank(&self, job: &Job, rank: usize) -> Option<Arc<Seat>> {
         self.machine.open_seats().into_iter().find(|seat| {
@@ -231,8 +236,9 @@ impl Process {
 
 impl System for Process {
     fn open(&self, options: PortOptions) -> Result<Box<dyn Port>, Error> {
-        match &options.job {
-            Some(job) if self.find_rank(job, job.rank()).is_some() => Err(job.taken()),
+        match (&options.job, options.name) {
+            (Some(job), _) if self.find_rank(job, job.rank()).is_some() => Err(job.taken()),
+            (_, Some(name)) if self.find_name(name).is_some() => Err(Error::NameTaken(name)),
             _ => Ok(Box::new(SimPort::open(self, options)?)),
         }
     }

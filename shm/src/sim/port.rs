@@ -147,6 +147,11 @@ impl Port for SimPort {
             (Target::Endpoint(id), _) => {
                 machine.open_seats().into_iter().find(|seat| seat.index as u128 + 1 == id)
             }
+            (Target::Name(name), _) => {
+                let holder = near.process.find_name(name).ok_or(Error::Absent)?;
+                near.post(Arrival::Found(name, holder.index as u128 + 1));
+                return Ok(());
+            }
             (Target::Rank(_), None) => None,
         };
         let far = &far.ok_or(Error::Absent)?;

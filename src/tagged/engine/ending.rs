@@ -32,7 +32,7 @@ impl Engine {
                     self.receiving().abandon(index, why);
                 }
             }
-            State::Connecting(_) | State::Barrier => {
+            State::Connecting(_) | State::Barrier | State::Listening => {
                 ops.complete(index, Err(why), &mut core.env.counters)
             }
             State::Moving | State::Done(_) | State::Vacant(_) => {}

@@ -12,6 +12,7 @@ use super::barrier::Barrier;
 use super::kind;
 use super::matching::Matching;
 use super::ops::{Ops, State};
+use super::peer_events::{PeerEvent, PeerEvents};
 use super::receiving::Receiving;
 use super::sending::Sending;
 use crate::Status;
@@ -25,6 +26,7 @@ pub struct Engine {
     /// First, so that it has stopped copying when the buffers in `ops` are dropped.
     pub core: Core,
     pub ops: Ops,
+    pub peer_events: PeerEvents,
     matching: Matching,
     sending: Sending,
     barrier: Barrier,
@@ -37,7 +39,8 @@ impl Engine {
         // Far from any other endpoint's clock, so that its probed messages are not taken for ours.
         let ops = Ops::new(core.env.unique_base());
         let (matching, sending) = (Matching::new(&core), Sending::new(&core));
-        Self { core, ops, matching, sending, barrier: Barrier::default(), last_lane: 0 }
+        let (peer_events, barrier) = Default::default();
+        Self { core, ops, peer_events, matching, sending, barrier, last_lane: 0 }
     }
 
     #[inline(always)]
@@ -177,12 +180,16 @@ impl Engine {
                 let result = result.map(|verdict| Status { verdict, ..status });
                 self.ops.complete(index as usize, result, &mut self.core.env.counters);
             }
-            Report::Connected(_) if self.ops.has_timers() => {
-                for index in self.ops.indices(|op| matches!(op.state, State::Connecting(_))) {
-                    self.ops.set_timer(index, Some(Duration::ZERO));
+            Report::Connected(peer) => {
+                self.peer_events.push(PeerEvent::Joined(peer), &mut self.ops);
+                if self.ops.has_timers() {
+                    for index in self.ops.indices(|op| matches!(op.state, State::Connecting(_))) {
+                        self.ops.set_timer(index, Some(Duration::ZERO));
+                    }
                 }
             }
             Report::Lost(peer, why) => {
+                self.peer_events.push(PeerEvent::Left(peer, why.clone()), &mut self.ops);
                 self.matching.lose(&self.core, peer, &why);
                 for index in
                     self.ops.indices(|op| !op.is_in_transfer() && op.filter.source() == Some(peer))
@@ -190,8 +197,7 @@ impl Engine {
                     self.cancel_op(index, why.clone());
                 }
             }
-            Report::Connected(_) | Report::Put(..) | Report::Withdrawn(_) | Report::Flushed(..) => {
-            }
+            Report::Put(..) | Report::Withdrawn(_) | Report::Flushed(..) => {}
         }
     }
 }

@@ -50,6 +50,8 @@ pub enum State {
     /// Where to, and since when.
     Connecting(Box<(Address, Duration)>),
     Barrier,
+    /// It waits for a peer to join or leave.
+    Listening,
     /// Between two of the others, within one call.
     Moving,
     Done(Result<Status>),
