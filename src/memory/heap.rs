@@ -14,7 +14,12 @@ use crate::{Buffer, BufferMut, Error, OwnedBuffer, Pod, RawBuffer, Result};
 ///
 /// A long message from or into it, or any part of it, takes one copy and no system call. Any
 /// endpoint of the process can use it, and it may outlive them all. Dropping it gives its memory
-/// back to the system. In a forked child it is empty.
+/// back to the system.
+///
+/// In a forked child it is empty, since the parent could change the bytes under a slice. A raw
+/// pointer from before the fork still works there, and what the child writes stays in the child.
+/// In a page that it has not written it sees the parent's later writes, and once the parent has
+/// dropped the buffer, zeroes or the next buffer's bytes.
 pub struct HostBuffer<T: Pod = u8> {
     block: Block,
     len: usize,

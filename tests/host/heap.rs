@@ -198,12 +198,51 @@ fn a_forked_child_sees_it_empty_and_cannot_free_it() {
     ranks(1, |me| {
         let mut buffer = Some(filled(&me.join(), 1, MIB));
         let child = fork(|| {
-            assert_eq!((heap_memory(), mapped_segments()), ((0, 0), 0));
+            assert_eq!((heap_memory(), mapped_segments()), ((0, 0), 1));
             let own = filled(&Endpoint::open().unwrap(), 2, MIB);
             assert!(buffer.take().unwrap().is_empty());
             assert_pattern(&own, 2);
         });
         assert_eq!(reap(child).exit_status(), Some(0));
         assert_eq!(buffer.unwrap()[..], pattern(1, MIB));
+    });
+}
+
+#[test]
+#[allow(unsafe_code, reason = "keeps a pointer across a fork, as an array in Python does")]
+fn a_forked_child_reads_it_through_a_pointer_and_keeps_its_writes_to_itself() {
+    ranks(1, |me| {
+        let mut buffer = filled(&me.join(), 1, MIB);
+        let start = buffer.as_mut_ptr();
+        let child = fork(|| {
+            // SAFETY: the pages stay mapped, and the parent writes only while the child waits.
+            let seen = || unsafe { std::slice::from_raw_parts(start, MIB) }.to_vec();
+            assert_pattern(&seen(), 1);
+            // SAFETY: as above.
+            unsafe { start.write_bytes(7, 64 * KIB) };
+            assert_eq!(reap(fork(|| assert_eq!(seen()[0], 7))).exit_status(), Some(0));
+            let (mut own, mut copy) = (Endpoint::open().unwrap(), vec![0; MIB]);
+            let mut other = Endpoint::open().unwrap();
+            let peer = own.connect(&other.address()).unwrap();
+            // SAFETY: as above.
+            let mut send =
+                own.isend(unsafe { nearwire::RawBuffer::new(start.cast(), MIB) }, to(peer));
+            assert_eq!(other.recv(&mut copy, nearwire::from_any()).unwrap().rung(), Rung::Local);
+            own.wait(&mut send).unwrap();
+            assert_eq!(copy, seen());
+            for (step, last) in [("changed", 9), ("freed", 0)] {
+                me.tell(&format!("before-{step}"));
+                me.take(step);
+                assert_eq!((seen()[0], seen()[MIB - 1]), (7, last));
+            }
+        });
+        me.take("before-changed");
+        assert_pattern(&buffer, 1);
+        buffer.fill(9);
+        me.tell("changed");
+        me.take("before-freed");
+        drop(buffer);
+        me.tell("freed");
+        assert_eq!(reap(child).exit_status(), Some(0));
     });
 }

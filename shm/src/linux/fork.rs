@@ -2,20 +2,23 @@
 //!
 //! A child that held a socket would hide its parent's death. So every descriptor is entered in a
 //! ledger that a fork handler closes, and the handler starts a new [`epoch`], by which inherited
-//! objects know not to touch anything.
+//! objects know not to touch anything. Only the shared heap stays mapped, and privately.
 #![allow(unsafe_code, reason = "fork handlers, and closing descriptors behind their owners")]
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, Once};
 
-type Guard = MutexGuard<'static, BTreeSet<RawFd>>;
+/// Each descriptor, with the addresses at which a child maps it, if any.
+type Ledger = BTreeMap<RawFd, Option<Range<usize>>>;
+type Guard = MutexGuard<'static, Ledger>;
 
-static LEDGER: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static LEDGER: Mutex<Ledger> = Mutex::new(BTreeMap::new());
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -42,7 +45,10 @@ fn install_handlers() {
         EPOCH.fetch_add(1, Relaxed);
         let Some(mut ledger) = HELD.take().map(ManuallyDrop::into_inner) else { return };
         // Freeing here is not safe with every allocator.
-        for &fd in ManuallyDrop::new(std::mem::take(&mut *ledger)).iter() {
+        for (&fd, addresses) in ManuallyDrop::new(std::mem::take(&mut *ledger)).iter() {
+            if let Some(addresses) = addresses {
+                remap_privately(fd, addresses);
+            }
             // SAFETY: its `Fd` is from the last epoch, and so will neither use nor close it.
             unsafe { libc::close(fd) };
         }
@@ -52,6 +58,22 @@ fn install_handlers() {
         // SAFETY: the handlers cannot unwind, and the C library drops them when it unloads us.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     });
+}
+
+/// Replaces an inherited shared mapping with one whose writes stay in this process.
+fn remap_privately(fd: RawFd, addresses: &Range<usize>) {
+    let (start, len) = (addresses.start as *mut libc::c_void, addresses.len());
+    let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+    // SAFETY: the addresses hold our own mapping of the same file, and no other thread runs.
+    unsafe {
+        // Strict accounting of memory may refuse a writable mapping, which leaves reading.
+        if libc::mmap(start, len, libc::PROT_READ | libc::PROT_WRITE, flags, fd, 0) != start
+            && libc::mmap(start, len, libc::PROT_READ, flags, fd, 0) != start
+        {
+            libc::mprotect(start, len, libc::PROT_READ);
+        }
+        libc::madvise(start, len, libc::MADV_DONTDUMP);
+    }
 }
 
 /// While this lives no thread forks, so what is made under it cannot leak into a child.
@@ -65,8 +87,13 @@ impl NoFork {
     }
 
     pub fn keep(&mut self, fd: OwnedFd) -> Fd {
-        self.0.insert(fd.as_raw_fd());
+        self.0.insert(fd.as_raw_fd(), None);
         Fd { fd: ManuallyDrop::new(fd), epoch: epoch() }
+    }
+
+    /// `addresses` must map all of `file` for as long as that is open.
+    pub fn remap_in_child(&mut self, file: &Fd, addresses: Range<usize>) {
+        self.0.insert(file.fd.as_raw_fd(), Some(addresses));
     }
 }
 

@@ -54,6 +54,7 @@ impl Segment {
         segment::reserve(&file, 0..8)?;
         let mapping = Mapping::of(&file, len, true)?;
         mapping.view().write(0, &(mapping.view().as_ptr() as u64).to_ne_bytes());
+        mapping.bequeath(&file)?;
         Ok(Self { file, mapping })
     }
 }
@@ -99,7 +100,10 @@ fn available() -> Option<usize> {
     Some((kibibytes("MemAvailable:")? + kibibytes("SwapFree:").unwrap_or(0)) << 10)
 }
 
-/// Whole pages of the heap, zeroed at first. A forked child does not have them.
+/// Whole pages of the heap, zeroed at first.
+///
+/// A forked child has them at the same addresses, but not as part of its own heap. A page that it
+/// writes becomes its own. In the others it sees what its parent writes or frees later.
 #[derive(Debug)]
 pub struct Block {
     start: NonNull<u8>,

@@ -42,7 +42,7 @@ pub(super) fn reserve(file: &Fd, range: Range<usize>) -> io::Result<()> {
     Ok(())
 }
 
-/// A mapping that children do not inherit.
+/// A mapping that children do not inherit, unless it is bequeathed.
 #[derive(Debug)]
 pub(super) struct Mapping {
     map: ManuallyDrop<MmapRaw>,
@@ -63,7 +63,10 @@ impl Mapping {
 
     /// Maps memory that no other process has.
     pub fn private(len: usize) -> io::Result<Self> {
-        Self::new(|| MmapOptions::new().len(len).map_anon().map(MmapRaw::from))
+        let mapping = Self::new(|| MmapOptions::new().len(len).map_anon().map(MmapRaw::from))?;
+        // Little of it is ever touched. A kernel with no huge pages refuses.
+        let _ = mapping.map.advise(Advice::NoHugePage);
+        Ok(mapping)
     }
 
     fn new(map: impl FnOnce() -> io::Result<MmapRaw>) -> io::Result<Self> {
@@ -73,6 +76,15 @@ impl Mapping {
         // A core dump would fill in every hole. That is only a nuisance, so this may fail.
         let _ = map.advise(Advice::DontDump);
         Ok(Self { map: ManuallyDrop::new(map), epoch: fork::epoch() })
+    }
+
+    /// Gives children a private mapping of `file` in its place. Neither may ever be dropped.
+    pub fn bequeath(&self, file: &Fd) -> io::Result<()> {
+        let mut no_fork = NoFork::new();
+        self.map.advise(Advice::DoFork)?;
+        let start = self.map.as_ptr() as usize;
+        no_fork.remap_in_child(file, start..start + self.map.len());
+        Ok(())
     }
 
     /// The bytes. The view must not outlive the mapping, nor write to a read-only one.
