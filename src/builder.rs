@@ -130,20 +130,20 @@ impl Builder {
                  it off for this program",
             ));
         }
-        self.open_core(settings, None).map(Link::new)
+        self.open_core(settings, true, None).map(Link::new)
     }
 
     fn open_endpoint(self, go_on: GoOn<'_>) -> Result<Endpoint> {
         let settings = Settings::read(&self.chosen)?;
-        Endpoint::new(self.open_core(settings, go_on)?)
+        Endpoint::new(self.open_core(settings, false, go_on)?)
     }
 
-    fn open_core(self, settings: Settings, go_on: GoOn<'_>) -> Result<Core> {
+    fn open_core(self, settings: Settings, is_link: bool, go_on: GoOn<'_>) -> Result<Core> {
         let open = |job: Option<Result<Job, nearwire_shm::Error>>| {
             let job = job.transpose().map_err(Error::of_system)?;
             let name = self.name.as_deref().map(Name::new).transpose().map_err(Error::of_system)?;
             let gpus = self.gpus.unwrap_or_else(Gpus::system);
-            let mut core = Core::open(self.system, gpus, settings, job, name, go_on)?;
+            let mut core = Core::open(self.system, gpus, settings, job, name, is_link, go_on)?;
             core.env.counters.tracer.rank = self.known_as.unwrap_or(core.env.rank);
             Ok(core)
         };

@@ -101,7 +101,14 @@ fn open_descriptors() -> usize {
 
 fn open(board: &Arc<Switchboard>, job: Option<Job>) -> Box<dyn Port> {
     board
-        .open(PortOptions { job, name: None, dir: None, abilities: 0, agent: Arc::new(Lender) })
+        .open(PortOptions {
+            job,
+            name: None,
+            saves_departed: true,
+            dir: None,
+            abilities: 0,
+            agent: Arc::new(Lender),
+        })
         .unwrap()
 }
 

@@ -26,6 +26,9 @@ pub struct PortOptions {
     pub job: Option<Job>,
     /// The name that it holds while it is open.
     pub name: Option<Name>,
+    /// Whether a peer that hangs up before its [`Arrival`] is taken may give up its lane, and arrive
+    /// on another with its records. Not for a port in whose exposures such a peer could have a seat.
+    pub saves_departed: bool,
     /// Where sockets go, in place of the abstract namespace.
     pub dir: Option<PathBuf>,
     /// Passed to each peer as [`Connection::abilities`].

@@ -58,12 +58,15 @@ impl Core {
         settings: Settings,
         job: Option<Job>,
         name: Option<Name>,
+        is_link: bool,
         go_on: super::GoOn<'_>,
     ) -> Result<Self> {
         let watches = Arc::<Watches>::default();
         let options = PortOptions {
             job: job.clone(),
             name,
+            // Whoever has a link's key can claim a seat in its buffer without being attached.
+            saves_departed: !is_link,
             dir: settings.dir.clone(),
             abilities: abilities(&settings),
             agent: Arc::new(GpuAgent { watches: Arc::clone(&watches), gpus: gpus.upkeep() }),

@@ -21,6 +21,7 @@ mod launchers;
 mod matching;
 mod names;
 mod pace;
+mod passing_clients;
 mod peer_events;
 mod pressure;
 mod process;

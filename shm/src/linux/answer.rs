@@ -48,7 +48,9 @@ impl Switchboard {
             }
             None => {
                 end(&mut state, key, &peer);
+                let saved = state.get(key).and_then(|(it, port)| port.save_departed(it.lane?));
                 drop(state);
+                drop(saved);
                 home.ring_news();
                 if home.options.agent.parted(peer.greeting.process) {
                     self.request_chores(Duration::ZERO);

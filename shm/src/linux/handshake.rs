@@ -52,7 +52,7 @@ pub(super) fn admit(fd: &Fd) -> Result<i32, Error> {
 
 impl PortState {
     /// Sets aside a rank's own lane, or else the lowest that is free.
-    fn take_lane(&mut self, rank: Option<usize>) -> Result<usize, Error> {
+    pub fn take_lane(&mut self, rank: Option<usize>) -> Result<usize, Error> {
         let first = self.home.job().map_or(1, Job::size);
         let lane = rank.or_else(|| (first..MAX_LANES).find(|lane| !self.lanes[*lane]));
         let lane = lane.ok_or_else(|| {

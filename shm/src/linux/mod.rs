@@ -5,6 +5,7 @@
 
 mod answer;
 mod chores;
+mod departed;
 mod fence;
 pub mod fork;
 mod futex;

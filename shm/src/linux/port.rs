@@ -52,8 +52,8 @@ impl System for Arc<Switchboard> {
 
         let mut state = self.lock();
         let lanes = (0..MAX_LANES).map(|lane| lane == port.own_lane()).collect();
-        let (arrivals, by_endpoint) = Default::default();
-        state.ports.insert(key, PortState { home, arrivals, lanes, by_endpoint });
+        let (arrivals, departed, by_endpoint) = Default::default();
+        state.ports.insert(key, PortState { home, arrivals, departed, lanes, by_endpoint });
         let watched = listeners.into_iter().try_for_each(|listener| {
             let listener_key = state.new_key();
             state.watch(&listener.socket, listener_key)?;
@@ -145,11 +145,21 @@ impl Port for LinuxPort {
     }
 
     fn dial(&self, target: Target) -> Result<(), Error> {
-        self.board.dial(&mut self.board.lock(), self.home.key, target)
+        let mut state = self.board.lock();
+        let dialled = self.board.dial(&mut state, self.home.key, target);
+        if let (Err(Error::Absent), Target::Endpoint(id)) = (&dialled, target)
+            && let Some(port) = state.ports.get_mut(&self.home.key)
+            && let Some(arrival) = port.restore_endpoint(id, &self.board)
+        {
+            port.post(arrival);
+        }
+        dialled
     }
 
     fn arrival(&self) -> Option<Arrival> {
-        self.board.lock().ports.get_mut(&self.home.key)?.arrivals.pop_front()
+        let mut state = self.board.lock();
+        let port = state.ports.get_mut(&self.home.key)?;
+        port.restore_next(&self.board).or_else(|| port.arrivals.pop_front())
     }
 
     fn now(&self) -> Duration {

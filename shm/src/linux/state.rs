@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
+use super::departed::Departed;
 use super::fork::Fd;
 use super::line::Peer;
 use super::segment::Mapping;
@@ -72,6 +73,7 @@ impl Home {
 pub(super) struct PortState {
     pub home: Arc<Home>,
     pub arrivals: VecDeque<Arrival>,
+    pub departed: Departed,
     /// Which lanes are spoken for. That of a rank stays so once the rank has joined.
     pub lanes: Vec<bool>,
     /// The socket that leads, or is about to lead, to each endpoint.
@@ -185,6 +187,7 @@ impl State {
         if let (Some(port), Some(lane)) = (self.ports.get_mut(&socket.port), socket.lane) {
             let is_rank = port.home.job().is_some_and(|job| lane < job.size());
             port.lanes[lane] = is_rank && matches!(socket.stage, Stage::Open(_));
+            port.offer_lane();
         }
     }
 

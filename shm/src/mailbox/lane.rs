@@ -276,12 +276,18 @@ impl<M: Memory> Consumer<M> {
     /// Returns whether it was told.
     #[inline(always)]
     pub fn release(&mut self, len: usize, urgent: bool) -> bool {
-        self.head = self.head.wrapping_add(slots_for(len));
+        self.pass(len);
         let due = urgent || self.head.wrapping_sub(self.reported) >= self.ring.count / 4;
         if due {
             self.report();
         }
         due
+    }
+
+    /// Goes on to the next frame, and writes nothing.
+    #[inline(always)]
+    pub fn pass(&mut self, len: usize) {
+        self.head = self.head.wrapping_add(slots_for(len));
     }
 
     /// Tells the producer of the head.

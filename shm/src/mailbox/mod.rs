@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use doorbell::Doorbell;
 pub use doorbell::Sleep;
+pub(crate) use receive::staged_ranges;
 pub use receive::{Armed, Polled, Record};
 pub use send::{Full, Space};
 

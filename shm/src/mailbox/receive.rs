@@ -1,12 +1,13 @@
 //! Receiving: which lanes are polled, and how the owner of an inbox falls asleep.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::lane::{Corrupt, Frame};
+use super::lane::{Consumer, Corrupt, Frame};
 use super::send::label;
 use super::watch::Watch;
 use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE, Sleep};
-use crate::Memory;
+use crate::{Layout, Memory};
 
 /// Each watched lane costs every poll a load. Senders beyond these use the doorbell.
 const MAX_WATCHED: usize = 16;
@@ -240,6 +241,46 @@ impl<M: Memory> Mailbox<M> {
     }
 }
 
+/// The offset and the length of a staged body, within `staging` bytes.
+#[inline(always)]
+fn follow(reference: &impl Memory, staging: usize) -> Result<(usize, usize), Corrupt> {
+    let mut word = [0; REFERENCE];
+    (reference.len() == REFERENCE).then(|| reference.read(0, &mut word)).ok_or(Corrupt)?;
+    let word = u64::from_ne_bytes(word);
+    let (offset, len) = (word as u32 as usize, (word >> 32) as usize);
+    (offset + len <= staging).then_some((offset, len)).ok_or(Corrupt)
+}
+
+/// The parts of its sender's inbox that the records of a lane name, in order and with no overlap.
+/// The lane must never have been read. What is malformed is left for its reader to find.
+pub(crate) fn staged_ranges(
+    inbox: &impl Memory,
+    layout: &Layout,
+    lane: usize,
+) -> Vec<Range<usize>> {
+    let (mut rx, staging) =
+        (Consumer::new(&super::part(inbox, layout.lane(lane)), 0), layout.staging());
+    let mut ranges = Vec::new();
+    for _ in 0..layout.slots {
+        let Ok(Some(Frame { label, bytes })) = rx.peek() else { break };
+        if let Some(at) = bytes.len().checked_sub(REFERENCE).filter(|_| label & LABEL_STAGED != 0)
+            && let Ok((offset, len)) = follow(&bytes.slice(at, REFERENCE), staging.len())
+        {
+            ranges.push(staging.start + offset..staging.start + offset + len);
+        }
+        rx.pass(bytes.len());
+    }
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.start <= kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    ranges
+}
+
 impl<M: Memory> Pair<M> {
     #[inline(always)]
     fn peek(&mut self, lane: usize) -> Result<Option<Record<M>>, Corrupt> {
@@ -257,11 +298,7 @@ impl<M: Memory> Pair<M> {
 
     #[inline]
     fn staged_body(&self, reference: &M) -> Result<M, Corrupt> {
-        let mut word = [0; REFERENCE];
-        (reference.len() == REFERENCE).then(|| reference.read(0, &mut word)).ok_or(Corrupt)?;
-        let word = u64::from_ne_bytes(word);
-        let (offset, len) = (word as u32 as usize, (word >> 32) as usize);
-        (offset + len <= self.staging.len()).then(|| self.staging.slice(offset, len)).ok_or(Corrupt)
+        follow(reference, self.staging.len()).map(|(offset, len)| self.staging.slice(offset, len))
     }
 
     fn set_watch(&mut self, watch: Watch) {
@@ -281,5 +318,35 @@ impl<M: Memory> Pair<M> {
         if self.watch == Watch::Warm && earned && self.may_be_hot && has_heavy_fence {
             self.set_watch(Watch::Hot);
         }
+    }
+}
+
+#[cfg(test)]
+#[allow(unsafe_code, reason = "lays an inbox over a vector")]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::super::lane::Producer;
+    use super::*;
+    use crate::Mapped;
+
+    #[test]
+    fn forged_references_name_no_byte_twice_and_none_outside_the_staging_buffers() {
+        let layout = Layout::mailbox(1).unwrap();
+        let mut words = vec![0_u64; layout.bytes() / 8];
+        // SAFETY: `words` outlives the view, and is reached only through it.
+        let inbox = unsafe { Mapped::new(NonNull::from(&mut words[..]).cast(), layout.bytes()) };
+        let mut tx = Producer::new(&super::super::part(&inbox, layout.lane(0)), 0);
+        let (start, all) = (layout.staging().start, layout.staging().len() as u64);
+        for (offset, len) in
+            [(500, 10), (0, 100), (all, 1), (20, 10), (0, u32::MAX.into()), (90, 20)]
+        {
+            assert!(tx.push_slot(LABEL_STAGED, [&(offset | len << 32).to_ne_bytes()]));
+        }
+        assert!(tx.push_slot(LABEL_STAGED, [b"short"]));
+        assert_eq!(
+            staged_ranges(&inbox, &layout, 0),
+            [start..start + 110, start + 500..start + 510]
+        );
     }
 }
