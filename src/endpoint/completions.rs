@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
+
 use super::calls::Calls;
 use super::methods::call_inline;
 use super::single::Endpoint;
@@ -81,6 +83,55 @@ impl Endpoint {
     /// Waits for a completion. `None` if the time is up.
     pub fn poll_for(&mut self, timeout: Option<Duration>) -> Result<Option<Completion>> {
         self.call(|engine| Ok(engine?.until(timeout, &[], |it| it.ops.completions.pop_front())))
+    }
+
+    /// Waits for a completion that has one of these contexts, and leaves the others waiting. `None`
+    /// if the time is up, or no such operation is left.
+    pub fn poll_any(
+        &mut self,
+        contexts: &[u64],
+        timeout: Option<Duration>,
+    ) -> Result<Option<Completion>> {
+        let (contexts, mut seen): (FxHashSet<_>, _) = (contexts.iter().copied().collect(), 0);
+        let mut take = |engine: &mut Engine| {
+            let queue = &mut engine.ops.completions;
+            seen += queue.range(seen..).take_while(|it| !contexts.contains(&it.context)).count();
+            queue.remove(seen)
+        };
+        self.call(|engine| {
+            let engine = engine?;
+            Ok(take(engine).or_else(|| {
+                let pending = engine.ops.submitted(&contexts);
+                (!pending.is_empty()).then(|| engine.until(timeout, &pending, take))?
+            }))
+        })
+    }
+
+    /// Waits until no operation with one of these contexts is pending, and gives their completions,
+    /// oldest first. `None` if the time is up, and then none has been taken.
+    pub fn poll_all(
+        &mut self,
+        contexts: &[u64],
+        timeout: Option<Duration>,
+    ) -> Result<Option<Vec<Completion>>> {
+        let contexts: FxHashSet<_> = contexts.iter().copied().collect();
+        self.call(|engine| {
+            let engine = engine?;
+            let deadline = engine.core.env.deadline(timeout);
+            for index in engine.ops.submitted(&contexts) {
+                let left = deadline.map(|at| at.saturating_sub(engine.core.env.port.now()));
+                if engine
+                    .until(left, &[index], |it| (!it.ops.is_pending(index)).then_some(()))
+                    .is_none()
+                {
+                    return Ok(None);
+                }
+            }
+            let all = std::mem::take(&mut engine.ops.completions).into_iter();
+            let (taken, left): (Vec<_>, _) = all.partition(|it| contexts.contains(&it.context));
+            engine.ops.completions = left.into();
+            Ok(Some(taken))
+        })
     }
 
     /// Cancels the submitted operations that have this context, as [`cancel`](Self::cancel) does,

@@ -72,6 +72,9 @@
 // A bug in the library. The handle can only be closed.
 #define NW_ERROR_INTERNAL -14
 
+// A live endpoint has this name.
+#define NW_ERROR_NAME_TAKEN -15
+
 // In nw_config.flags: join the ranks that this process's launcher started on this machine.
 #define NW_LAUNCH 1
 
@@ -122,6 +125,15 @@
 
 // Two copies, through shared host buffers. It serves everything, always.
 #define NW_RUNG_STAGED 7
+
+// A peer outside the job has connected, whichever side began it.
+#define NW_PEER_JOINED 1
+
+// A peer or a rank has gone, and nw_last_error() says how. What it had sent can still be received.
+#define NW_PEER_LEFT 2
+
+// Events were dropped here, because only the newest 16,384 are kept. Ask nw_peers() who is there.
+#define NW_PEER_MISSED 3
 
 // The most bytes in one record.
 #define NW_MAX_RECORD 65536
@@ -177,6 +189,18 @@ typedef struct nw_address {
     // They are opaque.
     uint8_t bytes[64];
 } nw_address;
+
+// A change among an endpoint's peers.
+typedef struct nw_peer_event {
+    // An NW_PEER_*. Skip one that you do not know.
+    int kind;
+    // With NW_PEER_LEFT, the error that operations with the peer give. Otherwise NW_OK.
+    int code;
+    // Its number, or NW_ANY_PEER with NW_PEER_MISSED.
+    int64_t peer;
+    // For later releases.
+    uint64_t reserved[2];
+} nw_peer_event;
 
 // A message that a probe has claimed. It may be copied, and needs no freeing.
 typedef struct nw_claim {
@@ -318,6 +342,14 @@ int nw_join(struct nw_endpoint **endpoint);
 // Opens an endpoint; in a job, once every rank is connected. `config` may be null.
 int nw_open(const struct nw_config *config, struct nw_endpoint **endpoint);
 
+// The same for one that holds a name while it is open: any UTF-8 text but the empty one. It is
+// NW_ERROR_NAME_TAKEN while a live endpoint of this user has that name.
+int nw_open_named(const char *name, const struct nw_config *config, struct nw_endpoint **endpoint);
+
+// Gives the address that leads to whichever endpoint holds a name. Each connect to it asks who
+// does, and waits up to NEARWIRE_JOIN_TIMEOUT for somebody to.
+int nw_named_address(const char *name, struct nw_address *address);
+
 // Withdraws pending operations and frees the endpoint. Completed sends can still be received.
 int nw_close(struct nw_endpoint *endpoint);
 
@@ -340,6 +372,9 @@ int nw_disconnect(struct nw_endpoint *endpoint, int64_t peer);
 // Returns how many peers are connected, itself aside, and writes the first `capacity` of them.
 // `peers` may be null if that is zero.
 int nw_peers(struct nw_endpoint *endpoint, int64_t *peers, size_t capacity);
+
+// Gives the oldest news of a peer that has joined or left, or NW_AGAIN if none has come in time.
+int nw_poll_peers(struct nw_endpoint *endpoint, int64_t timeout_ns, struct nw_peer_event *event);
 
 // Waits until every rank of the job has called this. After NW_ERROR_TIMED_OUT, the next call goes
 // on with the same barrier.
@@ -374,6 +409,16 @@ int nw_recv(struct nw_endpoint *endpoint,
             const struct nw_options *options,
             struct nw_status *status);
 
+// Receives a message of any length into new host memory, which nw_free() frees. `status` has the
+// length. After a failure both pointers are null.
+int nw_recv_alloc(struct nw_endpoint *endpoint,
+                  void **start,
+                  struct nw_memory **memory,
+                  int64_t peer,
+                  uint64_t tag,
+                  const struct nw_options *options,
+                  struct nw_status *status);
+
 // Starts a send. After NW_PENDING, nw_poll() gives its end, with `context`. Any other code is its
 // end: `status` is then filled, and no completion follows.
 int nw_isend(struct nw_endpoint *endpoint,
@@ -398,6 +443,24 @@ int nw_irecv(struct nw_endpoint *endpoint,
 // Makes progress and gives the oldest completion, or NW_AGAIN if none has come in time. With a
 // timeout of zero it never blocks. A failed operation is NW_OK here: see the completion's `code`.
 int nw_poll(struct nw_endpoint *endpoint, int64_t timeout_ns, struct nw_completion *completion);
+
+// The same for a completion that has one of these contexts; the others go on waiting. It is also
+// NW_AGAIN, at once, if no such operation is left.
+int nw_wait_any(struct nw_endpoint *endpoint,
+                const uint64_t *contexts,
+                size_t count,
+                int64_t timeout_ns,
+                struct nw_completion *completion);
+
+// Waits until no operation with one of these contexts is pending, takes their completions, and
+// returns the code of the first to have failed, or NW_OK. After NW_AGAIN the time is up, and none
+// has been taken. Unless `completions` is null, each is written at the index of its context; the
+// entry of an operation that was never NW_PENDING is left as it is.
+int nw_wait_all(struct nw_endpoint *endpoint,
+                const uint64_t *contexts,
+                size_t count,
+                int64_t timeout_ns,
+                struct nw_completion *completions);
 
 // Cancels the pending operations that have this context; NW_AGAIN if there are none. Their
 // completions come as usual, with NW_ERROR_CANCELLED unless it was too late.
@@ -426,7 +489,8 @@ int nw_iprobe(struct nw_endpoint *endpoint,
 
 // Allocates zeroed host memory in the shared heap, in whole pages. A long message from or into
 // any part of it takes one copy, on any endpoint or link of the process. Allocating is slow, so
-// keep it for many messages. A forked child cannot touch it.
+// keep it for many messages. A forked child can read it, and its own writes stay with it. In a page
+// that it has not written it sees what its parent writes or frees later.
 int nw_alloc(struct nw_endpoint *endpoint, size_t len, void **start, struct nw_memory **memory);
 
 // As nw_alloc().

@@ -50,6 +50,16 @@ impl nw_address {
     }
 }
 
+/// The argument or field called `name`.
+///
+/// # Safety
+/// `text` is null, or a string that lasts for `'a`.
+pub(crate) unsafe fn utf8<'a>(text: *const c_char, name: &str) -> Result<&'a str> {
+    given((!text.is_null()).then_some(()), name)?;
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_str().map_err(|_| invalid(format!("{name} is not UTF-8")))
+}
+
 /// Opens a handle for C, which gets null on failure.
 pub(crate) fn open<T>(out: Out<*mut T>, name: &str, make: impl FnOnce() -> Result<T>) -> c_int {
     guard(|| {
@@ -94,8 +104,7 @@ pub(crate) unsafe fn builder(config: *const nw_config) -> Result<Builder> {
         (0, true) => Err(invalid("nw_config has a number of ranks, but no job")),
         (0, false) => {
             // SAFETY: it is a string.
-            let name = unsafe { CStr::from_ptr(config.job) }.to_str();
-            Ok(builder.job(name.map_err(|_| invalid("nw_config.job is not UTF-8"))?, rank, ranks))
+            Ok(builder.job(unsafe { utf8(config.job, "nw_config.job") }?, rank, ranks))
         }
         (NW_LAUNCH, true) if (rank, ranks) == (0, 0) => Ok(builder.launch()),
         (NW_LAUNCH, _) => Err(invalid("with NW_LAUNCH the launcher gives the job and the ranks")),

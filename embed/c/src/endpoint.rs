@@ -1,16 +1,37 @@
 //! An endpoint's life, its peers, and waiting on it.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use nearwire::{Builder, Endpoint};
+use nearwire::{Address, Builder, Endpoint, PeerEvent};
 
-use crate::config::{builder, close, nw_address, nw_config, open};
-use crate::error::{Fused, NW_OK, Out, Result, given, invalid};
+use crate::config::{builder, close, nw_address, nw_config, open, utf8};
+use crate::error::{Failure, Fused, NW_AGAIN, NW_OK, Out, Result, given, guard, invalid};
 use crate::opaque::Seal;
-use crate::options::{NW_FOREVER, peer_number, timeout};
+use crate::options::{NW_ANY_PEER, NW_FOREVER, peer_number, timeout};
+
+/// A peer outside the job has connected, whichever side began it.
+pub const NW_PEER_JOINED: c_int = 1;
+/// A peer or a rank has gone, and nw_last_error() says how. What it had sent can still be received.
+pub const NW_PEER_LEFT: c_int = 2;
+/// Events were dropped here, because only the newest 16,384 are kept. Ask nw_peers() who is there.
+pub const NW_PEER_MISSED: c_int = 3;
+
+/// A change among an endpoint's peers.
+#[derive(Debug)]
+#[repr(C)]
+pub struct nw_peer_event {
+    /// An NW_PEER_*. Skip one that you do not know.
+    pub kind: c_int,
+    /// With NW_PEER_LEFT, the error that operations with the peer give. Otherwise NW_OK.
+    pub code: c_int,
+    /// Its number, or NW_ANY_PEER with NW_PEER_MISSED.
+    pub peer: i64,
+    /// For later releases.
+    pub reserved: [u64; 2],
+}
 
 /// Sends and receives tagged messages, by MPI's point-to-point rules.
 #[derive(Debug)]
@@ -49,6 +70,31 @@ pub unsafe extern "C" fn nw_open(
 ) -> c_int {
     // SAFETY: C's promise.
     open(endpoint, "endpoint", || nw_endpoint::open(unsafe { builder(config) }?))
+}
+
+/// The same for one that holds a name while it is open: any UTF-8 text but the empty one. It is
+/// NW_ERROR_NAME_TAKEN while a live endpoint of this user has that name.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_open_named(
+    name: *const c_char,
+    config: *const nw_config,
+    endpoint: Option<&mut MaybeUninit<*mut nw_endpoint>>,
+) -> c_int {
+    // SAFETY: C's promises.
+    open(endpoint, "endpoint", || unsafe {
+        nw_endpoint::open(builder(config)?.name(utf8(name, "name")?))
+    })
+}
+
+/// Gives the address that leads to whichever endpoint holds a name. Each connect to it asks who
+/// does, and waits up to NEARWIRE_JOIN_TIMEOUT for somebody to.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_named_address(
+    name: *const c_char,
+    address: Option<&mut MaybeUninit<nw_address>>,
+) -> c_int {
+    // SAFETY: C's promise.
+    guard(|| nw_address::write(Address::named(unsafe { utf8(name, "name") }?)?, address))
 }
 
 /// Withdraws pending operations and frees the endpoint. Completed sends can still be received.
@@ -117,6 +163,26 @@ pub unsafe extern "C" fn nw_peers(
             unsafe { peers.add(at).write(*peer as i64) };
         }
         Ok(connected.len() as c_int)
+    })
+}
+
+/// Gives the oldest news of a peer that has joined or left, or NW_AGAIN if none has come in time.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_poll_peers(
+    endpoint: Option<&mut nw_endpoint>,
+    timeout_ns: i64,
+    event: Option<&mut MaybeUninit<nw_peer_event>>,
+) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| {
+        let out = given(event, "event")?;
+        let (kind, code, peer) = match endpoint.peer_event(timeout(timeout_ns))? {
+            Some(PeerEvent::Joined(peer)) => (NW_PEER_JOINED, NW_OK, peer as i64),
+            Some(PeerEvent::Left(peer, why)) => (NW_PEER_LEFT, Failure::from(why).0, peer as i64),
+            Some(_) => (NW_PEER_MISSED, NW_OK, NW_ANY_PEER),
+            None => return Ok(NW_AGAIN),
+        };
+        out.write(nw_peer_event { kind, code, peer, reserved: [0; 2] });
+        Ok(NW_OK)
     })
 }
 

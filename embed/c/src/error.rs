@@ -42,6 +42,8 @@ pub const NW_ERROR_SYSTEM: c_int = -12;
 pub const NW_ERROR_FORKED: c_int = -13;
 /// A bug in the library. The handle can only be closed.
 pub const NW_ERROR_INTERNAL: c_int = -14;
+/// A live endpoint has this name.
+pub const NW_ERROR_NAME_TAKEN: c_int = -15;
 
 thread_local! {
     /// An array needs no destructor, so calls from exit handlers can still use it.
@@ -100,6 +102,7 @@ impl From<Error> for Failure {
             ErrorKind::InvalidInput => NW_ERROR_INVALID,
             ErrorKind::Limit => NW_ERROR_LIMIT,
             ErrorKind::RankTaken => NW_ERROR_RANK_TAKEN,
+            ErrorKind::NameTaken => NW_ERROR_NAME_TAKEN,
             ErrorKind::Incompatible => NW_ERROR_INCOMPATIBLE,
             ErrorKind::TimedOut => NW_ERROR_TIMED_OUT,
             ErrorKind::Cancelled => NW_ERROR_CANCELLED,

@@ -17,6 +17,12 @@ pub struct nw_memory {
     _buffer: Box<dyn Debug + Send>,
 }
 
+impl nw_memory {
+    pub(crate) fn own(buffer: impl Debug + Send + 'static) -> *mut Self {
+        Box::into_raw(Box::new(Self { _buffer: Box::new(buffer) }))
+    }
+}
+
 /// `allocate` gives the first byte and the owner.
 fn allocate<B: Debug + Send + 'static>(
     (start, memory): (Out<*mut c_void>, Out<*mut nw_memory>),
@@ -25,7 +31,7 @@ fn allocate<B: Debug + Send + 'static>(
     let start = given(start, "start")?.write(std::ptr::null_mut());
     let memory = given(memory, "memory")?.write(std::ptr::null_mut());
     let (first, buffer) = allocate()?;
-    (*start, *memory) = (first, Box::into_raw(Box::new(nw_memory { _buffer: Box::new(buffer) })));
+    (*start, *memory) = (first, nw_memory::own(buffer));
     Ok(NW_OK)
 }
 
@@ -35,7 +41,8 @@ fn with_start(mut buffer: HostBuffer) -> (*mut c_void, HostBuffer) {
 
 /// Allocates zeroed host memory in the shared heap, in whole pages. A long message from or into
 /// any part of it takes one copy, on any endpoint or link of the process. Allocating is slow, so
-/// keep it for many messages. A forked child cannot touch it.
+/// keep it for many messages. A forked child can read it, and its own writes stay with it. In a page
+/// that it has not written it sees what its parent writes or frees later.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_alloc(
     endpoint: Option<&mut nw_endpoint>,

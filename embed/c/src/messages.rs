@@ -1,13 +1,15 @@
 //! Sends, receives, completions and probes.
 
+use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use nearwire::{Endpoint, Status};
+use nearwire::{Completion, Endpoint, Status};
 
 use crate::endpoint::nw_endpoint;
 use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
-use crate::opaque::Seal;
+use crate::memory::nw_memory;
+use crate::opaque::{Seal, check_range};
 use crate::options::{Options, nw_claim, nw_options, timeout};
 use crate::status::nw_status;
 
@@ -23,6 +25,14 @@ pub struct nw_completion {
     pub reserved: u32,
     /// Its message.
     pub status: nw_status,
+}
+
+impl nw_completion {
+    #[inline(always)]
+    fn of(Completion { context, result, .. }: Completion) -> Self {
+        let (code, status) = nw_status::of_result(result);
+        Self { context, code, reserved: 0, status }
+    }
 }
 
 /// A call that takes options. If `body` gives no end, the code is `unfinished` and the status blank.
@@ -88,6 +98,34 @@ pub unsafe extern "C" fn nw_recv(
     }
 }
 
+/// Receives a message of any length into new host memory, which nw_free() frees. `status` has the
+/// length. After a failure both pointers are null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_recv_alloc(
+    endpoint: Option<&mut nw_endpoint>,
+    start: Option<&mut MaybeUninit<*mut c_void>>,
+    memory: Option<&mut MaybeUninit<*mut nw_memory>>,
+    peer: i64,
+    tag: u64,
+    options: *const nw_options,
+    status: Option<&mut MaybeUninit<nw_status>>,
+) -> c_int {
+    let start = start.map(|it| it.write(std::ptr::null_mut()));
+    let memory = memory.map(|it| it.write(std::ptr::null_mut()));
+    // SAFETY: C's promise about the options.
+    unsafe {
+        operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
+            let (start, memory) = (given(start, "start")?, given(memory, "memory")?);
+            Ok(Some(endpoint.recv_vec::<u8>(options.from(peer, tag, seal)?).map(
+                |(mut bytes, status)| {
+                    (*start, *memory) = (bytes.as_mut_ptr().cast(), nw_memory::own(bytes));
+                    status
+                },
+            )))
+        })
+    }
+}
+
 /// Starts a send. After NW_PENDING, nw_poll() gives its end, with `context`. Any other code is its
 /// end: `status` is then filled, and no completion follows.
 #[unsafe(no_mangle)]
@@ -145,10 +183,69 @@ pub extern "C" fn nw_poll(
             _ => endpoint.poll_for(timeout(timeout_ns))?,
         };
         let Some(next) = next else { return Ok(NW_AGAIN) };
-        let (code, status) = nw_status::of_result(next.result);
-        out.write(nw_completion { context: next.context, code, reserved: 0, status });
+        out.write(nw_completion::of(next));
         Ok(NW_OK)
     })
+}
+
+/// The same for a completion that has one of these contexts; the others go on waiting. It is also
+/// NW_AGAIN, at once, if no such operation is left.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_wait_any(
+    endpoint: Option<&mut nw_endpoint>,
+    contexts: *const u64,
+    count: usize,
+    timeout_ns: i64,
+    completion: Option<&mut MaybeUninit<nw_completion>>,
+) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| {
+        // SAFETY: C's promise.
+        let (out, contexts) = (given(completion, "completion")?, unsafe { list(contexts, count) }?);
+        let next = endpoint.poll_any(contexts, timeout(timeout_ns))?;
+        Ok(ok_if(next.map(|next| out.write(nw_completion::of(next))).is_some()))
+    })
+}
+
+/// Waits until no operation with one of these contexts is pending, takes their completions, and
+/// returns the code of the first to have failed, or NW_OK. After NW_AGAIN the time is up, and none
+/// has been taken. Unless `completions` is null, each is written at the index of its context; the
+/// entry of an operation that was never NW_PENDING is left as it is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_wait_all(
+    endpoint: Option<&mut nw_endpoint>,
+    contexts: *const u64,
+    count: usize,
+    timeout_ns: i64,
+    completions: *mut nw_completion,
+) -> c_int {
+    nw_endpoint::call(endpoint, |endpoint, _| {
+        // SAFETY: C's promise.
+        let contexts = unsafe { list(contexts, count) }?;
+        let Some(all) = endpoint.poll_all(contexts, timeout(timeout_ns))? else {
+            return Ok(NW_AGAIN);
+        };
+        let failure = all.iter().find_map(|it| it.result.clone().err());
+        if !completions.is_null() {
+            let places: HashMap<_, _> = contexts.iter().copied().zip(0..).collect();
+            for one in all {
+                // SAFETY: C has promised room for `count`, and each place is below that.
+                unsafe { completions.add(places[&one.context]).write(nw_completion::of(one)) };
+            }
+        }
+        failure.map_or(Ok(NW_OK), |why| Err(why.into()))
+    })
+}
+
+/// # Safety
+/// `contexts` is null, or has `count` values for `'a`.
+unsafe fn list<'a>(contexts: *const u64, count: usize) -> Result<&'a [u64]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    given((!contexts.is_null()).then_some(()), "contexts")?;
+    check_range(contexts.cast(), count.saturating_mul(size_of::<u64>()))?;
+    // SAFETY: the caller's promise, and it is not null.
+    Ok(unsafe { std::slice::from_raw_parts(contexts, count) })
 }
 
 /// Cancels the pending operations that have this context; NW_AGAIN if there are none. Their

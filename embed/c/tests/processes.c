@@ -24,6 +24,8 @@ static void a_child_opens_its_own_endpoint_and_its_death_is_seen(int rank) {
     pid_t child = start_process();
     if (child == 0) {
         FAILS(nw_send(endpoint, "x", 1, 0, 0, NULL, NULL), NW_ERROR_FORKED, "fork");
+        CHECK(has_pattern(start, 8, 1));
+        fill(start, 8, 2);
         OK(nw_close(endpoint));
         OK(nw_free(memory));
         OK(nw_open(NULL, &endpoint));

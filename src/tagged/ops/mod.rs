@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
+
 pub use self::dropped::{AfterUnlock, KeptBuffer, Orphans};
 use self::state::Notify;
 pub use self::state::{Held, Made};
@@ -210,6 +212,11 @@ impl Ops {
     #[inline(always)]
     pub fn submit(&mut self, index: usize, context: u64) {
         forget(replace(&mut self[index].notify, Notify::Queue(context)));
+    }
+
+    /// The pending operations that were submitted with one of these contexts.
+    pub fn submitted(&self, contexts: &FxHashSet<u64>) -> Vec<usize> {
+        self.indices(|op| matches!(op.notify, Notify::Queue(it) if contexts.contains(&it)))
     }
 
     /// Has an operation's end wake a task. Returns the waker that is no longer needed, and whether
