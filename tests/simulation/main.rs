@@ -8,6 +8,7 @@ mod kit;
 mod links;
 mod matching;
 mod memory;
+mod names;
 mod plan;
 mod traffic;
 
