@@ -39,7 +39,8 @@ pub enum ErrorKind {
     System,
     /// The endpoint was made before a `fork`, and this is the child.
     Forked,
-    /// The next message was left waiting, by [`Match::only_if`]. See [`Error::status`].
+    /// The next message was left waiting, by [`Match::only_if`] or because it has parts. See
+    /// [`Error::status`].
     Declined,
     /// A live endpoint has this [name](crate::Builder::name).
     NameTaken,
@@ -117,12 +118,24 @@ impl Error {
         self.edit(|details| details.operation = Some((verb, envelope)))
     }
 
+    /// Makes the operation part of the cause.
+    pub(crate) fn flattened(self) -> Self {
+        let text = self.to_string();
+        self.edit(|details| {
+            (details.text, details.operation, details.advice) = (text, None, String::new())
+        })
+    }
+
     pub(crate) fn with_advice(self, advice: String) -> Self {
         self.edit(|details| details.advice = advice)
     }
 
     pub(crate) fn having_lost(self, message: Status) -> Self {
         self.edit(|details| (details.status, details.is_loss) = (Some(message), true))
+    }
+
+    pub(crate) fn is_by_choice(&self) -> bool {
+        matches!(self.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled)
     }
 
     pub(crate) fn lost_message(&self) -> Option<Status> {

@@ -51,7 +51,7 @@ pub use bytemuck::Pod;
 pub use counters::{Counters, Refusal};
 pub use endpoint::{Endpoint, Request, Scope, SharedEndpoint, Ticket};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, RawBuffer};
+pub use memory::{Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, Parts, RawBuffer};
 pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;
@@ -60,6 +60,9 @@ pub use tagged::{Completion, Match, Message, PeerEvent, Status, To, from, from_a
 
 /// The most ranks of a job, and the most endpoints that one can be connected to, itself included.
 pub const MAX_RANKS: usize = nearwire_shm::MAX_LANES;
+
+/// The most parts of one message.
+pub const MAX_PARTS: usize = 1 << 15;
 
 /// Compiles the README's example.
 #[cfg(doctest)]

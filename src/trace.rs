@@ -116,6 +116,12 @@ impl Tracer {
         self.print(format_args!("peer {peer} is lost: {cause}"));
     }
 
+    /// An endpoint has been dropped, so there is no caller to tell.
+    pub fn unsent(self, cause: &Error) {
+        event!(self, WARN, %cause, "unsent");
+        self.print(format_args!("{cause}"));
+    }
+
     pub fn turned_away(self, cause: &nearwire_shm::Error) {
         event!(self, DEBUG, %cause, "turned away");
         self.print(format_args!("a connection was turned away: {cause}"));

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -165,6 +166,9 @@ pub enum Health {
     Gone,
 }
 
+/// See [`Line::loss_words`]. It is the bit that the kernel sets in a dead thread's futex.
+pub const LOST: u64 = 1 << 30;
+
 /// Why a kernel copy failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed: {source}")]
@@ -187,6 +191,12 @@ impl CopyError {
 pub trait Line: Wake {
     /// How the peer is. It makes no system call.
     fn health(&self) -> Health;
+    /// Words of which one gets the bit [`LOST`] once the peer is not [`Health::Alive`], for a check
+    /// that must cost only loads. They may be read-only, and stay in place while this lives.
+    fn loss_words(&self) -> [&AtomicU64; 2] {
+        static NEVER: AtomicU64 = AtomicU64::new(0);
+        [&NEVER; 2]
+    }
     /// Copies from the peer's memory, and checks in the same call that it is still that peer.
     ///
     /// # Safety

@@ -114,6 +114,19 @@ pub(super) trait Calls {
         result.map_err(|error| error.with_status(message.status()))
     }
 
+    fn linger(&mut self, timeout: Option<Duration>) -> bool {
+        let left = self
+            .with(|it| it.begin_lingering().map(|at| at.saturating_sub(it.core.env.port.now())));
+        let limit = timeout.into_iter().chain(left).min();
+        self.until(limit, &[], |engine| (!engine.is_lingering()).then_some(())).is_some()
+            || limit == left
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.linger(None);
+        self.with(Engine::end_lingering)
+    }
+
     /// The position of the first of the requests to have ended.
     fn wait_any<B: OwnedBuffer>(
         &mut self,
@@ -198,8 +211,9 @@ impl Calls for Engine {
                 waiter.alarm = self.next_timer();
             }
             if !self.core.carry_on(&mut waiter, moved) {
-                self.fail_dead_end(waited, false);
-                return self.catch_up(ready);
+                let answer = self.catch_up(&mut ready);
+                return answer
+                    .or_else(|| self.fail_dead_end(waited, false).then(|| ready(self))?);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::calls::new_vec;
+use super::calls::{Calls, new_vec};
 use super::lock::Shared;
 use super::next_peer_event::NextPeerEvent;
 use super::request::Progress;
@@ -12,8 +12,8 @@ use crate::guard::{Guarded, forked};
 use crate::memory::{source, target};
 use crate::tagged::{Ending, Engine, Held, KeptBuffer, Landed, Made, Started};
 use crate::{
-    Address, BufferMut, Match, Message, OwnedBuffer, PeerEvent, Pod, RawBuffer, Request, Result,
-    SharedEndpoint, Status, To,
+    Address, BufferMut, Error, Match, Message, OwnedBuffer, PeerEvent, Pod, RawBuffer, Request,
+    Result, SharedEndpoint, Status, To,
 };
 
 /// The buffer of an operation that has none.
@@ -131,13 +131,19 @@ impl<B: OwnedBuffer> Drop for Operation<B> {
     fn drop(&mut self) {
         let request = self.request.take().filter(|request| request.result().is_none());
         let (Some(request), Ok(shared)) = (request, self.shared.get()) else { return };
+        let Some((index, buffer)) = request.into_parts() else { return };
         let mut state = shared.lock();
+        if let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_retry(index)) {
+            engine.give_up(index, Error::cancelled(), false);
+            engine.until(None, &[], |it| {
+                (!it.is_retry(index) || !it.ops[index].has_timer()).then_some(())
+            });
+        }
         if state.engine.is_none() {
-            return drop(state);
+            drop(state);
+            return shared.orphans.leave(index, buffer);
         }
-        if let Some((index, buffer)) = request.into_parts() {
-            self.adopt_future(state.engine(), index, buffer);
-        }
+        self.adopt_future(state.engine(), index, buffer);
         shared.release(state);
     }
 }
@@ -197,7 +203,7 @@ impl SharedEndpoint {
     ///
     /// If the future is dropped its message goes to the next receive, even if all of it had
     /// arrived. One that was truncated or has failed cannot, and fails that receive. A copy that
-    /// is under way starts again, so keep the future outside a `select!` loop.
+    /// is under way starts again. The second time, dropping finishes it first, so that a loop ends.
     pub fn recv_async<B: OwnedBuffer + BufferMut>(
         &self,
         buffer: B,

@@ -245,7 +245,7 @@ impl Shared {
         pause: impl FnOnce(&mut Engine, &mut Waiter) -> Pause,
     ) -> Pause {
         let engine = state.engine();
-        if engine.progress() || engine.fail_dead_tasks() {
+        if engine.progress() || waiter.is_stale() && engine.fail_dead_tasks() {
             waiter.stir();
         } else {
             waiter.alarm = engine.next_timer();
@@ -323,11 +323,12 @@ impl Calls for &Shared {
         let deadline = state.engine().core.env.deadline(timeout);
         let (mut waiter, mut leading) = (Waiter::until(deadline), false);
         let answer = loop {
-            if state.engine().fail_dead_end(waited, false) {
-                self.rouse_followers(&state);
-            }
             if let answer @ Some(_) = ready(state.engine()) {
                 break answer;
+            }
+            if state.engine().fail_dead_end(waited, false) {
+                self.rouse_followers(&state);
+                continue;
             }
             if state.engine().core.env.is_past(deadline) {
                 break state.engine().catch_up(&mut ready);

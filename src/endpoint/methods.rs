@@ -20,7 +20,7 @@ macro_rules! endpoint_methods {
         use super::methods::call_inline;
         use crate::memory::{source, target};
         use crate::{Address, Buffer, BufferMut, Error, ErrorKind, Match, Message, OwnedBuffer};
-        use crate::{PeerEvent, Pod, RawBuffer, Request, Result, Status, To};
+        use crate::{Parts, PeerEvent, Pod, RawBuffer, Request, Result, Status, To};
 
         impl $type {
             crate::link::common_methods!();
@@ -194,6 +194,96 @@ macro_rules! endpoint_methods {
             pub fn barrier_for(self: $this, timeout: Duration) -> Result<()> {
                 self.call(|it| it?.run(|engine| engine.start_barrier(Some(timeout))).result)
                     .map(drop)
+            }
+
+            /// Starts a message of several parts, of any kinds of memory, which is matched, withdrawn
+            /// and delivered as a whole. Its [`Status::len`] is that of `first`, its part 0, which
+            /// usually describes the others. It ends once a receiver has [consumed](Self::consume) it.
+            ///
+            /// ```
+            /// # use nearwire::{Endpoint, from, to};
+            /// let mut endpoint = Endpoint::open()?;
+            /// let _send = endpoint.isend_parts(b"two".to_vec(), vec![vec![1_u8; 9], vec![2; 99]], to(0));
+            /// let message = endpoint.probe(from(0))?;
+            /// for (part, len) in [3, 9, 99].into_iter().enumerate() {
+            ///     let mut read = endpoint.read_part(&message, part, vec![0_u8; len]);
+            ///     assert_eq!(endpoint.wait(&mut read)?.len(), len);
+            /// }
+            /// endpoint.consume(message)?;
+            /// # Ok::<(), nearwire::Error>(())
+            /// ```
+            pub fn isend_parts<B: OwnedBuffer>(
+                self: $this,
+                first: Vec<u8>,
+                others: Vec<B>,
+                to: To,
+            ) -> Request<Parts<B>> {
+                self.call(|it| Request::send_parts(it, first, Parts(others), &to))
+            }
+
+            /// Starts copying a part of a probed message, which stays claimed. Part 0 comes first,
+            /// into host memory; of an ordinary message it is all. A read that fails on its way, other
+            /// than by a cancel, fails the message on both sides.
+            pub fn read_part<B: OwnedBuffer + BufferMut>(
+                self: $this,
+                message: &Message,
+                part: usize,
+                buffer: B,
+            ) -> Request<B> {
+                self.call(|it| Request::read(it, buffer, message, part))
+            }
+
+            /// Ends a probed message as received, whatever has been read of it, and so completes its
+            /// send. What was read counts only if this succeeds: the sender may have withdrawn it.
+            pub fn consume(self: $this, message: Message) -> Result<Status> {
+                self.briefly(|engine| engine.consume(&message))?
+            }
+
+            /// Gives up a probe's claim, so that the message waits in its old place.
+            pub fn unprobe(self: $this, message: Message) -> Result<()> {
+                self.briefly(|engine| engine.unprobe(message))
+            }
+
+            /// About how many bytes of a receive or a read are still to be copied, which shows
+            /// whether its sender keeps up. `None` until they have begun to.
+            pub fn bytes_left<B: OwnedBuffer>(
+                self: $this,
+                request: &Request<B>,
+            ) -> Result<Option<u64>> {
+                self.briefly(|engine| {
+                    let index = request.index(&engine.ops.orphans)?;
+                    Ok(index.map_or(Some(0), |index| engine.bytes_left(index)))
+                })?
+            }
+
+            /// Closes it. It first tells the peers that no receive will come, and then waits for its
+            /// pending sends while their peers may still receive them, up to `NEARWIRE_LINGER`. It
+            /// fails if one of those was not delivered, or the send of any dropped request.
+            ///
+            /// Dropping it does the same, but for a panic, and reports the failure as a `tracing` event.
+            #[allow(unused_mut, reason = "only one of the two types needs it")]
+            pub fn close(mut self) -> Result<()> {
+                self.call(|it| it?.close())
+            }
+
+            /// Closes it at once, and withdraws its pending sends.
+            #[allow(unused_mut, reason = "as above")]
+            pub fn abort(mut self) {
+                let _ = self.briefly(Engine::end_lingering);
+            }
+
+            /// Begins to [`close`](Self::close), and waits for this long at most. Returns whether
+            /// that has nothing more to wait for.
+            pub fn linger_for(self: $this, timeout: Duration) -> Result<bool> {
+                self.call(|it| Ok(it?.linger(Some(timeout))))
+            }
+
+            fn close_unless_panicking(&mut self) {
+                if !std::thread::panicking()
+                    && let Ok(Err(why)) = self.call(|it| it.map(|it| it.close()))
+                {
+                    let _ = self.with_core(|core| core.env.counters.tracer.unsent(&why));
+                }
             }
 
             /// Moves pending operations on, without waiting.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::calls::Calls;
 use crate::memory::{source, target};
 use crate::tagged::{Ending, Engine, KeptBuffer, Landed, Orphans, Started, UndoToken};
-use crate::{BufferMut, Error, Match, OwnedBuffer, RawBuffer, Result, Status, To};
+use crate::{BufferMut, Error, Match, Message, OwnedBuffer, Parts, RawBuffer, Result, Status, To};
 
 /// A buffer whose bytes are in use. As `MaybeUninit`, moving it asserts nothing about them.
 struct InUse<B>(MaybeUninit<B>);
@@ -27,11 +27,13 @@ pub(super) enum Progress {
 
 impl Progress {
     #[inline(always)]
-    pub fn of(started: Started, engine: &Engine) -> Self {
-        match started {
-            Started::Done(result) => Self::Done(result, UndoToken::default()),
-            Started::Pending(index) => Self::Pending(index, Arc::clone(&engine.ops.orphans)),
-        }
+    pub fn of(started: Started, engine: &mut Engine) -> Self {
+        let index = match started {
+            Started::Done(Ok(status)) => return Self::Done(Ok(status), UndoToken::default()),
+            Started::Done(Err(why)) => engine.ops.keep_failure(why),
+            Started::Pending(index) => index,
+        };
+        Self::Pending(index, Arc::clone(&engine.ops.orphans))
     }
 }
 
@@ -39,9 +41,10 @@ impl Progress {
 /// gives its result, and then [`into_buffer`](Self::into_buffer) the buffer.
 ///
 /// Dropping a pending receive cancels it, and leaves a message that is still arriving for the next
-/// one. A dropped send goes on for as long as its endpoint is used. Either way the endpoint frees
+/// one. A dropped send goes on, and closing the endpoint waits for it and reports its failure.
+/// Either way the endpoint frees
 /// the buffer when no copy can touch it any more.
-#[must_use = "a dropped receive is cancelled, and a dropped send's result is lost"]
+#[must_use = "a dropped receive is cancelled, and a dropped send fails only when its endpoint closes"]
 pub struct Request<B: OwnedBuffer> {
     /// `None` only while the request is taken apart.
     buffer: Option<InUse<B>>,
@@ -81,6 +84,21 @@ impl<B: OwnedBuffer> Request<B> {
                 }
             },
         )
+    }
+
+    pub(super) fn read(
+        calls: Result<&mut impl Calls>,
+        buffer: B,
+        message: &Message,
+        part: usize,
+    ) -> Self
+    where
+        B: BufferMut,
+    {
+        let start = |engine: &mut Engine, raw: &RawBuffer| {
+            Started::Pending(engine.start_read(raw, message, part))
+        };
+        Self::start(calls, buffer, target, |engine, raw| Progress::of(start(engine, raw), engine))
     }
 
     pub(super) fn received(buffer: B, status: Status, token: UndoToken) -> Self {
@@ -142,7 +160,7 @@ impl<B: OwnedBuffer> Request<B> {
 
     pub(super) fn cancel(&self, engine: &mut Engine) -> Result<()> {
         if let Some(index) = self.index(&engine.ops.orphans)? {
-            engine.abort(index, Error::cancelled());
+            engine.give_up(index, Error::cancelled(), false);
         }
         Ok(())
     }
@@ -182,6 +200,21 @@ impl<B: OwnedBuffer> Request<B> {
             Some(buffer) => Ok(unsafe { ManuallyDrop::new(buffer).0.assume_init_read() }),
             None => Err(self),
         }
+    }
+}
+
+impl<B: OwnedBuffer> Request<Parts<B>> {
+    pub(super) fn send_parts(
+        calls: Result<&mut impl Calls>,
+        first: Vec<u8>,
+        others: Parts<B>,
+        to: &To,
+    ) -> Self {
+        let raws: Vec<_> = others.0.iter().map(source).collect();
+        let start = |engine: &mut Engine, _: &RawBuffer| {
+            Progress::of(engine.start_parts(first, &raws, to), engine)
+        };
+        Self::start(calls, others, |it| source(it), start)
     }
 }
 

@@ -14,8 +14,8 @@ const SPINS: usize = 3;
 ///
 /// The methods whose names end in `_async` start their operation at once, and return a future that
 /// borrows nothing and runs on any executor. While one is pending, a thread of the library's own
-/// moves it on, and sleeps when there is nothing to do. Dropping the endpoint ends those that are
-/// pending with [`ErrorKind::Withdrawn`](crate::ErrorKind::Withdrawn).
+/// moves it on, and sleeps when there is nothing to do. Closing the endpoint waits for sends, and
+/// ends the others with [`ErrorKind::Withdrawn`](crate::ErrorKind::Withdrawn).
 pub struct SharedEndpoint {
     pub(super) owner: Guarded<Owner>,
     pub(super) identity: Identity,
@@ -76,5 +76,11 @@ impl SharedEndpoint {
             return Err(Error::invalid("the bytes to return are not as many as the message had"));
         }
         self.briefly(|engine| request.undo(engine, Landed::Copy(bytes)))?
+    }
+}
+
+impl Drop for SharedEndpoint {
+    fn drop(&mut self) {
+        self.close_unless_panicking();
     }
 }

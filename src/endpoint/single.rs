@@ -17,8 +17,8 @@ use crate::{Builder, Scope, SharedEndpoint};
 ///
 /// Work moves only during calls, unless the [`Setting`](crate::Setting) `NEARWIRE_PROGRESS_THREAD`
 /// is on. An endpoint can pass between threads, and
-/// [`into_shared`](Self::into_shared) makes one that many can use at once. Dropping it withdraws
-/// pending operations; sends that have completed can still be received.
+/// [`into_shared`](Self::into_shared) makes one that many can use at once. Dropping it
+/// [closes](Self::close) it; sends that have completed can still be received.
 pub struct Endpoint {
     engine: Guarded<Engine>,
     /// With a progress thread the engine is here instead.
@@ -155,6 +155,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        self.close_unless_panicking();
         if let Some(engine) = self.engine.take() {
             engine.close();
         }

@@ -181,6 +181,8 @@ impl Link {
     /// The same for a record that is a header and then a payload.
     #[inline(always)]
     pub fn send_parts(&mut self, peer: usize, label: u64, parts: [&[u8]; 2]) -> Result<bool> {
+        #[cfg(feature = "sim")]
+        crate::sim::before_send();
         let core = self.core.get_mut()?;
         if let Some(lane) = core.records.clear_lane(peer)
             && core.records.send_in_slot(lane, label, parts)

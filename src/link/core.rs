@@ -196,7 +196,7 @@ impl Core {
             moved |= self.poll_gpu();
             moved |= self.with_transfers(Transfers::step_running);
             self.gpu.flush();
-            if let Some(delivered) = self.exposures.check_offers(&mut self.records) {
+            if let Some(delivered) = self.exposures.check_offers(&mut self.records, &mut self.env) {
                 self.withdraw_all(delivered, &withdrawn());
                 moved = true;
             }

@@ -15,6 +15,8 @@ const SWITCHED: Duration = Duration::from_nanos(1500);
 /// that is woken gets ahead of such a thread, so the next waits go straight to sleep.
 const HOGGED: Duration = Duration::from_millis(1);
 const WAITS_WHILE_HOGGED: u32 = 32;
+/// About how long a sleeper takes to wake.
+const WAKING: Duration = Duration::from_micros(100);
 /// A sleeper looks at its peers' life words this often, which bounds how late it learns of a
 /// large process's death.
 pub const SLICE: Duration = Duration::from_millis(50);
@@ -26,6 +28,10 @@ pub const NAP: Duration = Duration::from_micros(50);
 pub struct YieldHistory {
     crowded: bool,
     hogged: u32,
+    /// How long to spin, if the last waits have outlasted all of the setting's time.
+    short_spin: Option<Duration>,
+    /// When the wait began that has just gone to sleep.
+    asleep_since: Option<Duration>,
 }
 
 /// One caller's wait.
@@ -134,17 +140,30 @@ impl YieldHistory {
         });
         let idle = now.saturating_sub(*since);
         let due = self.crowded || now.saturating_sub(*yielded) >= SPIN_ALONE;
-        if idle < env.settings.spin && !due {
+        let spin = self.short_spin.filter(|_| !has_chores).unwrap_or(env.settings.spin);
+        if idle < spin && !due {
             if !has_chores {
                 self.spin(records);
             }
             return Pause::None;
         }
         *yielded = now + Duration::from_nanos(1);
-        if idle < env.settings.spin && self.hogged == 0 {
+        if idle < spin && self.hogged == 0 {
             return Pause::Yield;
         }
+        self.asleep_since = Some(*since);
         Pause::Sleep(waiter.sleep_from(now).min(left))
+    }
+
+    /// After a sleep, spins less if no spin would have lasted until now, and otherwise enough.
+    #[inline]
+    pub fn note_waking(&mut self, env: &Env) {
+        let Some(since) = self.asleep_since.take() else { return };
+        let (waited, most) = (env.port.now().saturating_sub(since), env.settings.spin);
+        let spin = self.short_spin.unwrap_or(most);
+        let next =
+            if waited >= most.saturating_add(WAKING) { spin / 2 } else { spin.max(2 * waited) };
+        self.short_spin = (next < most).then_some(next);
     }
 
     pub fn yield_now(&mut self, env: &Env) {

@@ -64,7 +64,7 @@ impl Key {
     /// fewer than 200; only a range over many VMM pieces needs more.
     pub const MAX_BYTES: usize = 1024;
 
-    pub(super) const HOST_BYTES: usize = size_of::<Fixed>();
+    pub(crate) const HOST_BYTES: usize = size_of::<Fixed>();
 
     pub(super) const WRITABLE: u16 = 1;
     /// The owner's earlier work on the buffer had not finished when it was exposed.

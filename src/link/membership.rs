@@ -133,10 +133,7 @@ impl Core {
         let now = self.env.port.coarse_now();
         now >= self.next_pulse && {
             self.next_pulse = now + PULSE;
-            self.check_health()
-                | self.with_transfers(|it, parts| {
-                    it.check_gates(parts) | it.lose_patience(false, parts)
-                })
+            self.check_health() | self.with_transfers(|it, parts| it.check_senders(now, parts))
         }
     }
 

@@ -36,6 +36,7 @@ impl Core {
     #[inline]
     pub fn note_presence(&mut self) {
         self.gpu.role.note_presence(&self.env);
+        self.history.note_waking(&self.env);
     }
 
     /// Follows a poll that has `moved`, or has not. False once the waiter's deadline has come.

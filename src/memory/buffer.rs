@@ -269,6 +269,20 @@ unsafe impl<B: Buffer + Send + Sync + ?Sized + 'static> OwnedBuffer for Arc<B> {
 // SAFETY: `B` is borrowed for ever.
 unsafe impl<B: Buffer + Sync + ?Sized> OwnedBuffer for &'static B {}
 
+/// The buffers that the request of [`isend_parts`](crate::Endpoint::isend_parts) owns. As a buffer
+/// of its own it is empty.
+#[derive(Debug)]
+pub struct Parts<B>(pub Vec<B>);
+
+// SAFETY: it names no bytes.
+unsafe impl<B: OwnedBuffer> Buffer for Parts<B> {
+    unsafe fn raw(&self) -> RawBuffer {
+        RawBuffer::of_slice::<u8>(&[])
+    }
+}
+// SAFETY: as above, and it holds its parts, whose bytes stay where they are.
+unsafe impl<B: OwnedBuffer> OwnedBuffer for Parts<B> {}
+
 #[cfg(feature = "cudarc")]
 mod cudarc_slices {
     use nearwire_ipc::cudarc::driver::{

@@ -5,7 +5,7 @@ mod device;
 mod heap;
 mod region;
 
-pub use buffer::{Buffer, BufferMut, OwnedBuffer, RawBuffer};
+pub use buffer::{Buffer, BufferMut, OwnedBuffer, Parts, RawBuffer};
 pub use device::DeviceBuffer;
 pub use heap::HostBuffer;
 

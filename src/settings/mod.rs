@@ -112,10 +112,13 @@ settings! {
          kernels spin until a message lands. Peers' memory then stays open until this rank releases \
          some or closes.";
     spin: Duration = "NEARWIRE_SPIN", "1ms", text(time),
-        "How long a waiting rank spins and yields before it sleeps.";
+        "How long a waiting rank spins and yields before it sleeps. While its waits outlast that, \
+         it spins less and less.";
     progress_thread: bool = "NEARWIRE_PROGRESS_THREAD", "off", text(switch),
         "Gives each endpoint a thread that finishes transfers while the caller computes. Every call \
          then takes a lock. A `Link`, and so the Open MPI plug-in, refuses to open with it.";
+    linger: Duration = "NEARWIRE_LINGER", "30s", text(time),
+        "How long closing waits for pending sends whose peers may still receive them.";
     join_timeout: Duration = "NEARWIRE_JOIN_TIMEOUT", "60s", text(time),
         "How long joining or connecting waits for the other side.";
     dir: Option<PathBuf> = "NEARWIRE_DIR", "", path,

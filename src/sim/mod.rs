@@ -25,7 +25,7 @@
 //! # Ok::<(), nearwire::sim::Failure>(())
 //! ```
 //!
-//! A rank can be overtaken whenever it polls, waits or makes a kernel copy; each
+//! A rank can be overtaken whenever it sends, polls, waits or makes a kernel copy; each
 //! such point is a *step*. Finer races, between single loads and stores, are for
 //! `nearwire_shm::model`. A rank must not start threads, wait for another rank by any means but
 //! nearwire, or hold a lock that another takes across a step. Statics and thread-locals are shared.
@@ -51,4 +51,4 @@ pub use outcome::{Failure, FailureKind, Outcome};
 pub use rank::Rank;
 pub use runtime::GpuRuntime;
 pub use simulation::Simulation;
-pub(crate) use task::{catch_kill, end_if_killed, waiting_in};
+pub(crate) use task::{before_send, catch_kill, end_if_killed, waiting_in};

@@ -77,6 +77,11 @@ pub(super) fn reach(point: Point) -> bool {
     true
 }
 
+/// Lets the running task be overtaken, or struck, before it sends.
+pub(crate) fn before_send() {
+    reach(Point::Polling);
+}
+
 /// Unwinds a rank that was killed within a kernel copy, now that its transfer is whole again.
 #[inline]
 pub(crate) fn end_if_killed() {

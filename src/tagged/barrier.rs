@@ -6,8 +6,8 @@
 use bytemuck::{Pod, Zeroable, bytes_of};
 use nearwire_shm::{Mapped, Record};
 
-use super::kind;
 use super::ops::{Kind, Op, Ops, State};
+use super::wire::kind;
 use crate::link::Core;
 use crate::link::wire::{self, Checked, Corrupt};
 use crate::{Error, ErrorKind, MAX_RANKS, Result, Status, from_any};

@@ -187,6 +187,8 @@ impl Match {
 
     /// Unless `takes` says yes to the message that it matches, the call fails as
     /// [`Declined`](crate::ErrorKind::Declined), and the message goes on to the next receive.
+    /// `takes` may be asked more than once, on any thread, and must not call the endpoint. A blocking
+    /// receive that declines a message may have written part of its buffer.
     #[inline(always)]
     pub const fn only_if(mut self, takes: fn(&Status) -> bool) -> Self {
         self.takes = Some(takes);
@@ -226,6 +228,12 @@ impl Status {
             true => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::SwitchedOff),
         };
         Self { peer, tag: envelope.tag, len, data: envelope.data, verdict }
+    }
+
+    /// Asks a caller's predicate. That runs in the middle of progress, so its panic only means no.
+    #[inline]
+    pub(super) fn passes(self, takes: fn(&Self) -> bool) -> bool {
+        std::panic::catch_unwind(|| takes(&self)).unwrap_or(false)
     }
 
     /// The result of an operation that carries no message.
@@ -278,7 +286,7 @@ impl Status {
 
 /// A message that a probe has claimed. No receive matches it but one that is given
 /// [`claimed`](Self::claimed), and it is kept until then or until its endpoint closes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use = "a claimed message waits until it is received"]
 pub struct Message {
     pub(super) status: Status,

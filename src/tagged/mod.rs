@@ -1,9 +1,11 @@
 //! Tagged messages with MPI's point-to-point rules, on top of the link.
 //!
 //! A short host message is sent *eagerly*, in one record. Any other is *announced*: its buffer is
-//! offered, and the receive that matches it gets it.
+//! offered, and the receive that matches it gets it. When no more buffers can be offered, it is
+//! *promised* instead, and announced once a receive wants it.
 
 mod barrier;
+mod closing;
 mod engine;
 mod envelope;
 mod matching;
@@ -11,6 +13,7 @@ mod ops;
 mod peer_events;
 mod receiving;
 mod sending;
+mod wire;
 
 pub use envelope::{Match, Message, Status, To, from, from_any, to};
 pub use ops::Completion;
@@ -19,13 +22,3 @@ pub use peer_events::PeerEvent;
 pub(crate) use engine::Engine;
 pub(crate) use ops::{AfterUnlock, Ending, Held, KeptBuffer, Made, Orphans, Started, UndoToken};
 pub(crate) use receiving::Landed;
-
-/// The kinds of record that endpoints exchange. Changing one means a new wire version.
-mod kind {
-    pub const EAGER: u8 = 1;
-    pub const ANNOUNCE: u8 = 2;
-    pub const UNDELIVERABLE: u8 = 3;
-    pub const BARRIER: u8 = 4;
-    /// The start of the next `EAGER`.
-    pub const PREVIEW: u8 = 5;
-}

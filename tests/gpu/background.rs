@@ -79,7 +79,8 @@ fn a_future_keeps_its_buffer_past_closing_while_a_peer_copies_from_it() {
         let endpoint = endpoint.into_shared();
         let send = endpoint.send_async(buf.all().raw(), to(1));
         rig.meet();
-        let (send, closing) = (thread::spawn(|| block_on(send)), thread::spawn(|| drop(endpoint)));
+        let (send, closing) =
+            (thread::spawn(|| block_on(send)), thread::spawn(|| endpoint.abort()));
         thread::sleep(Duration::from_millis(200));
         assert!(!send.is_finished());
         rig.meet();

@@ -33,6 +33,11 @@ fn a_declined_message_goes_on_to_the_next_receive() {
             fails(endpoint.recv(&mut vec![0_u8; len], even), Declined, &["waiting"]);
             fails(endpoint.probe(even), Declined, &["probe of rank 0"]);
             fails(endpoint.try_probe(even), Declined, &[]);
+            fails(
+                endpoint.probe(even.only_if(|_| std::panic::resume_unwind(Box::new(())))),
+                Declined,
+                &[],
+            );
             expect(&mut endpoint, from(0), 3, len);
             expect(&mut endpoint, even, 4, len);
         }

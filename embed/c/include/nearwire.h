@@ -350,7 +350,8 @@ int nw_open_named(const char *name, const struct nw_config *config, struct nw_en
 // does, and waits up to NEARWIRE_JOIN_TIMEOUT for somebody to.
 int nw_named_address(const char *name, struct nw_address *address);
 
-// Withdraws pending operations and frees the endpoint. Completed sends can still be received.
+// Frees the endpoint, whatever it returns. It first waits for pending sends whose peers may still
+// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered.
 int nw_close(struct nw_endpoint *endpoint);
 
 // Returns its number in its job, which is also the peer that reaches itself.

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use nearwire::{Address, Builder, Endpoint, PeerEvent};
+use nearwire::{Address, Builder, Endpoint, ErrorKind, PeerEvent};
 
-use crate::config::{builder, close, nw_address, nw_config, open, utf8};
+use crate::config::{builder, nw_address, nw_config, open, utf8};
 use crate::error::{Failure, Fused, NW_AGAIN, NW_OK, Out, Result, given, guard, invalid};
 use crate::opaque::Seal;
 use crate::options::{NW_ANY_PEER, NW_FOREVER, peer_number, timeout};
@@ -97,11 +97,21 @@ pub unsafe extern "C" fn nw_named_address(
     guard(|| nw_address::write(Address::named(unsafe { utf8(name, "name") }?)?, address))
 }
 
-/// Withdraws pending operations and frees the endpoint. Completed sends can still be received.
+/// Frees the endpoint, whatever it returns. It first waits for pending sends whose peers may still
+/// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_close(endpoint: *mut nw_endpoint) -> c_int {
-    // SAFETY: C's promise.
-    unsafe { close(endpoint, "endpoint") }
+    guard(|| {
+        let handle = given(std::ptr::NonNull::new(endpoint), "endpoint")?;
+        // SAFETY: C's promise.
+        match unsafe { Box::from_raw(handle.as_ptr()) }.inner.into_inner() {
+            (endpoint, true) => endpoint.abort(),
+            (endpoint, false) => endpoint
+                .close()
+                .or_else(|why| if why.kind() == ErrorKind::Forked { Ok(()) } else { Err(why) })?,
+        }
+        Ok(NW_OK)
+    })
 }
 
 /// Returns its number in its job, which is also the peer that reaches itself.

@@ -143,6 +143,11 @@ impl<T> Fused<T> {
         Self { value, blown: false }
     }
 
+    /// With whether a panic has met it.
+    pub fn into_inner(self) -> (T, bool) {
+        (self.value, self.blown)
+    }
+
     /// Runs the body of a call on the handle called `name`.
     #[inline(always)]
     pub fn call(this: Option<&mut Self>, name: &str, body: impl FnOnce(&mut T) -> Result) -> c_int {

@@ -11,5 +11,3 @@ pub const WRITTEN: u32 = 3;
 pub const REPLY: u32 = 4;
 /// Copies within this endpoint.
 pub const COPY: u32 = 5;
-/// Empty messages that only a closing endpoint receives.
-pub const CLOSING: u32 = 6;

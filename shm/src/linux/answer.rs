@@ -137,7 +137,7 @@ fn accept(state: &mut State, key: Key, now: Duration) {
 /// closing would tell the peer that we no longer touch its memory.
 fn end(state: &mut State, key: Key, peer: &Peer) {
     // Release: pairs with the Acquire in `Line::health`; the hang-up followed all that it wrote.
-    peer.gone.store(true, Release);
+    peer.gone.store(crate::LOST, Release);
     state.unlink(key);
     let Some(socket) = state.sockets.get_mut(&key) else { return };
     socket.ended = true;

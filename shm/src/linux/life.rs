@@ -6,14 +6,15 @@
 #![allow(unsafe_code, reason = "set_robust_list has no wrapper")]
 
 use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::fork::Fd;
 use super::segment::{self, Mapping};
-use crate::{Mapped, Memory};
+use crate::{LOST, Mapped, Memory};
 
 const BYTES: usize = 8;
-const OWNER_DIED: u64 = libc::FUTEX_OWNER_DIED as u64;
+const _: () = assert!(LOST == libc::FUTEX_OWNER_DIED as u64);
 
 /// This process's word.
 #[derive(Debug)]
@@ -58,9 +59,14 @@ impl Pulse {
         Mapping::of(file, BYTES, false).map(Self)
     }
 
+    pub fn word(&self) -> &AtomicU64 {
+        // SAFETY: the mapping is aligned, long enough, and lasts as long as the borrow.
+        unsafe { AtomicU64::from_ptr(self.0.view().as_ptr().cast()) }
+    }
+
     pub fn has_stopped(&self) -> bool {
         // Relaxed is the one ordering allowed on read-only memory.
-        let stopped = self.0.view().load(0, Relaxed) & OWNER_DIED != 0;
+        let stopped = self.0.view().load(0, Relaxed) & LOST != 0;
         // Acquire: pairs with the kernel's update, so that we see what the peer had published.
         Mapped::fence(Acquire);
         stopped

@@ -4,8 +4,8 @@
 use std::any::Any;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
@@ -45,7 +45,7 @@ pub(super) struct Peer {
     inbox: Arc<Mapping>,
     pub pulse: Pulse,
     memory: Remote,
-    pub gone: AtomicBool,
+    pub gone: AtomicU64,
     /// Whether a sleeping event loop has been told that the pulse has stopped.
     pub mourned: AtomicBool,
     pub fetches: Mutex<Vec<Fetch>>,
@@ -65,7 +65,7 @@ impl Peer {
             pulse: Pulse::new(life)?,
             memory: Remote { pid, token_address: greeting.token_address, token: greeting.token },
             greeting,
-            gone: AtomicBool::new(false),
+            gone: AtomicU64::new(0),
             mourned: AtomicBool::new(false),
             fetches: Mutex::default(),
         })
@@ -145,9 +145,13 @@ impl Wake for PeerLine {
 }
 
 impl Line for PeerLine {
+    fn loss_words(&self) -> [&AtomicU64; 2] {
+        [&self.peer.gone, self.peer.pulse.word()]
+    }
+
     fn health(&self) -> Health {
         // Acquire: pairs with the Release of the service thread, which saw the hang-up.
-        if self.peer.gone.load(Acquire) {
+        if self.peer.gone.load(Acquire) != 0 {
             Health::Gone
         } else if self.peer.pulse.has_stopped() {
             Health::Dying

@@ -182,7 +182,7 @@ impl State {
         let _ = rustix::net::shutdown(&*socket.fd, rustix::net::Shutdown::Both);
         if let Stage::Open(peer) = &socket.stage {
             // Release: pairs with the Acquire in `Line::health`.
-            peer.gone.store(true, Release);
+            peer.gone.store(crate::LOST, Release);
         }
         if let (Some(port), Some(lane)) = (self.ports.get_mut(&socket.port), socket.lane) {
             let is_rank = port.home.job().is_some_and(|job| lane < job.size());

@@ -233,6 +233,11 @@ impl<M: Memory> Mailbox<M> {
         }
     }
 
+    /// The word that [`notice`](Self::notice) reads.
+    pub fn notice_word(&self, lane: usize) -> Option<M> {
+        Some(self.pair(lane)?.notice.slice(0, 8))
+    }
+
     /// Eight words that both ends may use as they like: those in our inbox, or those in theirs.
     pub fn pair_words(&self, lane: usize, ours: bool) -> Option<M> {
         let pair = self.pair(lane)?;

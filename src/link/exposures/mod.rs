@@ -48,6 +48,7 @@ pub struct Exposures {
     offers: Lanes<usize>,
     /// The lanes that may have some.
     offering: Vec<usize>,
+    no_search_before: Option<std::time::Duration>,
     inbox: Mapped,
     table: Mapped,
     /// The entries of the table that have memory behind them.
@@ -56,12 +57,27 @@ pub struct Exposures {
 
 impl Exposures {
     pub fn new(inbox: Mapped) -> Self {
-        let (all, withdrawing, offers, offering) = Default::default();
-        Self { all, withdrawing, offers, offering, inbox, table: table_of(&inbox), reserved: 0 }
+        let (all, withdrawing, offers, offering, no_search_before) = Default::default();
+        Self {
+            all,
+            withdrawing,
+            offers,
+            offering,
+            no_search_before,
+            inbox,
+            table: table_of(&inbox),
+            reserved: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
+    }
+
+    /// How many more there can be.
+    #[inline]
+    pub fn room(&self) -> usize {
+        Layout::STANDARD.exposures - self.all.len()
     }
 
     #[inline(always)]
@@ -265,7 +281,6 @@ pub fn withdrawn() -> Error {
 
 fn too_many() -> Error {
     let most = Layout::STANDARD.exposures;
-    let text =
-        format!("an endpoint has at most {most} exposed buffers and sends that await a receive");
+    let text = format!("a link has at most {most} exposed buffers");
     Error::new(ErrorKind::Limit, text)
 }

@@ -1,5 +1,7 @@
 //! Offers: exposures for one peer and one message, which end when that peer sends its receipt.
 
+use std::time::Duration;
+
 use bytemuck::bytes_of;
 use nearwire_fallback::Verdict;
 use nearwire_shm::claim::Entry;
@@ -33,14 +35,22 @@ impl Exposures {
     /// Finds the deliveries whose receipts could not be sent, which must be closed. `None` if no
     /// peer has reported one.
     #[inline]
-    pub fn check_offers(&mut self, records: &mut Records) -> Option<Vec<usize>> {
+    pub fn check_offers(&mut self, records: &mut Records, env: &mut Env) -> Option<Vec<usize>> {
         self.offering.retain(|&lane| self.offers[lane] != 0);
+        if self.no_search_before.is_some() && !env.is_past(self.no_search_before) {
+            env.restless = true;
+            return None;
+        }
         let mut found = None;
         for &lane in self.offering.iter().filter(|&&lane| records.take_missed_receipts(lane)) {
             let offers = self.offers_to(lane).into_iter();
             let shut = offers.filter(|&index| self.all[index].entry.readiness().is_none());
             found.get_or_insert_with(Vec::new).extend(shut);
         }
+        // A long search that came in every pass would take all the time.
+        let is_long = found.is_some() && self.all.len() > 4096;
+        self.no_search_before =
+            env.deadline(is_long.then(|| Duration::from_nanos(200) * self.all.len() as u32));
         found
     }
 

@@ -3,6 +3,7 @@
 mod outbox;
 mod pieces;
 mod reservation;
+mod signs;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use nearwire_shm::{Armed, Mailbox, Mapped, Memory, Polled, Record, Sleep};
 pub use self::outbox::Sent;
 use self::pieces::Queued;
 pub use self::reservation::{Payload, Reservation};
+use self::signs::Signs;
 use super::env::Lanes;
 use super::peers::Peer;
 use super::wire::Checked;
@@ -36,7 +38,7 @@ struct Lane {
 pub struct Records {
     mailbox: Mailbox<Mapped>,
     /// By lane: the number of its peer if a record can go straight into it, else `usize::MAX`.
-    clear: Vec<usize>,
+    clear: Vec<(usize, Signs)>,
     lanes: Lanes<Lane>,
     backlogged: Vec<usize>,
     /// The record that was last put together from pieces, and whether it is the one passed up.
@@ -66,16 +68,20 @@ impl Records {
     pub fn attach(&mut self, &Peer { id, lane, inbox, ref connection, .. }: &Peer) -> [Mapped; 2] {
         let (remote_lane, waker) = (connection.remote_lane, Arc::clone(&connection.line));
         self.mailbox.attach(lane, remote_lane, inbox, waker, connection.light_fences);
-        self.clear.resize(self.clear.len().max(lane + 1), usize::MAX);
+        self.clear.resize_with(self.clear.len().max(lane + 1), || (usize::MAX, Signs::default()));
+        #[allow(unsafe_code, reason = "see `Signs`")]
+        // SAFETY: a lane is muted before its connection is dropped, and never read once the link is.
+        let signs =
+            self.mailbox.notice_word(lane).map(|it| unsafe { Signs::new(it, &*connection.line) });
         self.lanes.reset(lane);
-        (self.clear[lane], self.lanes[lane].peer) = (id, id);
+        (self.clear[lane], self.lanes[lane].peer) = ((id, signs.unwrap_or_default()), id);
         [true, false].map(|ours| self.mailbox.pair_words(lane, ours).unwrap_or(Mapped::EMPTY))
     }
 
     /// Drops what is queued for a lane, and lets nothing more pass either way.
     pub fn mute(&mut self, lane: usize) {
         self.lanes[lane].backlog.clear();
-        (self.clear[lane], self.lanes[lane].is_muted) = (usize::MAX, true);
+        (self.clear[lane], self.lanes[lane].is_muted) = ((usize::MAX, Signs::default()), true);
         self.backlogged.retain(|other| *other != lane);
         self.mailbox.mute(lane);
     }

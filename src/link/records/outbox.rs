@@ -26,12 +26,12 @@ impl Records {
     /// The lane of a peer that can be sent to with no further checks.
     #[inline(always)]
     pub fn clear_lane(&self, peer: usize) -> Option<usize> {
-        (self.clear.get(lane_of(peer)) == Some(&peer)).then_some(lane_of(peer))
+        (self.clear.get(lane_of(peer))?.0 == peer).then_some(lane_of(peer))
     }
 
     #[inline(always)]
     fn is_clear(&self, lane: usize) -> bool {
-        self.clear[lane] != usize::MAX
+        self.clear[lane].0 != usize::MAX
     }
 
     /// The longest body of a record.
@@ -39,10 +39,11 @@ impl Records {
         self.mailbox.max_body()
     }
 
-    /// What the peer on a lane has last posted with `post_notice`.
+    /// What the peer on a lane has last posted with `post_notice`, and the bit
+    /// [`LOST`](nearwire_shm::LOST) if it is.
     #[inline(always)]
     pub fn notice(&self, lane: usize) -> u64 {
-        self.mailbox.notice(lane)
+        self.clear[lane].1.read()
     }
 
     pub fn post_notice(&self, notice: u64) {
@@ -153,6 +154,13 @@ impl Records {
         self.lanes[lane].backlog.pop_front_if(|queued| queued.is_in_pieces());
     }
 
+    /// Takes back one of the last records that were queued, and returns whether it was there.
+    pub fn unpost(&mut self, lane: usize, kind: u8, head_start: &[u8]) -> bool {
+        let backlog = &mut self.lanes[lane].backlog;
+        let back = backlog.iter().rev().take(1024).position(|it| it.begins(kind, head_start));
+        back.and_then(|back| backlog.remove(backlog.len() - 1 - back)).is_some()
+    }
+
     /// Whether records wait in a lane's queue.
     pub fn has_backlog(&self, lane: usize) -> bool {
         !self.lanes[lane].backlog.is_empty()
@@ -160,7 +168,7 @@ impl Records {
 
     fn enqueue(&mut self, lane: usize, queued: Queued) {
         if self.is_clear(lane) {
-            self.clear[lane] = usize::MAX;
+            self.clear[lane].0 = usize::MAX;
             self.backlogged.push(lane);
         }
         self.lanes[lane].backlog.push_back(queued);
@@ -181,7 +189,7 @@ impl Records {
                 .is_some()
             {}
             if state.backlog.is_empty() {
-                (self.clear[lane], moved) = (state.peer, true);
+                (self.clear[lane].0, moved) = (state.peer, true);
             }
             !state.backlog.is_empty()
         });

@@ -25,6 +25,10 @@ impl Queued {
         Self { kind, head_len: head.len(), bytes, trickled }
     }
 
+    pub fn begins(&self, kind: u8, start: &[u8]) -> bool {
+        self.kind == kind && self.bytes.starts_with(start)
+    }
+
     pub fn is_in_pieces(&self) -> bool {
         self.trickled.is_some()
     }

@@ -124,7 +124,10 @@ pub fn attempt_ended(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
         }
         return false;
     };
-    if piped && transfer.ending.is_some() && matches!(initiator.other_end, OtherEnd::Remote(..)) {
+    if piped && transfer.ending.is_some() && matches!(initiator.other_end, OtherEnd::Remote(..))
+        // Attempts that an absent peer has not heard of must not pile up here.
+        && !cx.records.unpost(lane, kind::PIPE, bytes_of(&transfer.id))
+    {
         cx.records.post(lane, kind::STOP, bytes_of(&id), &[]);
     }
     match transfer.ending.take_if(|it| matches!(it, Ending::Refused { .. })) {

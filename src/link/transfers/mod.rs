@@ -74,6 +74,7 @@ pub struct Transfers {
     served: FxHashMap<(usize, u64), usize>,
     /// The lanes that may have flushes.
     flushing: Vec<usize>,
+    next_check: std::time::Duration,
 }
 
 impl Transfers {

@@ -1,5 +1,7 @@
 //! Ending transfers early: at the caller's wish, or because the other side has gone quiet.
 
+use std::time::Duration;
+
 use nearwire_fallback::tuning::{BOTH_FROM, Way};
 
 use super::transfer::{Ending, Initiator, OtherEnd, Phase, Role, Transfer};
@@ -67,6 +69,11 @@ impl Transfers {
         too_late
     }
 
+    /// About how many bytes nobody has begun to copy.
+    pub fn left(&mut self, id: TransferId) -> u64 {
+        self.find(id).map_or(0, |transfer| transfer.left())
+    }
+
     /// Has a timeout say which stream was busy, if a transfer waits for one.
     pub fn explain(&mut self, id: TransferId, why: Error, fences: &Fences) -> Error {
         let Some(Transfer { role: Role::Initiator(initiator), .. }) = self.find(id) else {
@@ -84,9 +91,17 @@ impl Transfers {
         }
     }
 
+    /// Looks for transfers whose other side has withdrawn or gone quiet, less often the more there are.
+    pub fn check_senders(&mut self, now: Duration, parts: &mut Parts<'_>) -> bool {
+        !self.is_empty() && now >= self.next_check && {
+            self.next_check = now + Duration::from_micros(2) * self.table.len() as u32;
+            self.check_gates(parts) | self.lose_patience(false, parts)
+        }
+    }
+
     /// Fails our piped transfers whose exposures have been withdrawn. Their owners say so too, but
     /// only when they next poll.
-    pub fn check_gates(&mut self, parts: &mut Parts<'_>) -> bool {
+    fn check_gates(&mut self, parts: &mut Parts<'_>) -> bool {
         let shut = self.select(|transfer| match (&transfer.role, &transfer.phase) {
             (
                 Role::Initiator(Initiator { other_end: OtherEnd::Remote(key, _), .. }),

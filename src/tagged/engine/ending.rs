@@ -5,27 +5,52 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::Engine;
+use crate::tagged::closing::{Closing, unsent};
 use crate::tagged::ops::{Ending, KeptBuffer, Op, State, UndoToken};
-use crate::tagged::receiving::Landed;
+use crate::tagged::receiving::{Landed, offered};
+use crate::tagged::wire::kind;
 use crate::{Error, ErrorKind, Result, Status};
 
 impl Engine {
     /// Withdraws whatever of an operation is unclaimed. It fails with `why` once its claimed work
     /// has ended, unless that turns out to be all of it.
     pub fn abort(&mut self, index: usize, why: Error) {
-        // The operation may have ended in the link already.
+        // Its message must not go to a dropped receive, and it may have ended in the link already.
+        self.adopt_orphans();
         self.take_reports();
         self.cancel_op(index, why);
         self.take_reports();
+    }
+
+    /// The same at the caller's wish, which a receive may outlast: see `Receiving::grant_overtime`.
+    pub fn give_up(&mut self, index: usize, why: Error, is_timer: bool) {
+        self.take_reports();
+        if let Some(why) = self.receiving().grant_overtime(index, why, is_timer) {
+            self.abort(index, why);
+        }
+    }
+
+    /// Whether an operation is a receive that would.
+    pub fn is_retry(&self, index: usize) -> bool {
+        matches!(&self.ops[index].state, State::Receiving(it) if it.message.is_retry && it.abandoned.is_none())
     }
 
     pub(super) fn cancel_op(&mut self, index: usize, why: Error) {
         self.ops.set_timer(index, None);
         let Self { core, ops, .. } = self;
         match &ops[index].state {
-            State::Queued(..) | State::Trickling(_) => self.sending.unqueue(core, ops, index, why),
+            State::Queued(..) | State::Trickling(_) | State::Promised(..) => {
+                self.sending.unqueue(core, ops, index, why)
+            }
             &State::Offered(exposure, _) => core.end_exposure(exposure, Some(Err(why))),
             State::Posted(_) => self.receiving().unpost(index, why),
+            State::Wanting(_) => offered::give_up(&mut self.receiving(), index, why),
+            State::Reading(read) => {
+                let why = core.transfers.explain(read.transfer, why, &core.gpu.fences);
+                if !core.transfers.let_finish(read.transfer, &why) {
+                    core.stop_transfer(read.transfer, why);
+                }
+            }
             State::Receiving(receive) => {
                 let why = core.transfers.explain(receive.transfer, why, &core.gpu.fences);
                 if !core.transfers.let_finish(receive.transfer, &why) {
@@ -35,7 +60,7 @@ impl Engine {
             State::Connecting(_) | State::Barrier | State::Listening => {
                 ops.complete(index, Err(why), &mut core.env.counters)
             }
-            State::Moving | State::Done(_) | State::Vacant(_) => {}
+            State::Releasing | State::Moving | State::Done(_) | State::Vacant(_) => {}
         }
     }
 
@@ -43,7 +68,11 @@ impl Engine {
     pub(super) fn expire(&mut self, index: usize) {
         match &self.ops[index].state {
             State::Connecting(dial) => self.dial(index, **dial),
-            _ => self.abort(index, self.dead_end(index, false).unwrap_or_else(Error::timed_out)),
+            _ => self.give_up(
+                index,
+                self.dead_end(index, false).unwrap_or_else(Error::timed_out),
+                true,
+            ),
         }
     }
 
@@ -53,8 +82,8 @@ impl Engine {
         self.take_reports();
         let is_unmatched =
             |op: &Op| matches!(op.state, State::Posted(_) | State::Queued(..)) && op.previewed == 0;
-        let found =
-            self.ops.indices(|op| op.has_context(context) && (!only_unmatched || is_unmatched(op)));
+        let mut found = self.ops.submitted_with(context);
+        found.retain(|index| !only_unmatched || is_unmatched(&self.ops[*index]));
         found.iter().for_each(|index| self.abort(*index, Error::cancelled()));
         !found.is_empty()
     }
@@ -130,16 +159,22 @@ impl Engine {
         for (index, buffer) in self.ops.orphans.take().into_iter().chain(also) {
             self.ops.disown(index, buffer);
             match &self.ops[index].state {
-                State::Posted(_) | State::Barrier => self.cancel_op(index, Error::cancelled()),
+                State::Posted(_) | State::Reading(_) | State::Barrier => {
+                    self.cancel_op(index, Error::cancelled())
+                }
                 State::Receiving(receive) => matched.push((receive.message.arrival, index)),
+                State::Wanting(wanting) => matched.push((wanting.1.arrival, index)),
                 _ => {}
             }
         }
         // Last, so that no message that is requeued goes to another dropped receive.
         matched.sort_unstable();
-        matched
-            .into_iter()
-            .for_each(|(_, index)| self.receiving().abandon(index, Error::cancelled()));
+        for (_, index) in matched {
+            match self.ops[index].state {
+                State::Wanting(_) => self.cancel_op(index, Error::cancelled()),
+                _ => self.receiving().abandon(index, Error::cancelled()),
+            }
+        }
     }
 
     /// Returns the message of a receive that has ended to its place in line, `claimed` if it was.
@@ -169,6 +204,46 @@ impl Engine {
         self.barrier.keep_ending();
     }
 
+    /// Tells the peers that no receive will come, unless that is done. Returns when lingering ends.
+    pub fn begin_lingering(&mut self) -> Option<Duration> {
+        if self.closing.is_none() {
+            self.matching.close(&self.core);
+            self.adopt_orphans();
+            self.take_reports();
+            let (mut closing, rank) = (Closing::begin(&self.core, &self.ops), self.core.env.rank);
+            let is_futile = |op: &Op| {
+                matches!(op.state, State::Posted(_))
+                    || op.is_pending_send() && op.filter.source() == Some(rank)
+            };
+            for index in self.ops.indices(is_futile) {
+                self.abort(index, Error::closed());
+            }
+            // Otherwise they see the endpoint go at once.
+            if closing.next_pending(&self.ops).is_some() {
+                for peer in self.core.peers.connected().filter(|peer| *peer != rank) {
+                    self.core.records.post(crate::link::lane_of(peer), kind::CLOSING, &[], &[]);
+                }
+            }
+            self.closing = Some(closing);
+        }
+        self.closing.as_ref()?.deadline
+    }
+
+    /// Whether a send that was pending then still is.
+    pub fn is_lingering(&mut self) -> bool {
+        self.closing.as_mut().is_some_and(|closing| closing.next_pending(&self.ops).is_some())
+    }
+
+    /// Withdraws those, and says whether all were delivered, and every dropped request's send too.
+    pub fn end_lingering(&mut self) -> Result<()> {
+        self.begin_lingering();
+        self.adopt_orphans();
+        for index in self.ops.indices(Op::is_pending_send) {
+            self.abort(index, unsent());
+        }
+        self.closing.as_mut().map_or(Ok(()), |closing| closing.report(&mut self.ops))
+    }
+
     /// Before closing, ends what tasks wait for and wakes them. Returns every ending that has not
     /// been collected. An operation that is still being copied has none.
     pub fn end_tasks(&mut self) -> FxHashMap<usize, Ending> {
@@ -186,6 +261,7 @@ impl Engine {
     /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.
     pub fn close(mut self: Box<Self>) {
         const GRACE: Duration = Duration::from_millis(100);
+        self.matching.close(&self.core);
         self.core.begin_closing(&Error::closed());
         let all_owned = self.ops.indices(|op| !op.owned && op.is_in_transfer()).is_empty();
         let grace = (all_owned && self.core.has_threads()).then_some(GRACE);

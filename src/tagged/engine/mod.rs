@@ -6,17 +6,17 @@ mod starting;
 
 use std::time::Duration;
 
-use nearwire_shm::{Mapped, Record};
+use nearwire_shm::{Mapped, Memory, Record};
 
 use super::barrier::Barrier;
-use super::kind;
+use super::closing::Closing;
 use super::matching::Matching;
-use super::ops::{Ops, State};
+use super::ops::{Op, Ops, State};
 use super::peer_events::{PeerEvent, PeerEvents};
-use super::receiving::Receiving;
-use super::sending::Sending;
-use crate::Status;
-use crate::link::wire::{Checked, Corrupt};
+use super::receiving::{Receiving, offered};
+use super::sending::{Sending, peer_closed};
+use super::wire::kind;
+use crate::link::wire::{self, Checked, Corrupt};
 use crate::link::{Core, Progress, Report};
 
 /// The turns of a call that must not block: enough to empty every lane that was full.
@@ -30,6 +30,7 @@ pub struct Engine {
     matching: Matching,
     sending: Sending,
     barrier: Barrier,
+    closing: Option<Closing>,
     /// The lane of the last record.
     last_lane: usize,
 }
@@ -39,8 +40,8 @@ impl Engine {
         // Far from any other endpoint's clock, so that its probed messages are not taken for ours.
         let ops = Ops::new(core.env.unique_base());
         let (matching, sending) = (Matching::new(&core), Sending::new(&core));
-        let (peer_events, barrier) = Default::default();
-        Self { core, ops, peer_events, matching, sending, barrier, last_lane: 0 }
+        let (peer_events, barrier, closing) = Default::default();
+        Self { core, ops, peer_events, matching, sending, barrier, closing, last_lane: 0 }
     }
 
     #[inline(always)]
@@ -154,7 +155,25 @@ impl Engine {
     #[inline(never)]
     fn on_other(&mut self, record: &Record<Mapped>) -> Checked {
         match record.kind {
-            kind::ANNOUNCE | kind::UNDELIVERABLE => self.receiving().on_announce(record),
+            kind::ANNOUNCE | kind::PARTS | kind::PROMISE | kind::UNDELIVERABLE => {
+                offered::on_record(&mut self.receiving(), record)
+            }
+            kind::WANT => {
+                let peer = self.core.peers[record.lane].id;
+                wire::head(record)
+                    .map(|promise| self.sending.offers.on_wanted(&self.ops, peer, promise))
+            }
+            kind::CLOSING if record.head.is_empty() => {
+                let peer = self.core.peers[record.lane].id;
+                for index in self
+                    .ops
+                    .indices(|op| Op::is_pending_send(op) && op.filter.source() == Some(peer))
+                {
+                    self.cancel_op(index, peer_closed(peer));
+                }
+                Ok(())
+            }
+            kind::IGNORED if record.head.len().is_multiple_of(8) => Ok(()),
             kind::PREVIEW => self.receiving().on_preview(record),
             kind::BARRIER => self.barrier.on_signal(&self.core, record),
             _ => Err(Corrupt("it is a link, and this is an endpoint")),
@@ -176,9 +195,10 @@ impl Engine {
         match report {
             Report::Got(index, result) => self.receiving().on_transferred(index as usize, result),
             Report::OfferEnded(index, result) => {
-                let State::Offered(_, status) = self.ops[index as usize].state else { return };
-                let result = result.map(|verdict| Status { verdict, ..status });
-                self.ops.complete(index as usize, result, &mut self.core.env.counters);
+                self.sending.offers.on_ended(&mut self.core, &mut self.ops, index as usize, result);
+            }
+            Report::Withdrawn(index) => {
+                self.sending.offers.on_part_released(&mut self.core, &mut self.ops, index as usize);
             }
             Report::Connected(peer) => {
                 self.peer_events.push(PeerEvent::Joined(peer), &mut self.ops);
@@ -190,14 +210,14 @@ impl Engine {
             }
             Report::Lost(peer, why) => {
                 self.peer_events.push(PeerEvent::Left(peer, why.clone()), &mut self.ops);
-                self.matching.lose(&self.core, peer, &why);
+                offered::on_lost(&mut self.receiving(), peer, &why);
                 for index in
                     self.ops.indices(|op| !op.is_in_transfer() && op.filter.source() == Some(peer))
                 {
                     self.cancel_op(index, why.clone());
                 }
             }
-            Report::Put(..) | Report::Withdrawn(_) | Report::Flushed(..) => {}
+            Report::Put(..) | Report::Flushed(..) => {}
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::link::lane_of;
 use crate::memory::Span;
 use crate::tagged::matching::Found;
 use crate::tagged::ops::{Held, Kind, Op, Started, State, UndoToken};
-use crate::tagged::receiving::taken;
+use crate::tagged::receiving::{parts, taken};
 use crate::{Address, Match, Message, RawBuffer, Result, Status, To, from_any};
 
 /// The least and the most time between two steps of a connect.
@@ -18,6 +18,8 @@ impl Engine {
     /// Sends a message that fits the lane, if that can be done at once.
     #[inline(always)]
     pub fn send_now(&mut self, raw: &RawBuffer, to: &To) -> Option<Status> {
+        #[cfg(feature = "sim")]
+        crate::sim::before_send();
         self.sending.send_now(&mut self.core, raw, to)
     }
 
@@ -39,6 +41,35 @@ impl Engine {
     #[inline(never)]
     pub fn begin_send(&mut self, raw: RawBuffer, to: To, owned: bool) -> Started {
         self.sending.begin(&mut self.core, &mut self.ops, &raw, &to, owned)
+    }
+
+    pub fn start_parts(&mut self, first: Vec<u8>, parts: &[RawBuffer], to: &To) -> Started {
+        self.sending.begin_parts(&mut self.core, &mut self.ops, first, parts, to)
+    }
+
+    /// Returns the operation, which may have ended already.
+    pub fn start_read(&mut self, raw: &RawBuffer, message: &Message, part: usize) -> usize {
+        let (held, wanted) =
+            (self.ops.hold(self.core.gpu.admit(raw, &self.core.env)), message.claimed());
+        self.prepare_to_match(&wanted);
+        let index =
+            self.ops.insert(|| Op::new(State::Moving, Kind::Read, wanted.filter, raw.contained));
+        parts::read(&mut self.receiving(), index, held, message.arrival, part);
+        index
+    }
+
+    pub fn consume(&mut self, message: &Message) -> Result<Status> {
+        self.prepare_to_match(&message.claimed());
+        parts::consume(&mut self.receiving(), message)
+    }
+
+    /// About how many bytes of a receive or a read nobody has begun to copy, once it has a message.
+    pub fn bytes_left(&mut self, index: usize) -> Option<u64> {
+        match &self.ops[index].state {
+            State::Receiving(receive) => Some(self.core.transfers.left(receive.transfer)),
+            State::Reading(read) => Some(self.core.transfers.left(read.transfer)),
+            _ => (!self.ops.is_pending(index)).then_some(0),
+        }
     }
 
     /// Receives an eager message that is already there, or comes within a moment, with no

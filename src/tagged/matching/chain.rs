@@ -89,9 +89,11 @@ impl Chain {
         self.link(entry + 1, END);
     }
 
-    /// Puts an entry back among its elders and its juniors.
-    pub fn insert(&mut self, entry: usize, entries: &impl Entries) {
-        let next = self.entries().find(|other| entries.order(*other) > entries.order(entry));
+    /// Puts an entry back among its elders and its juniors. The search starts at `elder`, if given.
+    pub fn insert(&mut self, entry: usize, elder: Option<usize>, entries: &impl Entries) {
+        let start = elder.or_else(|| self.entries().next()).map_or(END, |it| it as u32 + 1);
+        let is_junior = |other: &usize| entries.order(*other) > entries.order(entry);
+        let next = self.follow(start, |link| link.next).find(is_junior);
         self.forget_index();
         self.link(entry + 1, next.map_or(END, |next| next as u32 + 1));
     }

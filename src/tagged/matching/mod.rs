@@ -2,68 +2,26 @@
 //! memory of those.
 
 mod chain;
+mod message;
+mod promises;
 mod queue;
+
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
 use self::chain::{Bucket, Chain, Entries};
+pub use self::message::{Arrived, Body, Parts};
+pub use self::promises::Promises;
 use self::queue::{Entry, Place, Queue};
 use super::envelope::{Filter, Match, Message, Status, from};
 use super::ops::Ops;
-use crate::link::{Core, Key, lane_of};
+use super::wire::{CLOSING, FLOODED};
+use crate::link::Core;
 use crate::{Error, Result};
 
-/// What a kept message costs beside its bytes: its entry, its index and the allocator's share.
-const OVERHEAD: u64 = 192;
-/// The notice by which a receiver has its senders announce everything.
-pub(super) const FLOODED: u64 = 1;
-
-#[derive(Clone, Debug)]
-pub enum Body {
-    Eager(Vec<u8>),
-    /// Its bytes are still with the sender.
-    Offer(Key),
-    /// It cannot be delivered, and fails the receive that it matches.
-    Undeliverable(Error),
-}
-
-/// A message whose first record has come.
-#[derive(Clone, Debug)]
-pub struct Arrived {
-    pub status: Status,
-    pub space: u32,
-    pub arrival: u64,
-    pub body: Body,
-    /// The peer whose offer it is: its source, or this endpoint once a dropped future has it.
-    pub holder: usize,
-    /// Whether a probe has claimed it.
-    pub claimed: bool,
-}
-
-impl Arrived {
-    fn cost(&self) -> u64 {
-        OVERHEAD + if let Body::Eager(bytes) = &self.body { bytes.len() as u64 } else { 0 }
-    }
-
-    /// Whether its sender has cancelled it.
-    pub fn is_withdrawn(&self, core: &Core) -> bool {
-        matches!(&self.body, Body::Offer(key) if !core.peers[lane_of(self.holder)].is_offered(key))
-    }
-
-    /// Keeps its sender from cancelling it unnoticed. False if that has happened already.
-    pub fn accept(&self, core: &Core) -> bool {
-        match &self.body {
-            Body::Offer(key) if !self.claimed => core.peers[lane_of(self.holder)].accept(key),
-            _ => true,
-        }
-    }
-
-    pub fn unaccept(&self, core: &Core) {
-        if let (Body::Offer(key), false) = (&self.body, self.claimed) {
-            core.peers[lane_of(self.holder)].unaccept(key);
-        }
-    }
-}
+/// With more senders than this, a search among all of them goes by their oldest messages.
+const FEW_SENDERS: usize = 16;
 
 /// The oldest message that a receive matches.
 pub enum Found {
@@ -103,10 +61,15 @@ pub struct Matching {
     queues: FxHashMap<usize, Queue<Arrived>>,
     /// The last one that became empty, for its allocations.
     spare: Queue<Arrived>,
+    /// Empty, or the arrival number of each source's oldest message, with that source.
+    fronts: BTreeSet<(u64, usize)>,
     claimed: FxHashMap<u64, Arrived>,
+    pub promises: Promises,
     bytes: u64,
     flooded: bool,
-    /// Offers kept since withdrawn ones were last looked for, less the entries left then.
+    is_closing: bool,
+    /// The cost of the offers kept since withdrawn ones were last looked for, less part of
+    /// that of the messages left then.
     churn: i64,
 }
 
@@ -164,44 +127,66 @@ impl Matching {
         let cap = core.env.settings.unexpected_limit;
         let flooded = self.bytes >= if self.flooded { cap - cap / 4 } else { cap };
         if std::mem::replace(&mut self.flooded, flooded) != flooded {
-            core.records.post_notice(if flooded { FLOODED } else { 0 });
+            self.post_notice(core);
         }
+    }
+
+    /// Tells senders that no receive will come.
+    pub fn close(&mut self, core: &Core) {
+        self.is_closing = true;
+        self.post_notice(core);
+    }
+
+    fn post_notice(&self, core: &Core) {
+        core.records.post_notice(
+            (u64::from(self.flooded) * FLOODED) | (u64::from(self.is_closing) * CLOSING),
+        );
     }
 
     /// Keeps a message that has just come.
     pub fn keep(&mut self, core: &Core, message: Arrived) {
-        self.churn += i64::from(matches!(message.body, Body::Offer(_)));
-        self.account(core, message.cost(), 0);
-        self.queue_of(message.status.peer).push(message);
+        if matches!(message.body, Body::Offer(..) | Body::Promised(..)) {
+            self.churn += message.cost as i64;
+        }
+        self.account(core, message.cost, 0);
+        self.edit_queue(message.status.peer, |queue| queue.push(message));
         // A sender that keeps timing out would otherwise fill the queue.
-        if self.churn > 1024 {
-            self.churn = 0;
+        if self.churn > (core.env.settings.unexpected_limit / 4).clamp(4 << 10, 256 << 10) as i64 {
             for peer in self.queues.keys().copied().collect::<Vec<_>>() {
-                self.churn -= self.purge(core, peer) as i64;
+                self.purge(core, peer);
             }
+            self.churn = -(self.bytes as i64 / 8);
         }
     }
 
     /// Keeps a message that a receive has given back, or that a probe has claimed.
     pub fn restore(&mut self, core: &Core, message: Arrived) {
-        self.account(core, message.cost(), 0);
+        self.account(core, message.cost, 0);
         match message.claimed {
             true => drop(self.claimed.insert(message.arrival, message)),
-            false => self.queue_of(message.status.peer).insert(message),
+            false => self.edit_queue(message.status.peer, |queue| queue.insert(message)),
         }
     }
 
-    fn queue_of(&mut self, peer: usize) -> &mut Queue<Arrived> {
-        self.queues.entry(peer).or_insert_with(|| std::mem::take(&mut self.spare))
+    #[inline(always)]
+    fn edit_queue<T>(&mut self, peer: usize, edit: impl FnOnce(&mut Queue<Arrived>) -> T) -> T {
+        let queue = self.queues.entry(peer).or_insert_with(|| std::mem::take(&mut self.spare));
+        let has_fronts = !self.fronts.is_empty();
+        if has_fronts && let Some(front) = queue.front() {
+            self.fronts.remove(&(front.arrival, peer));
+        }
+        let edited = edit(queue);
+        if queue.is_empty() {
+            self.spare = self.queues.remove(&peer).unwrap_or_default();
+        } else if has_fronts {
+            self.fronts.extend(queue.front().map(|front| (front.arrival, peer)));
+        }
+        edited
     }
 
     fn remove(&mut self, core: &Core, (peer, place): (usize, Place)) -> Arrived {
-        let queue = self.queue_of(peer);
-        let message = queue.remove(place);
-        if queue.is_empty() {
-            self.spare = self.queues.remove(&peer).unwrap_or_default();
-        }
-        self.account(core, 0, message.cost());
+        let message = self.edit_queue(peer, |queue| queue.remove(place));
+        self.account(core, 0, message.cost);
         message
     }
 
@@ -221,6 +206,23 @@ impl Matching {
         loop {
             let (_, peer, place) = match filter.source() {
                 Some(peer) => oldest(peer, self.queues.get_mut(&peer)?)?,
+                None if self.queues.len() > FEW_SENDERS => {
+                    if self.fronts.is_empty() {
+                        let fronts =
+                            self.queues.iter().map(|(peer, it)| Some((it.front()?.arrival, *peer)));
+                        self.fronts = fronts.flatten().collect();
+                    }
+                    let mut best: Option<(u64, usize, Place)> = None;
+                    for (front, peer) in &self.fronts {
+                        if best.is_some_and(|best| best.0 < *front) {
+                            break;
+                        }
+                        let found =
+                            self.queues.get_mut(peer).and_then(|queue| oldest(*peer, queue));
+                        best = best.into_iter().chain(found).min_by_key(|it| it.0);
+                    }
+                    best?
+                }
                 None => self
                     .queues
                     .iter_mut()
@@ -238,10 +240,9 @@ impl Matching {
     /// if none can come.
     #[inline]
     pub fn take(&mut self, core: &Core, wanted: &Match) -> Result<Option<Found>> {
-        let takes = |it: &Arrived| wanted.takes.is_none_or(|takes| takes(&it.status));
+        let takes = |it: &Arrived| wanted.takes.is_none_or(|takes| it.status.passes(takes));
         if let Some(arrival) = wanted.claim {
-            let text = "that probed message has been received already, or is another endpoint's";
-            return match self.claimed.get(&arrival).ok_or_else(|| Error::invalid(text))? {
+            return match &*self.probed(arrival)? {
                 message if takes(message) => {
                     Ok(self.release_probed(core, arrival).map(Found::Taken))
                 }
@@ -277,25 +278,26 @@ impl Matching {
         Message { status, space, arrival }
     }
 
+    pub fn probed(&mut self, arrival: u64) -> Result<&mut Arrived> {
+        let text = "that probed message has been received already, or is another endpoint's";
+        self.claimed.get_mut(&arrival).ok_or_else(|| Error::invalid(text))
+    }
+
     pub fn release_probed(&mut self, core: &Core, arrival: u64) -> Option<Arrived> {
-        self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost()))
+        self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost))
     }
 
     fn places_of(&self, peer: usize) -> Vec<Place> {
         self.queues.get(&peer).into_iter().flat_map(Queue::places).collect()
     }
 
-    /// Drops the offers that a peer has withdrawn, and returns how many of its messages are left.
-    fn purge(&mut self, core: &Core, peer: usize) -> usize {
-        let mut places = self.places_of(peer);
-        places.retain(|&place| {
-            let stands = !self.queues[&peer].get(place).is_withdrawn(core);
-            if !stands {
+    /// Drops the offers that a peer has withdrawn.
+    fn purge(&mut self, core: &Core, peer: usize) {
+        for place in self.places_of(peer) {
+            if self.queues[&peer].get(place).is_withdrawn(core) {
                 self.remove(core, (peer, place));
             }
-            stands
-        });
-        places.len()
+        }
     }
 
     /// A peer is lost. Its eager messages can still be received. An offer that it had not
@@ -303,12 +305,12 @@ impl Matching {
     pub fn lose(&mut self, core: &Core, peer: usize, why: &Error) {
         self.purge(core, peer);
         let spoil = |message: &mut Arrived| {
-            if message.holder == peer && matches!(message.body, Body::Offer(_)) {
-                message.body = Body::Undeliverable(why.clone());
+            if message.holder == peer {
+                message.spoil(why);
             }
         };
         for place in self.places_of(peer) {
-            spoil(self.queue_of(peer).get_mut(place));
+            self.edit_queue(peer, |queue| spoil(queue.get_mut(place)));
         }
         self.claimed.values_mut().for_each(spoil);
     }

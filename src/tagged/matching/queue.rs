@@ -1,5 +1,7 @@
 //! A [`Chain`] that owns its entries.
 
+use std::collections::BTreeMap;
+
 use slab::Slab;
 
 use super::chain::{Bucket, Chain, Entries};
@@ -29,11 +31,13 @@ pub(super) struct Place(usize);
 pub(super) struct Queue<T> {
     items: Slab<T>,
     chain: Chain,
+    /// The entries that were put back, by their order.
+    returned: BTreeMap<u64, usize>,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { items: Slab::new(), chain: Chain::default() }
+        Self { items: Slab::new(), chain: Chain::default(), returned: BTreeMap::new() }
     }
 }
 
@@ -61,12 +65,18 @@ impl<T: Entry> Queue<T> {
 
     /// Puts an entry back among its elders and its juniors.
     pub fn insert(&mut self, item: T) {
-        self.chain.insert(self.items.insert(item), &self.items);
+        let elder = self.returned.range(..item.order()).next_back().map(|it| *it.1);
+        let (order, at) = (item.order(), self.items.insert(item));
+        self.returned.insert(order, at);
+        self.chain.insert(at, elder, &self.items);
     }
 
     #[inline(always)]
     pub fn remove(&mut self, Place(at): Place) -> T {
         self.chain.remove(at);
+        if !self.returned.is_empty() {
+            self.returned.remove(&self.items[at].order());
+        }
         self.items.remove(at)
     }
 
@@ -78,6 +88,10 @@ impl<T: Entry> Queue<T> {
         matches: impl Fn(&T) -> bool,
     ) -> Option<Place> {
         self.chain.find(&self.items, buckets, |at| matches(&self.items[at])).map(Place)
+    }
+
+    pub fn front(&self) -> Option<&T> {
+        self.places().next().map(|place| self.get(place))
     }
 
     /// Every entry, from the oldest.

@@ -15,9 +15,9 @@ use rustc_hash::FxHashSet;
 pub use self::dropped::{AfterUnlock, KeptBuffer, Orphans};
 use self::state::Notify;
 pub use self::state::{Held, Made};
-pub(super) use self::state::{InTransfer, Kind, Op, State};
+pub(super) use self::state::{InTransfer, Kind, Op, Read, State};
 use crate::memory::Region;
-use crate::{Counters, Message, Result, Status, from_any};
+use crate::{Counters, Error, ErrorKind, Message, Result, Status, from_any};
 
 /// The end of an operation that [`Endpoint::submit_send`](crate::Endpoint::submit_send) or
 /// [`submit_recv`](crate::Endpoint::submit_recv) left pending. Its buffer is the caller's again.
@@ -103,6 +103,10 @@ pub struct Ops {
     tasks: usize,
     /// The receives whose message may yet be requeued.
     undoable: usize,
+    /// The submitted operations. It is kept only from a search until they have all ended.
+    contexts: BTreeSet<(u64, usize)>,
+    /// How many sends have failed with nobody to tell, and the first of them.
+    unseen_failures: Option<(usize, Error)>,
     pub completions: VecDeque<Completion>,
     pub orphans: Arc<Orphans>,
     /// `None` unless the engine is behind a lock.
@@ -167,6 +171,10 @@ impl Ops {
         replace(&mut self.places[index].state, State::Vacant(replace(&mut self.vacant, index)))
     }
 
+    pub(super) fn get(&self, index: usize) -> Option<&Op> {
+        self.places.get(index)
+    }
+
     pub(super) fn indices(&self, chosen: impl Fn(&Op) -> bool) -> Vec<usize> {
         let is_chosen = |op: &Op| !matches!(op.state, State::Vacant(_)) && chosen(op);
         (0..self.places.len()).filter(|index| is_chosen(&self[*index])).collect()
@@ -211,7 +219,22 @@ impl Ops {
     /// Has a pending operation end in the queue of completions.
     #[inline(always)]
     pub fn submit(&mut self, index: usize, context: u64) {
-        forget(replace(&mut self[index].notify, Notify::Queue(context)));
+        let is_indexed = !self.contexts.is_empty() && self.contexts.insert((context, index));
+        let notify =
+            if is_indexed { Notify::IndexedQueue(context) } else { Notify::Queue(context) };
+        forget(replace(&mut self[index].notify, notify));
+    }
+
+    pub(super) fn submitted_with(&mut self, context: u64) -> Vec<usize> {
+        if self.contexts.is_empty() {
+            for index in self.indices(|_| true) {
+                if let Notify::Queue(context) = self[index].notify {
+                    self[index].notify = Notify::IndexedQueue(context);
+                    self.contexts.insert((context, index));
+                }
+            }
+        }
+        self.contexts.range((context, 0)..=(context, usize::MAX)).map(|it| it.1).collect()
     }
 
     /// The pending operations that were submitted with one of these contexts.
@@ -248,8 +271,29 @@ impl Ops {
     }
 
     fn discard(&mut self, index: usize, buffer: KeptBuffer) {
-        self.collect(index);
+        if let (Kind::Send, Some(Ending { result: Err(why), .. })) =
+            (self[index].kind, self.collect(index))
+        {
+            self.note_unseen(why);
+        }
         self.let_go(buffer);
+    }
+
+    /// A send has failed, and nobody will ask how it has ended.
+    pub fn note_unseen(&mut self, why: Error) {
+        if why.kind() != ErrorKind::Cancelled {
+            self.unseen_failures.get_or_insert((0, why)).0 += 1;
+        }
+    }
+
+    pub(super) fn take_unseen(&mut self) -> Option<(usize, Error)> {
+        self.unseen_failures.take()
+    }
+
+    /// Keeps the failure of a send that was refused at once, so that it is not dropped unseen.
+    #[cold]
+    pub fn keep_failure(&mut self, why: Error) -> usize {
+        self.insert(|| Op::new(State::Done(Err(why)), Kind::Send, from_any().filter, true))
     }
 
     pub fn let_go(&mut self, spent: KeptBuffer) {
@@ -301,6 +345,11 @@ impl Ops {
     fn finish_otherwise(&mut self, index: usize, result: Result<Status>) {
         self.set_timer(index, None);
         let notify = match self[index].notify {
+            Notify::IndexedQueue(context) => {
+                self.contexts.remove(&(context, index));
+                self[index].notify = Notify::Queue(context);
+                None
+            }
             Notify::Caller | Notify::Queue(_) => None,
             _ => Some(replace(&mut self[index].notify, Notify::Caller)),
         };
@@ -318,8 +367,8 @@ impl Ops {
     #[inline(always)]
     pub fn collect(&mut self, index: usize) -> Option<Ending> {
         let op = Some(&mut self.places[index]).filter(|op| matches!(op.state, State::Done(_)))?;
-        let (token, made) =
-            (UndoToken { arrival: op.order, space: op.filter.space }, op.made.take());
+        let arrival = if op.kind == Kind::Send { 0 } else { op.order };
+        let (token, made) = (UndoToken { arrival, space: op.filter.space }, op.made.take());
         self.undoable -= usize::from(op.is_undoable);
         let State::Done(result) = self.vacate(index) else { return None };
         Some(Ending { result, token, made })

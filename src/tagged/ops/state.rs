@@ -25,6 +25,14 @@ pub enum Held {
 }
 
 impl Held {
+    pub fn region(&self) -> Result<Region> {
+        match self {
+            Self::Host(span) => Ok(span.region()),
+            Self::Other(region) => (**region).clone(),
+            Self::Deferred(_) | Self::Probe => Ok(Region::host(0, 0)),
+        }
+    }
+
     /// Why its buffer cannot be used.
     #[inline(always)]
     pub fn fault(&self) -> Option<&Error> {
@@ -43,10 +51,17 @@ pub enum State {
     Queued(Held, Envelope, bool),
     /// The same, partly in the lane.
     Trickling(Status),
+    /// A send that waits to be wanted, and then for room to be offered.
+    Promised(Held, Envelope),
     /// A send whose buffer is this exposure.
     Offered(usize, Status),
+    /// One that has ended, but for the exposures of its parts.
+    Releasing,
     Posted(Held),
+    /// A receive of a promised message, or the read of this part of one.
+    Wanting(Box<(Held, Arrived, Option<usize>)>),
     Receiving(Box<InTransfer>),
+    Reading(Box<Read>),
     /// Where to, and since when.
     Connecting(Box<(Address, Duration)>),
     Barrier,
@@ -67,6 +82,17 @@ pub struct InTransfer {
     pub room: usize,
     /// Why it was withdrawn, if the message has been requeued already.
     pub abandoned: Option<Error>,
+    /// Why it is to end once its sender stops keeping up, and the bytes that were last left.
+    pub overtime: Option<(Error, u64)>,
+}
+
+/// The read of a part of a claimed message.
+pub struct Read {
+    pub transfer: TransferId,
+    pub arrival: u64,
+    pub status: Status,
+    /// The manifest, if that is what is on its way, and where the first part goes.
+    pub manifest: Option<(Vec<u8>, Span)>,
 }
 
 /// Who is told of an operation's end.
@@ -77,6 +103,8 @@ pub enum Notify {
     Task(Option<Waker>),
     /// The queue of completions, with this context.
     Queue(u64),
+    /// The same, and it is in the index of contexts.
+    IndexedQueue(u64),
     /// Its request was dropped and has left its buffer. True if a task had waited for it.
     Nobody(KeptBuffer, bool),
 }
@@ -86,13 +114,14 @@ pub enum Kind {
     Send,
     Receive,
     Probe,
+    Read,
     Barrier,
     Other,
 }
 
 impl Kind {
     pub fn verb(self) -> Option<&'static str> {
-        ["send to", "receive from", "probe of"].get(self as usize).copied()
+        ["send to", "receive from", "probe of", "receive from"].get(self as usize).copied()
     }
 
     /// Counts a result, or says in its error what has failed.
@@ -128,6 +157,7 @@ pub struct Op {
     /// Whether a request owns its buffer, so that closing need not wait for it.
     pub owned: bool,
     /// For a posted receive, its place among the others; later, its message's arrival number.
+    /// For a send, a serial that tells it from others that have had its index.
     pub order: u64,
     /// The bytes of its message that previews have brought.
     pub previewed: u32,
@@ -159,12 +189,15 @@ impl Op {
 
     #[inline(always)]
     pub fn takes(&self, status: &Status) -> bool {
-        self.takes.is_none_or(|takes| takes(status))
+        self.takes.is_none_or(|takes| status.passes(takes))
     }
 
     /// Whether a copy may be touching its buffer.
     pub fn is_in_transfer(&self) -> bool {
-        matches!(self.state, State::Offered(..) | State::Receiving(_))
+        matches!(
+            self.state,
+            State::Offered(..) | State::Releasing | State::Receiving(_) | State::Reading(_)
+        )
     }
 
     pub fn has_timer(&self) -> bool {
@@ -175,7 +208,7 @@ impl Op {
         matches!(self.notify, Notify::Task(_))
     }
 
-    pub fn has_context(&self, context: u64) -> bool {
-        matches!(self.notify, Notify::Queue(own) if own == context)
+    pub fn is_pending_send(&self) -> bool {
+        self.kind == Kind::Send && !matches!(self.state, State::Done(_) | State::Vacant(_))
     }
 }

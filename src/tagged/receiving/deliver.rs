@@ -1,8 +1,10 @@
 //! Moving a matched message into its receive's buffer.
 
+use std::time::Duration;
+
 use nearwire_fallback::Verdict;
 
-use super::Receiving;
+use super::{Receiving, offered, parts};
 use crate::error::Bytes;
 use crate::link::{Lent, lane_of, offers, withdrawn};
 use crate::memory::Region;
@@ -10,14 +12,18 @@ use crate::tagged::matching::{Arrived, Body};
 use crate::tagged::ops::{Held, InTransfer, State};
 use crate::{Error, ErrorKind, Result, Status};
 
+/// How long a receive in overtime waits for its first bytes, and then for more.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
+
 impl Receiving<'_> {
     /// Starts moving an accepted message. It comes back if it is to go on to the next receive.
     pub(super) fn deliver(
         &mut self,
         index: usize,
         held: Held,
-        message: Arrived,
+        mut message: Arrived,
     ) -> Option<Arrived> {
+        message.take_answer(self.core);
         let (status, lane) = (message.status, lane_of(message.holder));
         self.ops[index].order = message.arrival;
         let region = match (held, &message.body) {
@@ -27,6 +33,27 @@ impl Receiving<'_> {
                 return None;
             }
             (_, Body::Undeliverable(why)) => return self.lose(index, status, why.clone()),
+            (held, Body::Promised(..)) => {
+                offered::want(self, index, held, message, None);
+                return None;
+            }
+            (_, Body::Offer(_, Some(_))) => {
+                let text =
+                    "the next message has parts, and is left waiting; probe it, and read those";
+                self.complete(
+                    index,
+                    Err(Error::new(ErrorKind::Declined, text).with_status(status)),
+                );
+                return Some(message);
+            }
+            // A corrupt peer's answer may differ from its promise.
+            (_, Body::Offer(key, None)) if key.len() != status.len as u64 => {
+                return self.fail(
+                    index,
+                    message,
+                    Error::invalid("it is not as long as was promised"),
+                );
+            }
             (Held::Host(span), _) => Ok(span.region()),
             (Held::Other(boxed), _) => {
                 let region = (*boxed).clone();
@@ -60,13 +87,13 @@ impl Receiving<'_> {
             }
             // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
             (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), lent),
-            (Body::Offer(key), _) => match self.core.peers.reach(message.holder) {
+            (Body::Offer(key, _), _) => match self.core.peers.reach(message.holder) {
                 Ok(_) => self.core.transfer(lane, (key, 0), lent),
                 Err(lost) => return self.lose(index, status, lost),
             },
-            (Body::Undeliverable(_), _) => return None,
+            (Body::Undeliverable(_) | Body::Promised(..), _) => return None,
         };
-        let receive = InTransfer { transfer, message, room, abandoned: None };
+        let receive = InTransfer { transfer, message, room, abandoned: None, overtime: None };
         self.ops[index].state = State::Receiving(self.ops.spare_transfers.boxed(receive));
         None
     }
@@ -77,17 +104,38 @@ impl Receiving<'_> {
         let State::Receiving(receive) = &mut self.ops[index].state else { return };
         if receive.abandoned.is_none() {
             receive.abandoned = Some(why.clone());
-            let (transfer, message) = (receive.transfer, receive.message.clone());
+            let (transfer, message) =
+                (receive.transfer, Arrived { is_retry: true, ..receive.message.clone() });
             self.core.stop_transfer(transfer, why.clone());
             self.pass_on(message, &why).into_iter().for_each(|it| self.requeue(it));
         }
     }
 
+    /// A message that one receive has given up on is finished by the next, past a timeout or a
+    /// cancel, for as long as its sender keeps up. Otherwise a loop of short timeouts would never
+    /// end. `is_timer` has that looked at. Returns why to give up now, if that is so.
+    pub fn grant_overtime(&mut self, index: usize, why: Error, is_timer: bool) -> Option<Error> {
+        let State::Receiving(receive) = &mut self.ops[index].state else { return Some(why) };
+        if !receive.message.is_retry || receive.abandoned.is_some() {
+            return Some(why);
+        }
+        let left = self.core.transfers.left(receive.transfer);
+        let (why, patience) = match &receive.overtime {
+            None => (why, PATIENCE[0]),
+            Some(_) if !is_timer => return None,
+            Some((why, before)) if left < *before => (why.clone(), PATIENCE[1]),
+            Some((why, _)) => return Some(why.clone()),
+        };
+        receive.overtime = Some((why, left));
+        self.ops.set_timer(index, self.core.env.deadline(Some(patience)));
+        None
+    }
+
     pub fn on_transferred(&mut self, index: usize, result: Result<Verdict>) {
-        let State::Receiving(mut receive) =
-            std::mem::replace(&mut self.ops[index].state, State::Moving)
-        else {
-            return;
+        let mut receive = match std::mem::replace(&mut self.ops[index].state, State::Moving) {
+            State::Receiving(receive) => receive,
+            State::Reading(read) => return parts::on_read(self, index, *read, result),
+            _ => return,
         };
         let body = std::mem::replace(&mut receive.message.body, Body::Eager(Vec::new()));
         let (message, room) = (Arrived { body, ..receive.message }, receive.room);
@@ -98,7 +146,7 @@ impl Receiving<'_> {
             (_, Err(why), _) => {
                 return self.fail(index, message, why).into_iter().for_each(|it| self.requeue(it));
             }
-            (_, Ok(verdict), Body::Offer(key)) => {
+            (_, Ok(verdict), Body::Offer(key, _)) => {
                 let holder = &self.core.peers[lane_of(message.holder)];
                 if !offers::acknowledge(&mut self.core.records, holder, key, verdict) {
                     return drop(self.lose(index, status, withdrawn()));
@@ -130,8 +178,8 @@ impl Receiving<'_> {
 
     /// The message of a failed receive waits for another, unless its sender can be told the cause.
     fn pass_on(&mut self, message: Arrived, why: &Error) -> Option<Arrived> {
-        let Body::Offer(key) = &message.body else { return Some(message) };
-        let by_choice = matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
+        let Body::Offer(key, _) = &message.body else { return Some(message) };
+        let by_choice = why.is_by_choice();
         match self.core.peers.reach(message.holder) {
             Ok(_) if by_choice => return Some(message),
             Err(lost) if by_choice => {

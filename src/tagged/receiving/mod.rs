@@ -1,20 +1,20 @@
 //! Bringing receives and messages together.
 
 mod deliver;
+pub mod offered;
+pub mod parts;
 mod quick;
 mod undo;
 
-use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Memory, Record};
 
 pub use self::undo::Landed;
 use super::envelope::{Envelope, Match, Status};
-use super::kind;
 use super::matching::{Arrived, Body, Found, Matching};
 use super::ops::{Held, Kind, Op, Ops, State};
 use crate::link::Core;
 use crate::link::wire::{self, Checked};
-use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
+use crate::{Error, ErrorKind, RawBuffer, Result};
 
 /// The parts that a receive goes through. Its own state is in its operation.
 pub struct Receiving<'a> {
@@ -135,27 +135,9 @@ impl Receiving<'_> {
         Ok(())
     }
 
-    pub fn on_announce(&mut self, record: &Record<Mapped>) -> Checked {
-        let (envelope, peer): (Envelope, _) =
-            (wire::head(record)?, self.core.peers[record.lane].id);
-        let (len, body) = if record.kind == kind::UNDELIVERABLE {
-            (0, Body::Undeliverable(wire::decode_error(record, peer)?))
-        } else {
-            let key = self.core.gpu.announced.read_key(record)?;
-            (key.len() as usize, Body::Offer(key))
-        };
-        let status = Status {
-            verdict: Verdict::of(Rung::Staged),
-            ..Status::new(peer, &envelope, len, false)
-        };
-        self.arrive(status, envelope.space, body);
-        Ok(())
-    }
-
     #[inline(never)]
     fn arrive(&mut self, status: Status, space: u32, body: Body) {
-        let (arrival, holder) = (self.ops.tick(), status.peer);
-        let message = Arrived { status, space, arrival, body, holder, claimed: false };
+        let message = Arrived::new(status, space, self.ops.tick(), body, status.peer);
         if let Some(message) = self.offer_to_posted(message) {
             self.matching.keep(self.core, message);
         }

@@ -15,8 +15,8 @@ use crate::link::Progress;
 use crate::link::wire::{self, Checked};
 use crate::memory::Span;
 use crate::tagged::envelope::{Envelope, Match, Status};
-use crate::tagged::kind;
 use crate::tagged::ops::{Held, State};
+use crate::tagged::wire::kind;
 
 /// Whether a blocking receive takes a whole message that fits its buffer.
 #[inline(always)]
@@ -30,7 +30,7 @@ fn takes(
 ) -> bool {
     len <= span.len()
         && wanted.filter.takes(peer, envelope.space, envelope.tag)
-        && wanted.takes.is_none_or(|takes| takes(&Status::new(peer, envelope, len, staged)))
+        && wanted.takes.is_none_or(|takes| Status::new(peer, envelope, len, staged).passes(takes))
 }
 
 impl Receiving<'_> {
@@ -118,7 +118,8 @@ impl Receiving<'_> {
                 let (op, status) =
                     (&mut ops[index], || Status::new(peer, &envelope, body.len(), staged));
                 let State::Posted(Held::Host(span)) = op.state else { return false };
-                if body.len() > span.len() || op.takes.is_some_and(|takes| !takes(&status())) {
+                if body.len() > span.len() || op.takes.is_some_and(|takes| !status().passes(takes))
+                {
                     return false;
                 }
                 op.order = order;
@@ -146,7 +147,8 @@ impl Receiving<'_> {
             && let Some(index) =
                 self.matching.find_posted(self.ops, peer, envelope.space, envelope.tag)
             && let op = &mut self.ops[index]
-            && let (State::Posted(Held::Host(span)), Some(_)) = (&op.state, op.filter.source())
+            && let (State::Posted(Held::Host(span)), Some(_), None) =
+                (&op.state, op.filter.source(), op.takes)
         {
             op.previewed = span.fill(&record.body, op.previewed as usize) as u32;
         }

@@ -47,16 +47,18 @@ impl Receiving<'_> {
             self.core.env.counters.uncount_received(status.rung());
         }
         let (UndoToken { arrival, space }, holder) = (token, self.core.env.rank);
-        let message = Arrived { status, space, arrival, body, holder, claimed: false };
+        let mut message = Arrived::new(status, space, arrival, body, holder);
         message.accept(self.core);
-        self.requeue(Arrived { claimed, ..message });
+        message.claimed = claimed;
+        self.requeue(message);
         true
     }
 
     /// Gives up a probe's claim.
     pub fn unprobe(&mut self, arrival: u64) {
-        if let Some(message) = self.matching.release_probed(self.core, arrival) {
-            self.requeue(Arrived { claimed: false, ..message });
+        if let Some(mut message) = self.matching.release_probed(self.core, arrival) {
+            message.claimed = false;
+            self.requeue(message);
         }
     }
 
@@ -79,7 +81,7 @@ impl Receiving<'_> {
                 let state = State::Offered(exposure, status);
                 self.ops.insert(|| Op::new(state, Kind::Other, from(rank).filter, raw.contained));
                 self.ops.disown(index, buffer);
-                Body::Offer(key)
+                Body::Offer(key, None)
             }
             Err(why) => {
                 self.ops.let_go(buffer);

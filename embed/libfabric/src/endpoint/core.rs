@@ -39,7 +39,7 @@ pub struct Ep {
 impl Ep {
     pub fn open(builder: Builder, caps: u64, [tx, rx]: [u64; 2]) -> Result<Self> {
         Ok(Self {
-            endpoint: builder.open().map_err(code)?,
+            endpoint: builder.set("linger", "unlimited").open().map_err(code)?,
             ops: Ops::default(),
             peers: Peers::new(caps & FI_DIRECTED_RECV != 0),
             reporter: Reporter::default(),
@@ -109,13 +109,7 @@ impl Ep {
     }
 
     #[inline(always)]
-    pub(super) fn start_send(
-        &mut self,
-        shared: &mut Shared,
-        buffer: RawBuffer,
-        to: (usize, To),
-        op: Op,
-    ) {
+    pub(super) fn start_send(&mut self, shared: &mut Shared, buffer: RawBuffer, to: To, op: Op) {
         if let Some((op, ended)) = self.ops.send(&mut self.endpoint, buffer, to, op) {
             self.finish(shared, op, ended);
         }
@@ -272,16 +266,16 @@ impl Ep {
     }
 
     fn answer(&mut self, shared: &mut Shared, answer: Answer, request: Box<Request>) {
-        let (peer, op) = (request.peer(), Op::Serve(request));
+        let op = Op::Serve(request);
         match answer {
             Answer::Receive(span, from) => {
                 self.start_receive(shared, span.buffer(&self.endpoint).0, from, op);
             }
             Answer::Send(span, to) => {
-                self.start_send(shared, span.buffer(&self.endpoint).0, (peer, to), op);
+                self.start_send(shared, span.buffer(&self.endpoint).0, to, op);
             }
             Answer::Reply(to) => {
-                self.start_send(shared, Span::nothing(), (peer, to), Op::Owed(Scratch::default()));
+                self.start_send(shared, Span::nothing(), to, Op::Owed(Scratch::default()));
             }
         }
     }

@@ -1,5 +1,7 @@
 //! What nearwire has pending.
 
+use std::collections::BTreeSet;
+
 use nearwire::{Endpoint, Match, RawBuffer, To};
 use slab::Slab;
 
@@ -35,29 +37,18 @@ pub enum Op {
 }
 
 impl Op {
-    pub fn is_send(&self) -> bool {
-        match self {
-            Self::Send(_)
-            | Self::SendCopy(..)
-            | Self::Kept(_)
-            | Self::Owed(_)
-            | Self::Write(..) => true,
-            Self::Serve(request) => !request.is_write(),
-            _ => false,
-        }
-    }
-
     pub fn is_tagged_receive(&self) -> bool {
         matches!(self, Self::Receive(it, _) | Self::Scatter(it, _) if it.flags & FI_TAGGED != 0)
     }
 
-    pub fn is_cancelled_by(&self, context: usize) -> bool {
+    /// The caller's context, if it can be cancelled by that.
+    fn name(&self) -> Option<usize> {
         match self {
             Self::Send(it)
             | Self::SendCopy(it, _)
             | Self::Receive(it, _)
-            | Self::Scatter(it, _) => it.context == context && it.flags & FI_RMA == 0,
-            _ => false,
+            | Self::Scatter(it, _) => (it.flags & FI_RMA == 0).then_some(it.context),
+            _ => None,
         }
     }
 }
@@ -66,8 +57,8 @@ impl Op {
 pub struct Ops {
     /// By the context that nearwire was given.
     all: Slab<Op>,
-    /// The peer of each of those that is a send.
-    targets: Vec<usize>,
+    /// Their names, with those contexts. It is kept only from a cancel until they have all ended.
+    names: BTreeSet<(usize, u64)>,
 }
 
 impl Ops {
@@ -83,16 +74,13 @@ impl Ops {
         &mut self,
         endpoint: &mut Endpoint,
         buffer: RawBuffer,
-        (peer, to): (usize, To),
+        to: To,
         op: Op,
     ) -> Option<(Op, Ended)> {
-        let index = self.all.vacant_key();
-        if let Some(ended) = endpoint.submit_send(buffer, to, index as u64) {
+        if let Some(ended) = endpoint.submit_send(buffer, to, self.next()) {
             return Some((op, ended));
         }
-        self.all.insert(op);
-        self.targets.resize(self.all.capacity(), 0);
-        self.targets[index] = peer;
+        self.insert(op);
         None
     }
 
@@ -108,12 +96,25 @@ impl Ops {
         if let Some(ended) = endpoint.submit_recv(into, from, self.next()) {
             return Some((op, ended));
         }
-        self.all.insert(op);
+        self.insert(op);
         None
     }
 
     #[inline(always)]
+    fn insert(&mut self, op: Op) {
+        if !self.names.is_empty() {
+            self.names.extend(op.name().map(|name| (name, self.all.vacant_key() as u64)));
+        }
+        self.all.insert(op);
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, context: u64) -> Op {
+        if !self.names.is_empty()
+            && let Some(name) = self.all[context as usize].name()
+        {
+            self.names.remove(&(name, context));
+        }
         self.all.remove(context as usize)
     }
 
@@ -126,8 +127,12 @@ impl Ops {
         self.all.iter().filter(move |(_, op)| is_wanted(op)).map(|(index, _)| index as u64)
     }
 
-    /// The peer of the last send that had this context.
-    pub fn target(&self, context: u64) -> usize {
-        self.targets[context as usize]
+    /// The contexts of those that the caller knows by this name.
+    pub fn named(&mut self, name: usize) -> Vec<u64> {
+        if self.names.is_empty() {
+            self.names =
+                self.all.iter().filter_map(|(at, op)| Some((op.name()?, at as u64))).collect();
+        }
+        self.names.range((name, 0)..=(name, u64::MAX)).map(|it| it.1).collect()
     }
 }

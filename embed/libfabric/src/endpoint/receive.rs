@@ -148,7 +148,7 @@ impl Ep {
                 }
                 return Ok(Cancel::Done);
             }
-            None => self.ops.find(|op| op.is_cancelled_by(context)).collect(),
+            None => self.ops.named(context),
         };
         for &index in &found {
             if self.endpoint.cancel_unmatched(index).map_err(code)? {

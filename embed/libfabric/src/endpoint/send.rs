@@ -59,7 +59,7 @@ impl Ep {
     ) -> Result {
         let report = self.reporter.report(send.kind(), (context, flags));
         let to = match self.peers.get(&mut self.endpoint, shared, send.address) {
-            Ok(peer) => (peer, send.to(peer)),
+            Ok(peer) => send.to(peer),
             Err(failure) => return self.reporter.refuse(shared, report, failure),
         };
         const UNUSUAL: u64 = FI_INJECT | AWAITS_RECEIVE | UNSUPPORTED;
@@ -67,7 +67,7 @@ impl Ep {
             return self.send_unusual(shared, pieces, to, report, flags);
         };
         let (buffer, is_host) = span.buffer(&self.endpoint);
-        if is_host && self.endpoint.try_send(buffer, to.1).is_some() {
+        if is_host && self.endpoint.try_send(buffer, to).is_some() {
             self.reporter.succeed(shared, report.entry());
         } else {
             self.start_send(shared, buffer, to, Op::Send(report));
@@ -80,12 +80,12 @@ impl Ep {
         &mut self,
         shared: &mut Shared,
         pieces: Pieces,
-        (peer, to): (usize, To),
+        to: To,
         report: Report,
         flags: u64,
     ) -> Result {
         check(flags, &pieces)?;
-        let to = (peer, if flags & AWAITS_RECEIVE != 0 { to.synchronous() } else { to });
+        let to = if flags & AWAITS_RECEIVE != 0 { to.synchronous() } else { to };
         if let (&Pieces::One(span), 0) = (&pieces, flags & FI_INJECT) {
             self.start_send(shared, span.buffer(&self.endpoint).0, to, Op::Send(report));
             return Ok(());
@@ -111,18 +111,13 @@ impl Ep {
             self.peers.get(&mut self.endpoint, shared, send.address).map_err(|it| it.code)?;
         let (to, (buffer, is_host)) = (send.to(peer), span.buffer(&self.endpoint));
         let is_kept = !(is_host && self.endpoint.try_send(buffer, to).is_some())
-            && self.inject_slowly(shared, span, (peer, to))?;
+            && self.inject_slowly(shared, span, to)?;
         self.reporter.succeed(shared, Report { context: 0, flags: send.kind() }.entry());
         Ok(is_kept)
     }
 
     #[inline(never)]
-    fn inject_slowly(
-        &mut self,
-        shared: &mut Shared,
-        span: Span,
-        (peer, to): (usize, To),
-    ) -> Result<bool> {
+    fn inject_slowly(&mut self, shared: &mut Shared, span: Span, to: To) -> Result<bool> {
         self.progress(shared);
         let (buffer, is_host) = span.buffer(&self.endpoint);
         for _ in 0..if is_host && self.kept == 0 { TRIES } else { 0 } {
@@ -134,7 +129,7 @@ impl Ep {
         }
         let mut copy = gather(&mut self.endpoint, &Pieces::One(span)).map_err(|it| it.code)?;
         let (index, buffer, op) = (self.ops.next(), copy.buffer(), Op::Kept(copy));
-        if let Some((_, ended)) = self.ops.send(&mut self.endpoint, buffer, (peer, to), op) {
+        if let Some((_, ended)) = self.ops.send(&mut self.endpoint, buffer, to, op) {
             return ended.map(|_| false).map_err(code);
         }
         self.kept += 1;
@@ -177,13 +172,13 @@ impl Ep {
             let buffer = copy.as_mut().map(Scratch::buffer);
             let buffer = buffer.unwrap_or_else(|| pieces.spans()[0].buffer(&self.endpoint).0);
             let op = Op::Write(report, Box::new((reply, copy.unwrap_or_default())));
-            self.start_send(shared, buffer, (peer, to(peer).space(space::WRITTEN).tag(name)), op);
+            self.start_send(shared, buffer, to(peer).space(space::WRITTEN).tag(name), op);
         } else {
             self.receive_into(shared, pieces, reply, report)?;
         }
         // If this cannot be sent the peer is lost, which also ends the operation above.
         let to = to(peer).space(space::REQUEST).tag(name).data(remote.data.unwrap_or(0) as u32);
-        self.start_send(shared, request.buffer(), (peer, to), Op::Owed(request));
+        self.start_send(shared, request.buffer(), to, Op::Owed(request));
         Ok(())
     }
 }

@@ -1,14 +1,17 @@
 //! Sending a message: eagerly if it can be, and otherwise by offering its buffer.
 
+mod offers;
+
 use std::collections::VecDeque;
 
 use bytemuck::bytes_of;
+use nearwire_shm::LOST;
 
+pub use self::offers::Offers;
 use super::envelope::{Envelope, Filter, Status, To};
-use super::kind;
-use super::matching::FLOODED;
-use super::ops::{Held, Kind, Op, Ops, Started, State};
-use crate::link::{Core, Lent, MAX_INLINE, Sent, lane_of, wire};
+use super::ops::{Kind, Op, Ops, Started, State};
+use super::wire::{CLOSING, kind};
+use crate::link::{Core, MAX_INLINE, Sent, lane_of};
 use crate::memory::{Region, Span};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
@@ -16,8 +19,10 @@ use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 const EAGER_FROM_HEAP: usize = 16 << 10;
 
 pub struct Sending {
-    /// By lane: the sends that wait for room, and those behind them.
-    queues: Vec<VecDeque<usize>>,
+    pub offers: Offers,
+    /// By lane: the index and the serial of each send that waits for room, or behind one that does.
+    /// Those that were withdrawn are dropped as they come to the front.
+    queues: Vec<VecDeque<(usize, u64)>>,
     /// The lanes that have any.
     blocked: Vec<usize>,
     /// The longest eager message, plus one, and the same for one that goes in the lane.
@@ -31,12 +36,18 @@ impl Sending {
         // The quickest way to send has no test for tracing, so a traced endpoint goes round it.
         let is_quick = env.settings.rungs.has(Rung::Inline) && !env.counters.tracer.is_followed();
         let inline_below = if is_quick { eager_below.min(MAX_INLINE + 1) } else { 0 };
-        Self { queues: Vec::new(), blocked: Vec::new(), eager_below, inline_below }
+        Self {
+            offers: Offers::default(),
+            queues: Vec::new(),
+            blocked: Vec::new(),
+            eager_below,
+            inline_below,
+        }
     }
 
     #[inline(always)]
     pub fn is_blocked(&self) -> bool {
-        !self.blocked.is_empty()
+        !self.blocked.is_empty() || self.offers.any_wanted()
     }
 
     fn has_queue(&self, peer: usize) -> bool {
@@ -48,9 +59,9 @@ impl Sending {
     pub fn send_now(&self, core: &mut Core, raw: &RawBuffer, to: &To) -> Option<Status> {
         let (lane, span) = (core.records.clear_lane(to.peer)?, raw.span()?);
         let is_sent = span.len() < self.inline_below
-            && !self.is_blocked()
+            && self.blocked.is_empty()
             && !to.synchronous
-            && core.records.notice(lane) != FLOODED
+            && core.records.notice(lane) == 0
             && core.records.send_inline(
                 lane,
                 kind::EAGER,
@@ -83,7 +94,7 @@ impl Sending {
     fn is_eager(&self, core: &Core, lane: usize, (at, len): (u64, usize), waits: bool) -> bool {
         len < self.eager_below
             && !waits
-            && core.records.notice(lane) != FLOODED
+            && core.records.notice(lane) == 0
             && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(at, len))
     }
 
@@ -99,50 +110,82 @@ impl Sending {
         if let Some(status) = raw.span().and_then(|_| self.try_send(core, raw, to)) {
             return Started::Done(Ok(status));
         }
-        let (filter, lane, index) = (Filter::of(to), lane_of(to.peer), ops.next_index());
-        let admitted =
-            core.peers.reach(to.peer).and_then(|_| match core.gpu.admit(raw, &core.env) {
-                Err(why) if why.kind() == ErrorKind::InvalidInput => Err(why),
-                region => Ok(region),
-            });
-        let state = admitted.map_or_else(
-            |why| State::Done(Err(why)),
-            |region| {
-                let first = !self.has_queue(to.peer);
-                let sent = first.then(|| {
-                    self.dispatch(core, &region, (to.peer, &to.envelope, to.synchronous), index)
-                });
-                sent.flatten()
-                    .unwrap_or_else(|| State::Queued(ops.hold(region), to.envelope, to.synchronous))
-            },
-        );
+        let admitted = check_open(core, to.peer).and_then(|()| admit(core, raw));
+        self.enter(core, ops, admitted, to, owned)
+    }
+
+    /// Starts a message whose first part is `first`.
+    pub fn begin_parts(
+        &mut self,
+        core: &mut Core,
+        ops: &mut Ops,
+        first: Vec<u8>,
+        parts: &[RawBuffer],
+        to: &To,
+    ) -> Started {
+        let regions = parts.iter().map(|raw| core.gpu.admit(raw, &core.env)).collect::<Result<_>>();
+        let admitted = check_open(core, to.peer)
+            .and(regions)
+            .and_then(|it| self.offers.hold_parts(ops.next_index(), first, it));
+        self.enter(
+            core,
+            ops,
+            admitted.map(Ok),
+            &to.synchronous(),
+            parts.iter().all(|raw| raw.contained),
+        )
+    }
+
+    /// After the outer error no receive hears of the message.
+    #[inline(always)]
+    fn enter(
+        &mut self,
+        core: &mut Core,
+        ops: &mut Ops,
+        admitted: Result<Result<Region>>,
+        to: &To,
+        owned: bool,
+    ) -> Started {
+        let (filter, lane, id) = (Filter::of(to), lane_of(to.peer), (ops.next_index(), ops.tick()));
+        let state = match admitted {
+            Ok(region) if self.has_queue(to.peer) => {
+                State::Queued(ops.hold(region), to.envelope, to.synchronous)
+            }
+            Ok(region) => self
+                .dispatch(core, ops, &region, (to.peer, &to.envelope, to.synchronous), id)
+                .unwrap_or_else(|| State::Queued(ops.hold(region), to.envelope, to.synchronous)),
+            Err(why) => State::Done(Err(why)),
+        };
         match state {
             State::Done(result) => {
+                self.offers.forget_parts(id.0);
                 return Started::Done(Kind::Send.outcome(&filter, result, &mut core.env.counters));
             }
-            State::Offered(..) => {}
-            _ => {
+            State::Queued(..) | State::Trickling(_) => {
                 self.queues.resize_with(self.queues.len().max(lane + 1), VecDeque::new);
                 if !self.blocked.contains(&lane) {
                     self.blocked.push(lane);
                 }
-                self.queues[lane].push_back(index);
+                self.queues[lane].push_back(id);
             }
+            _ => {}
         }
-        ops.insert(|| Op::new(state, Kind::Send, filter, owned));
+        let index = ops.insert(|| Op::new(state, Kind::Send, filter, owned));
+        ops[index].order = id.1;
         ops.set_timer(index, core.env.deadline(to.timeout));
         Started::Pending(index)
     }
 
     /// The next state of a send that is first in line, or `None` if it must wait for room.
     fn dispatch(
-        &self,
+        &mut self,
         core: &mut Core,
+        ops: &mut Ops,
         region: &Result<Region>,
         (peer, envelope, synchronous): (usize, &Envelope, bool),
-        index: usize,
+        id: (usize, u64),
     ) -> Option<State> {
-        let (lane, head) = (lane_of(peer), bytes_of(envelope));
+        let lane = lane_of(peer);
         if let Ok(region) = region
             && let Some(span) = region.span()
             && self.is_eager(core, lane, (region.buffer.address(), span.len()), synchronous)
@@ -155,76 +198,77 @@ impl Sending {
                 State::Done(Ok(status))
             });
         }
-        core.gpu.role.take_if_back(lane);
-        let lent =
-            region.clone().map(|region| Lent { region, writable: false, context: index as u64 });
-        Some(match lent.and_then(|lent| core.expose(lent, Some(lane))) {
-            Ok((exposure, key)) => {
-                key.with_bytes(|key| core.records.post(lane, kind::ANNOUNCE, head, key));
-                State::Offered(exposure, Status::new(peer, envelope, key.len() as usize, true))
-            }
-            // The caller can send it again once some of its other sends have ended.
-            Err(why) if why.kind() == ErrorKind::Limit => State::Done(Err(why)),
-            Err(why) => {
-                // The receive that waits for this message is told too.
-                core.records.post(lane, kind::UNDELIVERABLE, head, &wire::encode_error(&why));
-                State::Done(Err(why))
-            }
-        })
+        Some(self.offers.offer(core, ops, region, (peer, envelope), id))
     }
 
     /// Moves the sends that wait for room, and returns whether any did.
     pub fn flush(&mut self, core: &mut Core, ops: &mut Ops) -> bool {
-        let (mut moved, mut at) = (false, 0);
+        let (mut moved, mut at) = (self.offers.keep_promises(core, ops), 0);
         while let Some(&lane) = self.blocked.get(at) {
-            let Some(&index) = self.queues[lane].front() else {
+            let Some(&(index, serial)) = self.queues[lane].front() else {
                 self.blocked.swap_remove(at);
                 continue;
             };
-            let Some(next) = self.next_state(core, &ops[index], index) else {
+            if !ops[index].is_pending_send() || ops[index].order != serial {
+                self.queues[lane].pop_front();
+            } else if let Some(next) = self.next_state(core, ops, index) {
+                moved = true;
+                self.queues[lane].pop_front_if(|_| !matches!(next, State::Trickling(_)));
+                self.offers.advance(core, ops, index, next);
+            } else {
                 at += 1;
-                continue;
-            };
-            moved = true;
-            self.queues[lane].pop_front_if(|_| !matches!(next, State::Trickling(_)));
-            match next {
-                State::Done(result) => ops.complete(index, result, &mut core.env.counters),
-                next => ops[index].state = next,
             }
         }
         moved
     }
 
-    fn next_state(&self, core: &mut Core, op: &Op, index: usize) -> Option<State> {
-        // The sends to a peer that is lost fail with the report that says so.
-        let peer = op.filter.source().filter(|peer| core.peers.reach(*peer).is_ok())?;
-        match &op.state {
-            State::Queued(Held::Host(span), envelope, synchronous) => {
-                self.dispatch(core, &Ok(span.region()), (peer, envelope, *synchronous), index)
-            }
-            State::Queued(Held::Other(region), envelope, synchronous) => {
-                self.dispatch(core, region, (peer, envelope, *synchronous), index)
+    fn next_state(&mut self, core: &mut Core, ops: &mut Ops, index: usize) -> Option<State> {
+        // The sends to a peer that is lost or closing fail with the news of that.
+        let peer = ops[index].filter.source().filter(|peer| check_open(core, *peer).is_ok())?;
+        match ops[index].state {
+            State::Queued(ref held, envelope, synchronous) => {
+                let (region, id) = (held.region(), (index, ops[index].order));
+                self.dispatch(core, ops, &region, (peer, &envelope, synchronous), id)
             }
             State::Trickling(status) if !core.records.is_trickling(lane_of(peer)) => {
-                Some(State::Done(Ok(*status)))
+                Some(State::Done(Ok(status)))
             }
             _ => None,
         }
     }
 
-    /// Takes a send out of its peer's queue.
+    /// Ends a send that has not been offered.
     pub fn unqueue(&mut self, core: &mut Core, ops: &mut Ops, index: usize, why: Error) {
-        let Some(peer) = ops[index].filter.source() else { return };
-        let mut result = Err(why);
-        if let (State::Trickling(status), Ok(lane)) = (&ops[index].state, core.peers.reach(peer)) {
-            match core.records.is_trickling(lane) {
-                true => core.records.stop_trickling(lane),
-                false => result = Ok(*status),
+        let (op, mut result) = (&ops[index], Err(why));
+        match (&op.state, op.filter.source().map(|peer| core.peers.reach(peer))) {
+            (State::Trickling(_), Some(Ok(lane))) if core.records.is_trickling(lane) => {
+                core.records.stop_trickling(lane)
             }
+            (State::Trickling(status), Some(Ok(_))) => result = Ok(*status),
+            (State::Promised(..), Some(Ok(lane))) => offers::retract(core, lane, op.order),
+            _ => {}
         }
-        let queue = &mut self.queues[lane_of(peer)];
-        queue.iter().position(|other| *other == index).and_then(|at| queue.remove(at));
-        ops.complete(index, result, &mut core.env.counters);
+        self.offers.advance(core, ops, index, State::Done(result));
+    }
+}
+
+/// Fails unless a peer may yet receive a message.
+#[inline]
+fn check_open(core: &Core, peer: usize) -> Result<()> {
+    let notice = core.records.notice(core.peers.reach(peer)?);
+    if notice & (CLOSING | LOST) == 0 { Ok(()) } else { Err(peer_closed(peer)) }
+}
+
+pub fn peer_closed(peer: usize) -> Error {
+    Error::new(ErrorKind::PeerLost, "the peer exited or closed its endpoint").with_peer(peer)
+}
+
+/// The outer error refuses the call before it can touch a message, as during a graph capture.
+#[inline(always)]
+fn admit(core: &mut Core, raw: &RawBuffer) -> Result<Result<Region>> {
+    match core.gpu.admit(raw, &core.env) {
+        Err(why) if why.kind() == ErrorKind::InvalidInput => Err(why),
+        region => Ok(region),
     }
 }
 
