@@ -101,7 +101,10 @@ impl Endpoint {
         self.call(|engine| {
             let engine = engine?;
             Ok(take(engine).or_else(|| {
-                let pending = engine.ops.submitted(&contexts);
+                let pending = contexts
+                    .iter()
+                    .flat_map(|it| engine.ops.submitted_with(*it))
+                    .collect::<Vec<_>>();
                 (!pending.is_empty()).then(|| engine.until(timeout, &pending, take))?
             }))
         })
@@ -118,7 +121,9 @@ impl Endpoint {
         self.call(|engine| {
             let engine = engine?;
             let deadline = engine.core.env.deadline(timeout);
-            for index in engine.ops.submitted(&contexts) {
+            for index in
+                contexts.iter().flat_map(|it| engine.ops.submitted_with(*it)).collect::<Vec<_>>()
+            {
                 let left = deadline.map(|at| at.saturating_sub(engine.core.env.port.now()));
                 if engine
                     .until(left, &[index], |it| (!it.ops.is_pending(index)).then_some(()))

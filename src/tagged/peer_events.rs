@@ -28,12 +28,18 @@ pub enum PeerEvent {
 pub struct PeerEvents {
     events: VecDeque<PeerEvent>,
     missed: usize,
+    /// Events share it while they have its reason, so that one takes no allocation.
+    last_cause: Option<Error>,
     /// The operations that may be [`State::Listening`].
     listeners: FxHashSet<usize>,
 }
 
 impl PeerEvents {
-    pub(super) fn push(&mut self, event: PeerEvent, ops: &mut Ops) {
+    pub(super) fn push(&mut self, mut event: PeerEvent, ops: &mut Ops) {
+        if let PeerEvent::Left(_, why) = &mut event {
+            self.last_cause.take_if(|last| last.reason() != why.reason());
+            *why = self.last_cause.get_or_insert_with(|| why.clone()).clone();
+        }
         if self.events.len() == KEPT {
             self.events.pop_front();
             self.missed += 1;
@@ -48,7 +54,10 @@ impl PeerEvents {
 
     pub fn pop(&mut self) -> Option<PeerEvent> {
         match std::mem::take(&mut self.missed) {
-            0 => self.events.pop_front(),
+            0 => self.events.pop_front().map(|event| match event {
+                PeerEvent::Left(peer, why) => PeerEvent::Left(peer, why.with_peer(peer)),
+                other => other,
+            }),
             missed => Some(PeerEvent::Missed(missed)),
         }
     }

@@ -47,6 +47,10 @@ impl Waiter {
 
     pub fn stir(&mut self) {}
 
+    pub fn is_stale(&self) -> bool {
+        true
+    }
+
     pub fn sleep_from(&self, _: Duration) -> Duration {
         Duration::MAX
     }

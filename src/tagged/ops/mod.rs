@@ -10,8 +10,6 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
-
 pub use self::dropped::{AfterUnlock, KeptBuffer, Orphans};
 use self::state::Notify;
 pub use self::state::{Held, Made};
@@ -225,7 +223,7 @@ impl Ops {
         forget(replace(&mut self[index].notify, notify));
     }
 
-    pub(super) fn submitted_with(&mut self, context: u64) -> Vec<usize> {
+    pub fn submitted_with(&mut self, context: u64) -> Vec<usize> {
         if self.contexts.is_empty() {
             for index in self.indices(|_| true) {
                 if let Notify::Queue(context) = self[index].notify {
@@ -235,11 +233,6 @@ impl Ops {
             }
         }
         self.contexts.range((context, 0)..=(context, usize::MAX)).map(|it| it.1).collect()
-    }
-
-    /// The pending operations that were submitted with one of these contexts.
-    pub fn submitted(&self, contexts: &FxHashSet<u64>) -> Vec<usize> {
-        self.indices(|op| matches!(op.notify, Notify::Queue(it) if contexts.contains(&it)))
     }
 
     /// Has an operation's end wake a task. Returns the waker that is no longer needed, and whether
