@@ -8,6 +8,7 @@ use std::hint::black_box;
 use nearwire::link::Event;
 use nearwire::{Builder, Endpoint, RawBuffer, Result, from, to};
 
+#[inline(never)]
 fn through_links(rounds: u64) -> Result<()> {
     let (mut near, mut far) = (Builder::new().open_link()?, Builder::new().open_link()?);
     let (peer, mut word) = (near.connect(&far.address())?, [0; 8]);
@@ -21,51 +22,65 @@ fn through_links(rounds: u64) -> Result<()> {
     Ok(())
 }
 
-fn through_endpoints(way: &str, rounds: u64) -> Result<()> {
+/// Each way has a loop of its own, so that what is inlined into it does not depend on the others.
+#[inline(never)]
+fn through_endpoints(
+    rounds: u64,
+    round: impl Fn([&mut Endpoint; 2], [RawBuffer; 2], [usize; 2]) -> Result<()>,
+) -> Result<()> {
     let (mut near, mut far) = (Endpoint::open()?, Endpoint::open()?);
-    let (to, from) = (to(near.connect(&far.address())?), from(far.connect(&near.address())?));
+    let peers = [near.connect(&far.address())?, far.connect(&near.address())?];
     let mut words = [0_u64; 2];
     let start = words.as_mut_ptr();
     // SAFETY: the words outlive the endpoints, and are touched only between operations.
-    let [source, mut target] =
-        [0, 1].map(|at| unsafe { RawBuffer::new(start.add(at).cast(), 8).host() });
-    let mut run = |round: &mut dyn FnMut(&mut Endpoint, &mut Endpoint) -> Result<()>| {
-        (0..rounds).try_for_each(|number| {
-            // SAFETY: no operation is pending, here and below.
-            unsafe { start.write(number) };
-            round(&mut near, &mut far)?;
-            // SAFETY: as above.
-            assert_eq!(unsafe { start.add(1).read() }, number);
-            Ok(())
-        })
-    };
-    match way {
-        "blocking" => run(&mut |near, far| {
-            near.send(black_box(&source), to)?;
-            far.recv(black_box(&mut target), from).map(drop)
-        }),
-        "posted" => run(&mut |near, far| {
-            let mut receive = far.irecv(black_box(target), from);
-            let mut send = near.isend(black_box(source), to);
-            near.wait(&mut send)?;
-            far.wait(&mut receive).map(drop)
-        }),
-        "submitted" => run(&mut |near, far| {
-            assert!(far.submit_recv(black_box(target), from, 0).is_none());
-            near.submit_send(black_box(source), to, 0).expect("the lane has room")?;
-            loop {
-                if let Some(completion) = far.poll()? {
-                    return completion.result.map(drop);
-                }
-            }
-        }),
-        _ => panic!("{way:?} is not a way"),
+    let buffers = [0, 1].map(|at| unsafe { RawBuffer::new(start.add(at).cast(), 8).host() });
+    for number in 0..rounds {
+        // SAFETY: no operation is pending, here and below.
+        unsafe { start.write(number) };
+        round([&mut near, &mut far], black_box(buffers), peers)?;
+        // SAFETY: as above.
+        assert_eq!(unsafe { start.add(1).read() }, number);
     }
+    Ok(())
 }
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [way, rounds] = &arguments[..] else { panic!("usage: instructions WAY ROUNDS") };
     let rounds = rounds.parse().expect("the rounds are a number");
-    if way == "link" { through_links(rounds) } else { through_endpoints(way, rounds) }
+    match way.as_str() {
+        "blocking" => through_endpoints(
+            rounds,
+            #[inline(always)]
+            |[near, far], [source, mut target], peers| {
+                near.send(&source, to(peers[0]))?;
+                far.recv(&mut target, from(peers[1])).map(drop)
+            },
+        ),
+        "posted" => through_endpoints(
+            rounds,
+            #[inline(always)]
+            |[near, far], [source, target], peers| {
+                let mut receive = far.irecv(target, from(peers[1]));
+                let mut send = near.isend(source, to(peers[0]));
+                near.wait(&mut send)?;
+                far.wait(&mut receive).map(drop)
+            },
+        ),
+        "submitted" => through_endpoints(
+            rounds,
+            #[inline(always)]
+            |[near, far], [source, target], peers| {
+                assert!(far.submit_recv(target, from(peers[1]), 0).is_none());
+                near.submit_send(source, to(peers[0]), 0).expect("the lane has room")?;
+                loop {
+                    if let Some(completion) = far.poll()? {
+                        return completion.result.map(drop);
+                    }
+                }
+            },
+        ),
+        "link" => through_links(rounds),
+        _ => panic!("{way:?} is not a way"),
+    }
 }
