@@ -87,6 +87,43 @@ static void cancel_arrived(void) {
     CHECK(cancelled);
 }
 
+/* More sends wait than there are exposures, and a barrier behind them still arrives. */
+static void many_isends(void) {
+    enum { SENDS = 400000, LEN = 800 };
+    static MPI_Request requests[SENDS];
+    char *bytes = filled(LEN, rank ? 0 : 7);
+    for (int at = 0; rank == 0 && at < SENDS; at++) {
+        MPI_Isend(bytes, LEN, MPI_BYTE, 1, at % 1000, WORLD, &requests[at]);
+    }
+    MPI_Barrier(WORLD);
+    for (int at = 0; rank == 1 && at < SENDS; at++) {
+        MPI_Status status;
+        MPI_Recv(memset(bytes, 0, LEN), LEN, MPI_BYTE, 0, MPI_ANY_TAG, WORLD, &status);
+        CHECK(status.MPI_TAG == at % 1000 && is_filled(bytes, LEN, 7));
+    }
+    if (rank == 0) {
+        MPI_Waitall(SENDS, requests, MPI_STATUSES_IGNORE);
+    }
+}
+
+/* If each cancel looked at every receive, this many would outlast the job's time. */
+static void many_cancels(void) {
+    enum { RECEIVES = 200000 };
+    static MPI_Request requests[RECEIVES];
+    int unused, cancelled;
+    for (int at = 0; at < RECEIVES; at++) {
+        MPI_Irecv(&unused, 1, MPI_INT, !rank, 0, WORLD, &requests[at]);
+    }
+    for (int at = 0; at < RECEIVES; at++) {
+        MPI_Status status;
+        MPI_Cancel(&requests[at]);
+        MPI_Wait(&requests[at], &status);
+        MPI_Test_cancelled(&status, &cancelled);
+        CHECK(cancelled);
+    }
+    MPI_Barrier(WORLD);
+}
+
 /* MPI_Isend returns while the receiver is outside MPI. Those that have then completed arrive while
  * the sender is outside. */
 static void isend_is_local(void) {
@@ -328,7 +365,7 @@ int main(int argc, char **argv) {
         void (*check)(void);
     } rules[] = {RULE(cancel_arrived), RULE(isend_is_local), RULE(freed_send),
                  RULE(send_is_eager),  RULE(truncated),      RULE(accumulates),
-                 RULE(swaps)};
+                 RULE(swaps),          RULE(many_isends),    RULE(many_cancels)};
     int at = 0;
     while (strcmp(rules[at].name, argv[1])) {
         CHECK(++at < COUNT(rules));

@@ -10,6 +10,8 @@ from jobs import Jobs
 LEAST = {
     "cancel_arrived": (600, 1),
     "isend_is_local": (3000, 1),
+    "many_isends": (400_000, 1),
+    "many_cancels": (1, 1),
     "send_is_eager": (1, 1),
     "freed_send": (40, 1),
     "truncated": (64, 1),
