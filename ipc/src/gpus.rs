@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Life, Relaxed};
+use crate::driver::Span;
 use crate::driver::{Attributes, Context, Driver};
 use crate::error::Result;
 use crate::exports::Exports;
 use crate::imports::Imports;
+use crate::memory::{DeviceMemory, Pin};
 use crate::proof::Proofs;
 use crate::upkeep::Schedule;
 use crate::{Buffer, Error, Kind, Place, Stream, cuda, hip};
@@ -211,6 +213,27 @@ impl Gpus {
 
     pub(crate) fn life(&self, place: Place) -> Result<Life> {
         self.backend(place)?.life(place)
+    }
+
+    /// Pins memory that the library owns, so that copies to and from it are asynchronous.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the pin is dropped.
+    #[allow(unsafe_code, reason = "passes on its caller's promise")]
+    pub unsafe fn pin(self: &Arc<Self>, place: Place, address: u64, len: u64) -> Result<Pin> {
+        // SAFETY: the caller's promise is the one needed.
+        unsafe { Pin::new(self.life(place)?, Span { start: address, len }) }
+    }
+
+    /// Allocates device memory that can be exported.
+    pub fn alloc(self: &Arc<Self>, place: Place, len: u64) -> Result<DeviceMemory> {
+        DeviceMemory::new(self, self.life(place)?, len)
+    }
+
+    /// Checks that copies at `place` really reach a buffer of this process. Between two GPUs the
+    /// first call proves that with a pattern.
+    pub fn check_reach(&self, place: Place, buffer: &Buffer) -> Result<()> {
+        self.proofs.check_reach(self, place, buffer)
     }
 }
 

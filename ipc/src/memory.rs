@@ -1,12 +1,10 @@
 //! Memory that the library owns: pinned host ranges and device allocations.
 #![allow(unsafe_code, reason = "pinning takes a raw range")]
 
-use std::sync::Arc;
-
 use crate::backend::Life;
 use crate::driver::Span;
 use crate::error::Result;
-use crate::{Buffer, Error, Gpus, Place};
+use crate::{Buffer, Error, Gpus};
 
 /// A registration of host memory with every context. Dropping it unpins.
 #[derive(Debug)]
@@ -39,6 +37,16 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
+    pub(crate) fn new(gpus: &Gpus, life: Life, len: u64) -> Result<DeviceMemory> {
+        // Drivers refuse an empty allocation.
+        let allocated = life.enter()?.alloc(len.max(1));
+        let during = |error: Error| error.during(format_args!("allocating {len} bytes on a GPU"));
+        let address = allocated.map_err(during)?;
+        let mut memory = DeviceMemory { life, buffer: Buffer::host(address, len) };
+        memory.buffer = Buffer { len, ..gpus.classify_device(address, len.max(1))? };
+        Ok(memory)
+    }
+
     /// The whole allocation.
     pub fn buffer(&self) -> Buffer {
         self.buffer
@@ -48,31 +56,5 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.life.release(|driver| driver.free(self.buffer.address));
-    }
-}
-
-impl Gpus {
-    /// Pins memory that the library owns, so that copies to and from it are asynchronous.
-    ///
-    /// # Safety
-    /// The range must stay mapped until the pin is dropped.
-    pub unsafe fn pin(self: &Arc<Self>, place: Place, address: u64, len: u64) -> Result<Pin> {
-        // SAFETY: the caller's promise is the one needed.
-        unsafe { Pin::new(self.life(place)?, Span { start: address, len }) }
-    }
-
-    /// Allocates device memory that can be exported.
-    pub fn alloc(self: &Arc<Self>, place: Place, len: u64) -> Result<DeviceMemory> {
-        self.alloc_in(self.life(place)?, len)
-    }
-
-    pub(crate) fn alloc_in(&self, life: Life, len: u64) -> Result<DeviceMemory> {
-        // Drivers refuse an empty allocation.
-        let allocated = life.enter()?.alloc(len.max(1));
-        let during = |error: Error| error.during(format_args!("allocating {len} bytes on a GPU"));
-        let address = allocated.map_err(during)?;
-        let mut memory = DeviceMemory { life, buffer: Buffer::host(address, len) };
-        memory.buffer = Buffer { len, ..self.classify_device(address, len.max(1))? };
-        Ok(memory)
     }
 }

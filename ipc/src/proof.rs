@@ -112,7 +112,7 @@ impl Proofs {
         if let Some(block) = blocks.iter().find(|block| block.memory.life == *life) {
             return Ok(block.clone());
         }
-        let memory = gpus.alloc_in(life.clone(), SLOTS * LEN)?;
+        let memory = DeviceMemory::new(gpus, life.clone(), SLOTS * LEN)?;
         upload(life, memory.buffer().address, &pattern(0))?;
         blocks.push(Arc::new(Block { memory, handed_out: AtomicU64::new(0) }));
         Ok(blocks[blocks.len() - 1].clone())
@@ -189,24 +189,20 @@ impl Proofs {
         let blocks = mem::take(&mut *lock(&self.blocks));
         drop(blocks);
     }
-}
 
-impl Gpus {
-    /// Checks that copies at `place` really reach a buffer of this process. Between two GPUs the
-    /// first call proves that with a pattern.
-    pub fn check_reach(&self, place: Place, buffer: &Buffer) -> Result<()> {
+    pub fn check_reach(&self, gpus: &Gpus, place: Place, buffer: &Buffer) -> Result<()> {
         let Some(far) = buffer.place.filter(|far| far.gpu != place.gpu) else { return Ok(()) };
-        let near = self.life(place)?;
+        let near = gpus.life(place)?;
         let reach = || {
             if !near.driver.can_reach(place.ordinal, far.ordinal)? {
                 return Err(Error::new("the driver reports no peer access"));
             }
             near.enter()?.enable_peer(far.context)?;
-            let block = self.proofs.block(self, &self.life(far)?)?;
+            let block = self.block(gpus, &gpus.life(far)?)?;
             let (pattern, slot) = (block.memory.buffer().address, block.slot().address);
             Ok(Some(Far { pattern, slot, _owner: (None, Some(block)) }))
         };
-        self.proofs.prove(self, &near, far.gpu, reach).map(drop)
+        self.prove(gpus, &near, far.gpu, reach).map(drop)
     }
 }
 

@@ -6,8 +6,7 @@ use std::thread::{self, ThreadId};
 use nearwire_ipc::driver::CaptureMode;
 
 use super::faults::Call;
-use super::state::State;
-use crate::Result;
+use super::streams::Streams;
 
 const UNSUPPORTED: u32 = 900;
 const IMPLICIT: u32 = 906;
@@ -26,11 +25,10 @@ impl Captures {
         let chosen = self.streams.iter_mut().filter(|(key, _)| chosen(**key));
         chosen.map(|(_, spoiler)| spoiler.get_or_insert(call)).count() > 0
     }
-}
 
-impl State {
     /// Any call that may wait spoils every capture, unless its thread is in the relaxed mode.
-    pub fn check_capture_mode(&mut self, call: Call) -> Result<()> {
+    /// Errors here are CUDA's codes.
+    pub fn check_mode(&mut self, call: Call) -> Result<(), u32> {
         use Call::*;
         let may_wait = matches!(
             call,
@@ -45,27 +43,26 @@ impl State {
                 | LoadKernel
                 | PrimaryContext
         );
-        let is_relaxed =
-            || self.captures.modes.get(&thread::current().id()) == Some(&CaptureMode::RELAXED);
-        if may_wait && !self.captures.streams.is_empty() && !is_relaxed() {
-            self.captures.spoil(call, |_| true);
-            return Err(self.error(call, UNSUPPORTED));
+        let is_relaxed = || self.modes.get(&thread::current().id()) == Some(&CaptureMode::RELAXED);
+        if may_wait && !self.streams.is_empty() && !is_relaxed() {
+            self.spoil(call, |_| true);
+            return Err(UNSUPPORTED);
         }
         Ok(())
     }
 
     /// Whether touching a stream would spoil a capture.
-    pub fn is_captured(&self, key: u64) -> bool {
-        self.streams.ordered_with(key).any(|other| self.captures.streams.contains_key(&other))
+    pub fn is_captured(&self, streams: &Streams, key: u64) -> bool {
+        streams.ordered_with(key).any(|other| self.streams.contains_key(&other))
     }
 
     /// In any mode, touching a stream spoils its capture, and touching a default stream spoils those
     /// of the blocking streams.
-    pub fn touch_stream(&mut self, call: Call, key: u64) -> Result<()> {
-        let ordered: Vec<_> = self.streams.ordered_with(key).collect();
-        if self.captures.spoil(call, |captured| ordered.contains(&captured)) {
-            let is_own = self.captures.streams.contains_key(&key);
-            return Err(self.error(call, if is_own { UNSUPPORTED } else { IMPLICIT }));
+    pub fn touch_stream(&mut self, streams: &Streams, call: Call, key: u64) -> Result<(), u32> {
+        let ordered: Vec<_> = streams.ordered_with(key).collect();
+        if self.spoil(call, |captured| ordered.contains(&captured)) {
+            let is_own = self.streams.contains_key(&key);
+            return Err(if is_own { UNSUPPORTED } else { IMPLICIT });
         }
         Ok(())
     }

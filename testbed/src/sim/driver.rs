@@ -280,7 +280,7 @@ unsafe impl Driver for SimDriver {
         state.begin_work(Call::IsCapturing)?;
         let key = state.streams.key(stream, state.current_ordinal());
         let key = key.ok_or_else(|| state.misuse(Call::IsCapturing))?;
-        Ok(state.is_captured(key))
+        Ok(state.captures.is_captured(&state.streams, key))
     }
 
     fn is_idle(&self, stream: Stream) -> Result<bool> {

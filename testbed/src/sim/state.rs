@@ -8,11 +8,14 @@ use nearwire_ipc::driver::{Context, Span};
 use nearwire_ipc::{Error, Kind};
 
 use super::backing::{self, Backing};
+use nearwire_ipc::{Side, Stream};
+
 use super::captures::Captures;
 use super::faults::{Call, Faults};
 use super::memory::{Memory, Owner};
 use super::sharing::Pool;
 use super::streams::Streams;
+use super::streams::{Mark, Task, stream_of};
 use super::{Builder, Live};
 use crate::Result;
 
@@ -117,7 +120,7 @@ impl State {
             None if self.gone => 4,
             None if !self.config.initialised => 3,
             None if self.config.rocm && call.names().len() == 1 => 801,
-            None => return self.check_capture_mode(call),
+            None => return self.captures.check_mode(call).map_err(|code| self.error(call, code)),
         };
         let error = self.error(call, code);
         if error.is_sticky() {
@@ -233,5 +236,50 @@ impl State {
             kernels: self.cards.iter().map(|card| card.kernels).sum(),
             misuses: self.misuses,
         }
+    }
+
+    pub fn create_stream(&mut self, blocking: bool) -> Result<Stream> {
+        let (ordinal, key) = (self.begin_in_context(Call::CreateStream)?, self.new_handle());
+        self.streams.add(key, ordinal, Owner::Library, blocking);
+        Ok(stream_of(key))
+    }
+
+    /// The key of a stream that a call touches.
+    pub fn stream_key(&mut self, call: Call, stream: Stream) -> Result<u64> {
+        let key = self.streams.key(stream, self.current_ordinal());
+        let key = key.ok_or_else(|| self.misuse(call))?;
+        self.captures
+            .touch_stream(&self.streams, call, key)
+            .map(|()| key)
+            .map_err(|code| self.error(call, code))
+    }
+
+    /// Queues copies that take the time of one.
+    pub fn enqueue(
+        &mut self,
+        call: Call,
+        stream: Stream,
+        copies: impl Iterator<Item = (Side, Side, u64)> + Clone,
+    ) -> Result<Mark> {
+        self.begin_in_context(call)?;
+        let key = self.stream_key(call, stream)?;
+        for (side, len) in copies.clone().flat_map(|(to, from, len)| [(to, len), (from, len)]) {
+            if self.locate(side, len).is_none() {
+                self.misuses += usize::from(matches!(side, Side::Host(_) | Side::Pinned(_)));
+                return Err(self.error(call, 1));
+            }
+        }
+        let mut polls = self.config.lateness;
+        for (to, from, len) in copies {
+            self.streams.push(key, Task::Copy { to, from, len }, std::mem::take(&mut polls));
+        }
+        Ok(self.streams.mark(key))
+    }
+
+    /// Lets time pass, and answers a query.
+    pub fn poll(&mut self, call: Call, marks: &[Mark]) -> Result<bool> {
+        self.tick();
+        let passed = marks.iter().all(|mark| self.streams.has_passed(*mark));
+        self.sticky.map_or(Ok(passed), |code| Err(self.error(call, code)))
     }
 }

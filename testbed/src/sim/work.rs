@@ -1,4 +1,4 @@
-//! Queueing the library's copies, and answering its polls.
+//! The library's copy kernel.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,54 +8,8 @@ use nearwire_ipc::{CopyOp, Side, Stream};
 
 use super::SimDriver;
 use super::faults::Call;
-use super::memory::Owner;
-use super::state::State;
-use super::streams::{Mark, Task, stream_of};
+use super::streams::Mark;
 use crate::{Result, lock};
-
-impl State {
-    pub fn create_stream(&mut self, blocking: bool) -> Result<Stream> {
-        let (ordinal, key) = (self.begin_in_context(Call::CreateStream)?, self.new_handle());
-        self.streams.add(key, ordinal, Owner::Library, blocking);
-        Ok(stream_of(key))
-    }
-
-    /// The key of a stream that a call touches.
-    pub fn stream_key(&mut self, call: Call, stream: Stream) -> Result<u64> {
-        let key = self.streams.key(stream, self.current_ordinal());
-        let key = key.ok_or_else(|| self.misuse(call))?;
-        self.touch_stream(call, key).map(|()| key)
-    }
-
-    /// Queues copies that take the time of one.
-    pub fn enqueue(
-        &mut self,
-        call: Call,
-        stream: Stream,
-        copies: impl Iterator<Item = (Side, Side, u64)> + Clone,
-    ) -> Result<Mark> {
-        self.begin_in_context(call)?;
-        let key = self.stream_key(call, stream)?;
-        for (side, len) in copies.clone().flat_map(|(to, from, len)| [(to, len), (from, len)]) {
-            if self.locate(side, len).is_none() {
-                self.misuses += usize::from(matches!(side, Side::Host(_) | Side::Pinned(_)));
-                return Err(self.error(call, 1));
-            }
-        }
-        let mut polls = self.config.lateness;
-        for (to, from, len) in copies {
-            self.streams.push(key, Task::Copy { to, from, len }, std::mem::take(&mut polls));
-        }
-        Ok(self.streams.mark(key))
-    }
-
-    /// Lets time pass, and answers a query.
-    pub fn poll(&mut self, call: Call, marks: &[Mark]) -> Result<bool> {
-        self.tick();
-        let passed = marks.iter().all(|mark| self.streams.has_passed(*mark));
-        self.sticky.map_or(Ok(passed), |code| Err(self.error(call, code)))
-    }
-}
 
 pub(super) fn ends(copy: &CopyOp) -> (Side, Side, u64) {
     (copy.to, copy.from, copy.len)
