@@ -51,8 +51,9 @@ impl Span {
     /// `None` for memory that only a GPU may touch.
     #[inline(always)]
     pub fn of(buffer: &Buffer) -> Option<Self> {
+        // An empty buffer may be null, which no slice may be.
         matches!(buffer.kind(), Kind::Host | Kind::Pinned)
-            .then(|| Self { address: buffer.address(), len: buffer.len() as usize })
+            .then(|| Self { address: buffer.address().max(1), len: buffer.len() as usize })
     }
 
     #[inline(always)]
@@ -68,8 +69,7 @@ impl Span {
     #[inline(always)]
     fn at(self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset, "a copy leaves its buffer");
-        // An empty buffer may be null, which no slice may be.
-        (self.address as usize + offset).max(1) as *mut u8
+        (self.address as usize + offset) as *mut u8
     }
 
     #[inline(always)]

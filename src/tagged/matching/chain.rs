@@ -105,8 +105,8 @@ impl Chain {
         }
         let links = &mut self.links[..];
         let previous = std::mem::replace(&mut links[next as usize].previous, at as u32);
-        links[previous as usize].next = at as u32;
         links[at] = Link { previous, next, sibling: END, hash: 0 };
+        links[previous as usize].next = at as u32;
         self.len += 1;
     }
 

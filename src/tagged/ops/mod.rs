@@ -147,10 +147,11 @@ impl Ops {
     #[inline(always)]
     pub(super) fn insert(&mut self, op: impl FnOnce() -> Op) -> usize {
         let index = self.vacant;
-        if index >= self.places.len() {
-            self.grow();
-        }
-        let place = &mut self.places[index];
+        let place = if index < self.places.len() {
+            &mut self.places[index]
+        } else {
+            Self::grow(&mut self.places)
+        };
         let State::Vacant(next) = place.state else { unreachable!("the list is of vacant places") };
         forget(replace(place, op()));
         self.vacant = next;
@@ -158,9 +159,10 @@ impl Ops {
     }
 
     #[cold]
-    fn grow(&mut self) {
-        let vacant = State::Vacant(self.places.len() + 1);
-        self.places.push(Op::new(vacant, Kind::Other, from_any().filter, false));
+    fn grow(places: &mut Vec<Op>) -> &mut Op {
+        let index = places.len();
+        places.push(Op::new(State::Vacant(index + 1), Kind::Other, from_any().filter, false));
+        &mut places[index]
     }
 
     /// Frees the place of an operation that owns nothing but its state, and returns that.
@@ -217,20 +219,23 @@ impl Ops {
     /// Has a pending operation end in the queue of completions.
     #[inline(always)]
     pub fn submit(&mut self, index: usize, context: u64) {
-        let is_indexed = !self.contexts.is_empty() && self.contexts.insert((context, index));
-        let notify =
-            if is_indexed { Notify::IndexedQueue(context) } else { Notify::Queue(context) };
-        forget(replace(&mut self[index].notify, notify));
+        forget(replace(&mut self[index].notify, Notify::Queue(context)));
+        if !self.contexts.is_empty() {
+            self.index_context(index);
+        }
+    }
+
+    #[inline(never)]
+    fn index_context(&mut self, index: usize) {
+        if let Notify::Queue(context) = self[index].notify {
+            self[index].notify = Notify::IndexedQueue(context);
+            self.contexts.insert((context, index));
+        }
     }
 
     pub fn submitted_with(&mut self, context: u64) -> Vec<usize> {
         if self.contexts.is_empty() {
-            for index in self.indices(|_| true) {
-                if let Notify::Queue(context) = self[index].notify {
-                    self[index].notify = Notify::IndexedQueue(context);
-                    self.contexts.insert((context, index));
-                }
-            }
+            self.indices(|_| true).into_iter().for_each(|index| self.index_context(index));
         }
         self.contexts.range((context, 0)..=(context, usize::MAX)).map(|it| it.1).collect()
     }
@@ -326,8 +331,8 @@ impl Ops {
             Op { timer: None, notify: Notify::Caller, state, .. } => {
                 forget(replace(state, State::Done(result)))
             }
-            &mut Op { timer: None, notify: Notify::Queue(context), .. } => {
-                forget(self.vacate(index));
+            &mut Op { timer: None, notify: Notify::Queue(context), ref mut state, .. } => {
+                forget(replace(state, State::Vacant(replace(&mut self.vacant, index))));
                 self.completions.push_back(Completion { context, result });
             }
             _ => self.finish_otherwise(index, result),

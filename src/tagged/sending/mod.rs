@@ -57,7 +57,7 @@ impl Sending {
     /// Sends a message that fits the lane, if that can be done at once.
     #[inline(always)]
     pub fn send_now(&self, core: &mut Core, raw: &RawBuffer, to: &To) -> Option<Status> {
-        let (lane, span) = (core.records.clear_lane(to.peer)?, raw.span()?);
+        let (span, lane) = (raw.span()?, core.records.clear_lane(to.peer)?);
         let is_sent = span.len() < self.inline_below
             && self.blocked.is_empty()
             && !to.synchronous
