@@ -1,4 +1,4 @@
-//! Peers, tags and timeouts as Python gives them.
+//! Peers, tags, spaces and timeouts as Python gives them.
 
 use std::time::Duration;
 
@@ -29,6 +29,25 @@ fn explain(number: &Bound<'_, PyAny>, error: PyErr) -> PyErr {
     ))
 }
 
+/// A matching space of the application's. The module's own lie above these.
+#[derive(Clone, Copy)]
+pub struct Space(pub u32);
+
+impl FromPyObject<'_, '_> for Space {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        match object.extract() {
+            Ok(space) if space < 1 << 30 => Ok(Self(space)),
+            Err(error) if !error.is_instance_of::<PyOverflowError>(object.py()) => Err(error),
+            _ => Err(PyValueError::new_err(format!(
+                "{} is out of range: spaces go from 0 to 2**30 - 1",
+                *object
+            ))),
+        }
+    }
+}
+
 /// Seconds. What no `Duration` holds is as good as for ever.
 #[derive(Clone, Copy)]
 pub struct Timeout(pub Duration);
@@ -49,8 +68,8 @@ impl FromPyObject<'_, '_> for Timeout {
 }
 
 #[inline]
-pub fn destination(dest: Number, tag: Number, timeout: Option<Timeout>) -> To {
-    let to = to(dest.0 as usize).tag(tag.0);
+pub fn destination(dest: Number, tag: Number, space: Space, timeout: Option<Timeout>) -> To {
+    let to = to(dest.0 as usize).tag(tag.0).space(space.0);
     timeout.map_or(to, |timeout| to.timeout(timeout.0))
 }
 
@@ -59,13 +78,14 @@ pub fn destination(dest: Number, tag: Number, timeout: Option<Timeout>) -> To {
 pub struct Wanted {
     pub source: Option<Number>,
     pub tag: Option<Number>,
+    pub space: Space,
 }
 
 impl Wanted {
     #[inline]
     pub fn within(self, timeout: Option<Timeout>) -> Match {
         let any_tag = self.source.map_or(from_any(), |source| from(source.0 as usize));
-        let wanted = self.tag.map_or(any_tag, |tag| any_tag.tag(tag.0));
+        let wanted = self.tag.map_or(any_tag, |tag| any_tag.tag(tag.0)).space(self.space.0);
         timeout.map_or(wanted, |timeout| wanted.timeout(timeout.0))
     }
 
@@ -74,6 +94,10 @@ impl Wanted {
             number.map_or_else(|| format!("any {what}"), |number| format!("{what} {}", number.0))
         };
         let (source, tag) = (name("rank", self.source), name("tag", self.tag));
-        format!("{call} {source} ({tag}) failed: its timeout ran out")
+        let space = match self.space.0 {
+            0 => String::new(),
+            space => format!(", space {space}"),
+        };
+        format!("{call} {source} ({tag}{space}) failed: its timeout ran out")
     }
 }

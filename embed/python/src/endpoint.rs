@@ -8,7 +8,7 @@ use nearwire::{Address, SharedEndpoint};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::arguments::{Number, Timeout, Wanted, destination};
+use crate::arguments::{Number, Space, Timeout, Wanted, destination};
 use crate::arrays::Outgoing;
 use crate::async_call::{AsyncCall, Call};
 use crate::failure::Failure;
@@ -110,67 +110,80 @@ impl Endpoint {
     }
 
     /// Sends a buffer's bytes, and returns once the receiver can get them without this process.
-    #[pyo3(signature = (buffer, dest, tag = Number(0), *, timeout = None, ready = false, stream = None))]
+    #[pyo3(signature = (buffer, dest, tag = Number(0), *, space = Space(0), timeout = None, ready = false, stream = None))]
     #[pyo3(
-        text_signature = "($self, buffer, dest, tag=0, *, timeout=None, ready=False, stream=None)"
+        text_signature = "($self, buffer, dest, tag=0, *, space=0, timeout=None, ready=False, stream=None)"
     )]
     fn send(
         &self,
         buffer: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
+        space: Space,
         timeout: Option<Timeout>,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
-        self.spare.hold(py, quick::send(py, &self.state, view, (dest, tag), timeout)?)
+        self.spare.hold(py, quick::send(py, &self.state, view, (dest, tag, space), timeout)?)
     }
 
     /// Receives a message into the start of a buffer. None takes any source, or any tag.
-    #[pyo3(signature = (buffer, source = None, tag = None, *, timeout = None, ready = false, stream = None))]
+    #[pyo3(signature = (buffer, source = None, tag = None, *, space = Space(0), timeout = None, ready = false, stream = None))]
+    #[pyo3(
+        text_signature = "($self, buffer, source=None, tag=None, *, space=0, timeout=None, ready=False, stream=None)"
+    )]
     fn recv(
         &self,
         buffer: &Bound<'_, PyAny>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
         timeout: Option<Timeout>,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Write, ready, stream)?);
-        self.spare.hold(py, quick::receive(py, &self.state, view, Wanted { source, tag }, timeout)?)
+        self.spare.hold(
+            py,
+            quick::receive(py, &self.state, view, Wanted { source, tag, space }, timeout)?,
+        )
     }
 
     /// Starts a `send`.
-    #[pyo3(signature = (buffer, dest, tag = Number(0), *, ready = false, stream = None))]
-    #[pyo3(text_signature = "($self, buffer, dest, tag=0, *, ready=False, stream=None)")]
+    #[pyo3(signature = (buffer, dest, tag = Number(0), *, space = Space(0), ready = false, stream = None))]
+    #[pyo3(text_signature = "($self, buffer, dest, tag=0, *, space=0, ready=False, stream=None)")]
     fn isend(
         &self,
         buffer: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
+        space: Space,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
         self.start(py, view, |core, view| {
-            Operation::send(py, core, view, destination(dest, tag, None))
+            Operation::send(py, core, view, destination(dest, tag, space, None))
         })
     }
 
     /// Starts a `recv`.
-    #[pyo3(signature = (buffer, source = None, tag = None, *, ready = false, stream = None))]
+    #[pyo3(signature = (buffer, source = None, tag = None, *, space = Space(0), ready = false, stream = None))]
+    #[pyo3(
+        text_signature = "($self, buffer, source=None, tag=None, *, space=0, ready=False, stream=None)"
+    )]
     fn irecv(
         &self,
         buffer: &Bound<'_, PyAny>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
         let (view, wanted) =
-            (self.view(buffer, Access::Write, ready, stream)?, Wanted { source, tag });
+            (self.view(buffer, Access::Write, ready, stream)?, Wanted { source, tag, space });
         let py = buffer.py();
         self.start(py, view, |core, view| Operation::receive(py, core, view, wanted, None, false))
     }
@@ -226,7 +239,8 @@ impl Endpoint {
         with_status: bool,
     ) -> PyResult<Py<PyAny>> {
         let device = device.unwrap_or_else(|| py.None());
-        ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status).run(py, timeout)
+        ArrayReceive::new(&self.state, Wanted { source, tag, space: Space(0) }, device, with_status)
+            .run(py, timeout)
     }
 
     /// `recv_array` as a coroutine. Cancelling it leaves the message for the next receive.
@@ -240,19 +254,29 @@ impl Endpoint {
         with_status: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = device.unwrap_or_else(|| py.None());
-        finish(py, ArrayReceive::new(&self.state, Wanted { source, tag }, device, with_status))
+        finish(
+            py,
+            ArrayReceive::new(
+                &self.state,
+                Wanted { source, tag, space: Space(0) },
+                device,
+                with_status,
+            ),
+        )
     }
 
     /// Waits for a message, and leaves it for a receive.
-    #[pyo3(signature = (source = None, tag = None, *, timeout = None))]
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), timeout = None))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0, timeout=None)")]
     fn probe(
         &self,
         py: Python<'_>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
         timeout: Option<Timeout>,
     ) -> PyResult<Status> {
-        let wanted = Wanted { source, tag };
+        let wanted = Wanted { source, tag, space };
         let found = self.wait(py, timeout, |endpoint, limit| {
             in_time(endpoint.peek(wanted.within(Some(Timeout(limit)))))
         })?;
@@ -262,14 +286,16 @@ impl Endpoint {
     }
 
     /// `probe` as a coroutine.
-    #[pyo3(signature = (source = None, tag = None))]
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0)))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0)")]
     fn probe_async<'py>(
         &self,
         py: Python<'py>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
     ) -> PyResult<Bound<'py, PyAny>> {
-        finish(py, AsyncCall::new(&self.state, Call::probe(Wanted { source, tag })))
+        finish(py, AsyncCall::new(&self.state, Call::probe(Wanted { source, tag, space })))
     }
 
     /// Waits until every rank of the job has called this. After a timeout or Ctrl-C, the next call

@@ -48,6 +48,10 @@ fn build(
     mut builder: Builder,
     settings: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Endpoint> {
+    // People expect a queue to take items while they compute.
+    if std::env::var_os("NEARWIRE_PROGRESS_THREAD").is_none_or(|value| value.is_empty()) {
+        builder = builder.set("progress_thread", "on");
+    }
     for (name, value) in settings.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
         let value: std::ffi::OsString = value.str()?.extract()?;
         builder = builder.set(&name.extract::<String>()?, value);

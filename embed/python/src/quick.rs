@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 
-use crate::arguments::{Number, Timeout, Wanted, destination};
+use crate::arguments::{Number, Space, Timeout, Wanted, destination};
 use crate::array_wire::is_plain;
 use crate::operation::{BufferRequest, Operation};
 use crate::state::EndpointState;
@@ -37,17 +37,17 @@ pub fn send(
     py: Python<'_>,
     state: &EndpointState,
     view: View,
-    (dest, tag): (Number, Number),
+    (dest, tag, space): (Number, Number, Space),
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     state.reap(py);
-    let (raw, to) = (view.raw(), destination(dest, tag, timeout));
+    let (raw, to) = (view.raw(), destination(dest, tag, space, timeout));
     if view.is_plain()
         && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, to))?
     {
         return Ok(Status::from(state.core().rank(), status));
     }
-    send_slowly(py, state, view, (dest, tag), timeout)
+    send_slowly(py, state, view, (dest, tag, space), timeout)
 }
 
 #[inline(never)]
@@ -55,7 +55,7 @@ fn send_slowly(
     py: Python<'_>,
     state: &EndpointState,
     view: View,
-    (dest, tag): (Number, Number),
+    (dest, tag, space): (Number, Number, Space),
     mut timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     let (core, mut views) = (state.core(), [view]);
@@ -63,7 +63,7 @@ fn send_slowly(
         timeout = StreamWork::on(py, core, &mut views)?.outwait(py, core, &mut views, timeout)?;
     }
     let [view] = views;
-    let send = Operation::send(py, core, view, destination(dest, tag, timeout))?;
+    let send = Operation::send(py, core, view, destination(dest, tag, space, timeout))?;
     state.run(py, send, &StreamWork::default(), None)
 }
 

@@ -166,7 +166,7 @@ def test_a_receive_that_gives_up_halfway_is_taken_up_by_the_next():
         check_batch(ep.recv_array(), 4)
         check_batch(ep.recv_array(), 5)
 
-    run(sender, receiver, **STAGED)
+    run(sender, receiver, progress_thread=False, **STAGED)
 
 
 def test_a_send_that_gives_up_is_never_seen():

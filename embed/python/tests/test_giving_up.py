@@ -90,7 +90,7 @@ def test_a_begun_array_whose_sender_dies_fails_one_receive(source):
         hear(ep, 1)
         ep.send_array(pattern(8), 1)
 
-    run(sender, receiver, other, killed=[0], **STAGED)
+    run(sender, receiver, other, killed=[0], progress_thread=False, **STAGED)
 
 
 @pytest.mark.parametrize("settings", [STAGED, KERNEL_COPY])

@@ -49,6 +49,7 @@ class Endpoint:
         dest: int,
         tag: int = 0,
         *,
+        space: int = 0,
         timeout: float | None = None,
         ready: bool = False,
         stream: _Stream = None,
@@ -59,6 +60,7 @@ class Endpoint:
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         timeout: float | None = None,
         ready: bool = False,
         stream: _Stream = None,
@@ -69,6 +71,7 @@ class Endpoint:
         dest: int,
         tag: int = 0,
         *,
+        space: int = 0,
         ready: bool = False,
         stream: _Stream = None,
     ) -> Request: ...
@@ -78,6 +81,7 @@ class Endpoint:
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         ready: bool = False,
         stream: _Stream = None,
     ) -> Request: ...
@@ -133,10 +137,15 @@ class Endpoint:
         with_status: bool = False,
     ) -> Coroutine[Any, Any, Any]: ...
     def probe(
-        self, source: int | None = None, tag: int | None = None, *, timeout: float | None = None
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
     ) -> Status: ...
     def probe_async(
-        self, source: int | None = None, tag: int | None = None
+        self, source: int | None = None, tag: int | None = None, *, space: int = 0
     ) -> Coroutine[Any, Any, Status]: ...
     def barrier(self, *, timeout: float | None = None) -> None: ...
     def barrier_async(self) -> Coroutine[Any, Any, None]: ...
