@@ -49,7 +49,7 @@ pub use address::Address;
 pub use builder::Builder;
 pub use bytemuck::Pod;
 pub use counters::{Counters, Refusal};
-pub use endpoint::{Endpoint, Request, Scope, SharedEndpoint, Ticket};
+pub use endpoint::{Endings, Endpoint, Request, Scope, SharedEndpoint, Ticket};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, Parts, RawBuffer};
 pub use nearwire_fallback::{Rung, Why};

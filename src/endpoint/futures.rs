@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use super::calls::{Calls, new_vec};
 use super::lock::Shared;
@@ -170,7 +170,44 @@ fn make_vec<T: Pod + Send>(bytes: usize) -> Result<Made> {
     Ok(Box::new((raw, Box::new(values))))
 }
 
+/// How the requests of a [`SharedEndpoint`] had ended by the time that it closed.
+pub struct Endings(Guarded<Arc<Shared>>);
+
+impl Endings {
+    /// Gives a request its [result](Request::result). Call it once the endpoint has closed.
+    pub fn settle<B: OwnedBuffer>(&self, request: &mut Request<B>) {
+        if let Ok(shared) = self.0.get() {
+            let _ = poll_request(shared, request, &Context::from_waker(Waker::noop()));
+        }
+    }
+}
+
+impl std::fmt::Debug for Endings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Endings").finish_non_exhaustive()
+    }
+}
+
 impl SharedEndpoint {
+    fn share(&self) -> Guarded<Arc<Shared>> {
+        self.owner.get().map_or(Guarded::empty(), |it| Guarded::new(Arc::clone(&it.shared)))
+    }
+
+    /// Lets requests that outlive the endpoint learn their results.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, from};
+    /// let endpoint = Endpoint::open()?.into_shared();
+    /// let (endings, mut request) = (endpoint.endings(), endpoint.irecv(vec![0_u8], from(0)));
+    /// endpoint.close()?;
+    /// endings.settle(&mut request);
+    /// assert!(request.result().unwrap().is_err());
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn endings(&self) -> Endings {
+        Endings(self.share())
+    }
+
     /// Gives a request's result if it has ended. Otherwise the task of `context` is woken when it
     /// has, when its timeout has ended it, or when the endpoint is dropped.
     ///
@@ -252,8 +289,7 @@ impl SharedEndpoint {
     pub fn peer_event_async(
         &self,
     ) -> impl Future<Output = Result<PeerEvent>> + Send + Unpin + use<> {
-        let shared = self.owner.get().map(|owner| Guarded::new(Arc::clone(&owner.shared)));
-        NextPeerEvent::new(shared.unwrap_or_else(|_| Guarded::empty()))
+        NextPeerEvent::new(self.share())
     }
 
     /// Starts a [`connect`](Self::connect). If the future is dropped it goes on.

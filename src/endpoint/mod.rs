@@ -12,6 +12,7 @@ mod scope;
 mod shared;
 mod single;
 
+pub use futures::Endings;
 pub use request::Request;
 pub use scope::{Scope, Ticket};
 pub use shared::SharedEndpoint;

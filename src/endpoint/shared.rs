@@ -45,6 +45,12 @@ impl SharedEndpoint {
         self.briefly(|engine| call(&engine.core))
     }
 
+    /// [`abort`](Self::abort), with the report of [`close`](Self::close). It follows
+    /// [`linger_for`](Self::linger_for), for a caller that does the waiting in steps.
+    pub fn close_now(self) -> Result<()> {
+        self.briefly(Engine::end_lingering)?
+    }
+
     /// Sends an eager message if that needs no wait, for room or for another thread. After `None`
     /// nothing has happened, and one of the other sends will do it, or say what is wrong.
     #[inline]

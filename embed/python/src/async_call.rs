@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use nearwire::SharedEndpoint;
+use nearwire::{PeerEvent, SharedEndpoint};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::arguments::Wanted;
 use crate::failure::Failure;
 use crate::loop_waker::LoopWaker;
+use crate::news::Event;
 use crate::state::EndpointState;
 use crate::status::Status;
 use crate::wait::{Pending, Probe, WaitMode};
@@ -18,12 +19,14 @@ pub enum Call {
     Probe(Probe),
     Connect(Pending<usize>),
     Barrier(Pending<()>),
+    PeerEvent(Pending<PeerEvent>),
 }
 
 #[derive(IntoPyObject)]
 enum Answer {
     Found(Status),
     Peer(usize),
+    News(Event),
     /// The barrier's, which its coroutine drops.
     Passed(bool),
 }
@@ -45,6 +48,7 @@ impl Call {
                 Err(why) => Some(Answer::Found(Status::received(why.status().ok_or(why)?))),
             },
             Self::Connect(pending) => pending.poll(waker)?.map(Answer::Peer),
+            Self::PeerEvent(pending) => pending.poll(waker)?.map(|it| Answer::News(Event(it))),
             Self::Barrier(pending) => pending.poll(waker)?.map(|()| Answer::Passed(true)),
         })
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use nearwire::{Address, SharedEndpoint};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::arguments::{Number, Space, Timeout, Wanted, destination};
 use crate::arrays::Outgoing;
@@ -15,9 +16,11 @@ use crate::failure::Failure;
 use crate::guarded::Guarded;
 use crate::heap::Block;
 use crate::loop_waker::finish;
+use crate::news::{self, Event};
 use crate::operation::Operation;
 use crate::quick::{self, Spare};
 use crate::recv_array::ArrayReceive;
+use crate::recv_bytes::BytesReceive;
 use crate::request::Request;
 use crate::state::EndpointState;
 use crate::status::Status;
@@ -86,7 +89,8 @@ impl Endpoint {
     }
 
     fn start_connect(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
-        let address: Address = address.parse().map_err(Failure::Core)?;
+        let address =
+            address.parse().or_else(|_| Address::named(address)).map_err(Failure::Core)?;
         self.call(py, |endpoint| Ok(Pending::new(endpoint.connect_async(&address))))
     }
 
@@ -265,6 +269,37 @@ impl Endpoint {
         )
     }
 
+    /// Receives a message of any length into new bytes.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), timeout = None, with_status = false))]
+    #[pyo3(
+        text_signature = "($self, source=None, tag=None, *, space=0, timeout=None, with_status=False)"
+    )]
+    fn recv_bytes(
+        &self,
+        py: Python<'_>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+        timeout: Option<Timeout>,
+        with_status: bool,
+    ) -> PyResult<Py<PyAny>> {
+        BytesReceive::new(&self.state, Wanted { source, tag, space }, with_status).run(py, timeout)
+    }
+
+    /// `recv_bytes` as a coroutine. Cancelling it leaves the message for the next receive.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), with_status = false))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0, with_status=False)")]
+    fn recv_bytes_async<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+        with_status: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        finish(py, BytesReceive::new(&self.state, Wanted { source, tag, space }, with_status))
+    }
+
     /// Waits for a message, and leaves it for a receive.
     #[pyo3(signature = (source = None, tag = None, *, space = Space(0), timeout = None))]
     #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0, timeout=None)")]
@@ -313,8 +348,8 @@ impl Endpoint {
         py.import("nearwire._asyncio")?.call_method1("barrier", (call,))
     }
 
-    /// Connects to another endpoint's `address`, and returns its peer number. The other side need
-    /// not connect in turn.
+    /// Connects to another endpoint's `address` or name, and returns its peer number. The other
+    /// side need not connect in turn.
     fn connect(&self, py: Python<'_>, address: &str) -> PyResult<usize> {
         let mut pending = self.start_connect(py, address)?;
         let peer = self.wait(py, None, |_, limit| pending.wait(limit))?;
@@ -336,7 +371,28 @@ impl Endpoint {
         self.call(py, SharedEndpoint::peers)
     }
 
+    /// Waits for the oldest news of a peer that has joined or left. Each event is given once.
+    #[pyo3(signature = (*, timeout = None))]
+    fn peer_event(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Event> {
+        let event = self.wait(py, timeout, |endpoint, limit| endpoint.peer_event(Some(limit)))?;
+        event.map(Event).ok_or_else(|| {
+            PyTimeoutError::new_err("no peer has joined or left: the timeout ran out")
+        })
+    }
+
+    /// `peer_event` as a coroutine. Cancelling it loses no event.
+    fn peer_event_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let pending = self.call(py, |endpoint| Ok(Pending::new(endpoint.peer_event_async())))?;
+        finish(py, AsyncCall::new(&self.state, Call::PeerEvent(pending)))
+    }
+
+    /// What it has carried, and what was refused.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        news::counters(py, &self.call(py, SharedEndpoint::counters)?)
+    }
+
     /// A zeroed NumPy array in the shared heap, from and into which a long message takes one copy.
+    /// One of PyTorch's dtypes gives a tensor.
     #[pyo3(signature = (shape, dtype = None))]
     #[pyo3(text_signature = "($self, shape, dtype=None)")]
     fn alloc<'py>(
@@ -366,18 +422,40 @@ impl Endpoint {
         self.call(py, |endpoint| endpoint.release_device(address as *const _))
     }
 
-    /// Withdraws what is pending, and ends every connection. Completed sends can still be received.
-    fn close(&self, py: Python<'_>) {
-        self.state.close(py);
+    /// Waits for pending sends, up to the setting `linger`, and ends every connection. It raises if
+    /// one of those was not delivered, or the send of any dropped request.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.state.close(py)
+    }
+
+    /// Closes at once, and withdraws pending sends. Completed sends can still be received.
+    fn abort(&self, py: Python<'_>) {
+        self.state.abort(py);
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, pyo3::types::PyTuple>) {
-        self.state.close(_exception.py());
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        if exception.iter().all(|part| part.is_none()) {
+            return self.state.close(exception.py());
+        }
+        self.state.abort_and_warn(exception.py());
+        Ok(())
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("nearwire._asyncio")?.call_method1("enter", (this,))
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        exception: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("nearwire._asyncio")?.call_method1("leave", (this, exception))
     }
 
     fn __repr__(&self) -> String {

@@ -24,6 +24,8 @@ pub enum Failure {
     /// A question to a GPU's driver, or the work that a buffer waits for, has failed.
     Gpu(nearwire_ipc::Error),
     Closed,
+    /// What closing reports, with the first cause.
+    Undelivered(String, Box<Self>),
     Forked,
     Cancelled,
     /// PyTorch has freed the bytes under an operation.
@@ -51,7 +53,14 @@ impl From<Failure> for PyErr {
     #[cold]
     fn from(failure: Failure) -> Self {
         match failure {
+            Failure::Core(error) if is_closed(&error) => Failure::Closed.into(),
             Failure::Core(error) => of_core(&error),
+            Failure::Undelivered(text, first) => match *first {
+                Failure::Core(first) if first.kind() == ErrorKind::PeerLost => {
+                    ours("PeerLost", &text, Some((first.peer(), None)))
+                }
+                _ => ours("Error", &text, None),
+            },
             Failure::Gpu(error) if error.is_bad_buffer() || error.is_about_capture() => {
                 PyValueError::new_err(error.to_string())
             }
@@ -80,6 +89,11 @@ impl From<Failure> for PyErr {
     }
 }
 
+/// Whether our own closing has ended it. `Withdrawn` would blame the peer.
+fn is_closed(error: &nearwire::Error) -> bool {
+    error.kind() == ErrorKind::Withdrawn && error.reason().starts_with("the endpoint was closed")
+}
+
 fn of_core(error: &nearwire::Error) -> PyErr {
     let (reason, mut status) = (error.reason(), error.status());
     let text = match error.operation() {
@@ -100,6 +114,7 @@ fn of_core(error: &nearwire::Error) -> PyErr {
         ErrorKind::Truncated => "Truncated",
         ErrorKind::Cancelled => "Cancelled",
         ErrorKind::Withdrawn => "Withdrawn",
+        ErrorKind::NameTaken => "NameTaken",
         _ => "Error",
     };
     ours(class, &text, Some((error.peer(), status)))

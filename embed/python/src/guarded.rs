@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
-use nearwire::SharedEndpoint;
+use nearwire::{Endings, SharedEndpoint};
 use nearwire_ipc::Gpus;
 use nearwire_shm::linux::fork;
 use pyo3::prelude::*;
@@ -22,6 +22,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 // The GIL orders the atomics, so they are Relaxed.
 pub struct Guarded {
     endpoint: RwLock<Option<SharedEndpoint>>,
+    endings: Endings,
     closed: AtomicBool,
     epoch: u32,
     rank: usize,
@@ -37,6 +38,7 @@ impl Guarded {
             gpus: crate::sim::gpus(),
             #[cfg(not(feature = "sim"))]
             gpus: Gpus::system(),
+            endings: endpoint.endings(),
             endpoint: RwLock::new(Some(endpoint)),
             closed: AtomicBool::new(false),
             epoch: fork::epoch(),
@@ -64,6 +66,11 @@ impl Guarded {
     #[inline]
     pub fn check_process(&self) -> Result<(), Failure> {
         if self.epoch == fork::epoch() { Ok(()) } else { Err(Failure::Forked) }
+    }
+
+    /// For the requests of an endpoint that is gone.
+    pub fn endings(&self) -> &Endings {
+        &self.endings
     }
 
     pub fn is_closed(&self) -> bool {
@@ -101,10 +108,15 @@ impl Guarded {
         }
     }
 
-    pub fn close(&self, py: Python<'_>) {
+    /// Withdraws the sends that are still pending, and fails if there were any.
+    pub fn close(&self, py: Python<'_>) -> nearwire::Result<()> {
         self.closed.store(true, Relaxed);
-        if self.check_process().is_ok() {
-            py.detach(|| *self.endpoint.write().unwrap_or_else(PoisonError::into_inner) = None);
+        if self.check_process().is_err() {
+            return Ok(());
         }
+        py.detach(|| {
+            let mut endpoint = self.endpoint.write().unwrap_or_else(PoisonError::into_inner);
+            endpoint.take().map_or(Ok(()), SharedEndpoint::close_now)
+        })
     }
 }

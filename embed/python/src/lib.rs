@@ -13,10 +13,12 @@ mod failure;
 mod guarded;
 mod heap;
 mod loop_waker;
+mod news;
 mod open;
 mod operation;
 mod quick;
 mod recv_array;
+mod recv_bytes;
 mod request;
 #[cfg(feature = "sim")]
 mod sim;
@@ -40,6 +42,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(view::refuse_objects, module)?)?;
     #[cfg(feature = "sim")]
     module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;
-    let close_all = wrap_pyfunction!(state::close_all, module)?;
-    module.py().import("atexit")?.call_method1("register", (close_all,)).map(drop)
+    module.add_function(wrap_pyfunction!(state::close_all, module)?)
 }

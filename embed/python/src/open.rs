@@ -1,7 +1,7 @@
 //! Making endpoints.
 
-use nearwire::Builder;
-use pyo3::exceptions::PyTypeError;
+use nearwire::{Address, Builder};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -36,11 +36,25 @@ pub fn join(
     build(py, builder, settings)
 }
 
-/// Opens an endpoint that is in no job, to connect by address. Keywords are settings.
+/// Opens an endpoint that is in no job, to connect by address or by `name`. Other keywords are
+/// settings.
 #[pyfunction]
-#[pyo3(signature = (**settings))]
-pub fn open(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Endpoint> {
-    build(py, builder(), settings)
+#[pyo3(signature = (name = None, **settings))]
+pub fn open(
+    py: Python<'_>,
+    name: Option<&str>,
+    settings: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Endpoint> {
+    let builder = match name {
+        None => builder(),
+        Some(name) if name.parse::<Address>().is_ok() => {
+            return Err(PyValueError::new_err(format!(
+                "the name {name:?} reads as an address, so connect would not find it"
+            )));
+        }
+        Some(name) => builder().name(name),
+    };
+    build(py, builder, settings)
 }
 
 fn build(
@@ -56,6 +70,7 @@ fn build(
         let value: std::ffi::OsString = value.str()?.extract()?;
         builder = builder.set(&name.extract::<String>()?, value);
     }
+    py.import("nearwire._exit")?.call_method0("close_as_child_ends")?;
     let mut signals = Ok(());
     let opened = py.detach(|| {
         builder.open_while(&mut || {

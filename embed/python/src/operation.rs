@@ -137,6 +137,15 @@ impl Operation {
         matches!(self.kind, Kind::Receive)
     }
 
+    pub fn is_send(&self) -> bool {
+        matches!(self.kind, Kind::Send | Kind::SendArray(_))
+    }
+
+    /// Whether it is a receive that has cut its message short, which nothing can undo.
+    pub fn is_truncated(&self) -> bool {
+        matches!(self.main.inner.result(), Some(Err(why)) if why.kind() == ErrorKind::Truncated)
+    }
+
     #[inline]
     pub fn has_ended(&self) -> bool {
         self.main.has_ended() && self.others.iter().all(BufferRequest::has_ended)
@@ -153,6 +162,12 @@ impl Operation {
             return Ok(true);
         }
         let ended = core.call(py, |endpoint| self.advance(endpoint, mode));
+        if matches!(ended, Err(Failure::Closed)) {
+            // Closing may have delivered it.
+            let requests = std::iter::once(&mut self.main).chain(&mut self.others);
+            requests.for_each(|it| core.endings().settle(&mut it.inner));
+            return Ok(true);
+        }
         if ended.is_err() {
             let requests = std::iter::once(&mut self.main).chain(&mut self.others);
             requests.for_each(|it| it.view = None);

@@ -33,12 +33,14 @@ pub struct Request {
     /// The task that awaits it, which must hear of steps that others take.
     awaiter: Mutex<Option<Waker>>,
     work: StreamWork,
+    is_send: bool,
 }
 
 impl Request {
     pub fn new(state: &Arc<EndpointState>, operation: Operation, work: StreamWork) -> Self {
         Self {
             work,
+            is_send: operation.is_send(),
             state: Arc::clone(state),
             operation: Mutex::new(Some(operation)),
             result: Mutex::default(),
@@ -82,7 +84,11 @@ impl Request {
         }
         match operation.step(py, core, mode) {
             Ok(false) => None,
-            Ok(true) if self.cancelling.load(Relaxed) && operation.take_back(py, core) => {
+            Ok(true)
+                if self.cancelling.load(Relaxed)
+                    && !operation.is_truncated()
+                    && operation.take_back(py, core) =>
+            {
                 Some(Err(Failure::Cancelled))
             }
             Ok(true) => Some(operation.conclude(py, core)),
@@ -97,7 +103,12 @@ impl Request {
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Status> {
         in_slices(py, timeout, |limit| Ok(self.step(py, WaitMode::Block(limit)).transpose()?))?
-            .ok_or_else(|| self.work.timed_out("the request goes on, but the timeout ran out"))
+            .ok_or_else(|| {
+                let what = if self.is_send { "send" } else { "receive" };
+                self.work.timed_out(&format!(
+                    "the {what} is still pending, but the wait's timeout ran out"
+                ))
+            })
     }
 
     /// Gives its status if it has ended, and otherwise None.

@@ -1,5 +1,6 @@
 """Runs the ranks of a test as real processes."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import multiprocessing.connection
@@ -90,6 +91,10 @@ def run(*works, start="fork", killed=(), deadline=DEADLINE, **settings):
     job = job_name()
     calls = [(_rank, work, job, rank, len(works), settings) for rank, work in enumerate(works)]
     run_processes(calls, start=start, killed=killed, deadline=deadline)
+
+
+def in_loop(work):
+    return lambda ep: asyncio.run(work(ep))
 
 
 def tell(ep, peer, tag=999):

@@ -7,13 +7,9 @@ import time
 
 import numpy as np
 import pytest
-from ranks import LONG, STAGED, die, hear, pattern, run, same, tell
+from ranks import LONG, STAGED, die, hear, in_loop, pattern, run, same, tell
 
 import nearwire
-
-
-def in_loop(work):
-    return lambda ep: asyncio.run(work(ep))
 
 
 @pytest.mark.parametrize("settings", [{}, STAGED])
@@ -119,7 +115,7 @@ def test_waiters_hear_of_the_end(ending):
             waits += [ep.probe_async(source)]
         ended = asyncio.gather(*waits, return_exceptions=True)
         await asyncio.sleep(0.05)
-        tell(ep, 1) if ending == "death" else ep.close()
+        tell(ep, 1) if ending == "death" else ep.abort()
         wanted = nearwire.PeerLost if ending == "death" else nearwire.Error
         assert [type(error) for error in await ended] == [wanted] * len(waits)
 

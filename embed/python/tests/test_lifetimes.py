@@ -115,7 +115,8 @@ def test_closing_ends_the_waits_of_other_threads():
         with ThreadPoolExecutor(8) as pool:
             waits = [pool.submit(wait) for wait in waits_of(ep)]
             time.sleep(0.2)
-            ep.close()
+            with pytest.raises(nearwire.Error, match="not delivered"):
+                ep.close()
             for wait in waits:
                 with pytest.raises(nearwire.Error, match="closed"):
                     wait.result()
@@ -127,7 +128,7 @@ def test_closing_ends_the_waits_of_other_threads():
         with pytest.raises(nearwire.PeerLost):
             hear(ep, 0)
 
-    run(closer, other)
+    run(closer, other, linger=0)
 
 
 def test_a_signal_handler_may_close():
@@ -197,12 +198,12 @@ def test_the_progress_thread_sends_while_the_caller_is_away():
         received.set()
         same(out, pattern(8 * LONG))
 
-    run(sender, receiver, progress_thread=True, **STAGED)
+    run(sender, receiver, **STAGED)
 
 
 EXITS = """
 import asyncio, sys, threading, time, nearwire
-ep = nearwire.open(progress_thread=sys.argv[2])
+ep = nearwire.open(progress_thread=sys.argv[2], linger=0.1)
 peer = ep.connect(sys.argv[1])
 requests = [ep.irecv(bytearray(9)), ep.isend(bytes(1 << 20), peer, 1)]
 async def wait():
@@ -216,13 +217,15 @@ for at in range(500):
 
 
 @pytest.mark.parametrize("progress_thread", ["off", "on"])
-def test_an_exit_with_work_pending_is_quiet_and_loses_no_completed_send(ep, progress_thread):
+def test_an_exit_with_work_pending_warns_and_loses_no_completed_send(ep, progress_thread):
     command = [sys.executable, "-c", EXITS, ep.address, progress_thread]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
         try:
             with pytest.raises(nearwire.PeerLost):
                 ep.probe(ep.probe(tag=0, timeout=DEADLINE).source, tag=2, timeout=DEADLINE)
-            assert (child.communicate(timeout=DEADLINE)[1], child.returncode) == (b"", 0)
+            errors = child.communicate(timeout=DEADLINE)[1]
+            assert b"RuntimeWarning: nearwire: a send was not delivered" in errors
+            assert (b"Traceback" in errors, child.returncode) == (False, 0)
         finally:
             child.kill()
     for at in range(500):

@@ -241,7 +241,7 @@ def test_bad_arguments_are_named(ep):
         (lambda: ep.recv(bytearray(), timeout=-1), ValueError, "timeout"),
         (lambda: ep.recv(bytearray(), timeout=float("nan")), ValueError, "timeout"),
         (lambda: ep.send(b"", "0"), TypeError, "str"),
-        (lambda: ep.connect("nowhere"), ValueError, "address"),
+        (lambda: ep.connect(""), ValueError, "name"),
         (lambda: nearwire.join(job="a"), TypeError, "all of job, rank and size"),
         (lambda: nearwire.join("a", 2, 2), ValueError, "rank 2 is out of range"),
         (lambda: nearwire.open(eager_limit="much"), ValueError, "much"),

@@ -104,13 +104,11 @@ def test_an_array_that_was_refused_can_be_withdrawn(ep):
     assert_nothing_waits(ep)
 
 
-@pytest.mark.parametrize("how", ["cancel", "drop"])
-def test_a_message_that_was_truncated_unseen_fails_the_next_receive(ep, how):
+def test_a_message_that_was_truncated_unseen_fails_the_next_receive(ep):
     request = ep.irecv(bytearray(1), tag=1)
     for tag in (1, 2):
         ep.send(b"M%d" % tag, 0, tag)
     ep.probe(tag=2)
-    assert how == "drop" or request.cancel()
     del request
     with pytest.raises(nearwire.Withdrawn, match="too short a buffer"):
         take(ep)

@@ -5,7 +5,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from ranks import LONG, pattern, run, same
+from ranks import DEADLINE, LONG, pattern, run, same
 
 import nearwire
 
@@ -16,6 +16,30 @@ def torch():
     # Its thread pool does not survive a fork.
     torch.set_num_threads(1)
     return torch
+
+
+def test_a_receive_is_a_write_in_place(ep, torch):
+    weight, x = torch.ones(4, requires_grad=True), torch.full((4,), 2.0)
+    loss = (weight * x).sum()
+    ep.send(x, 0)
+    loss.backward(retain_graph=True)
+    ep.recv(x.detach(), timeout=0)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        x = torch.zeros(4)
+    ep.send(weight, 0)
+    ep.recv(x, timeout=0)
+    assert x.sum() == 4
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (256, 512)])
+def test_alloc_gives_a_tensor_for_a_dtype_of_pytorch(ep, torch, shape):
+    tensor = ep.alloc(shape, torch.bfloat16)
+    assert (tensor.shape, tensor.dtype, tensor.any()) == (shape, torch.bfloat16, False)
+    request = ep.isend(tensor.fill_(3), 0)
+    ep.recv(out := torch.empty_like(tensor), timeout=DEADLINE)
+    assert request.wait().nbytes == tensor.nbytes and torch.equal(out, tensor)
 
 
 def sample(torch, shape, dtype):

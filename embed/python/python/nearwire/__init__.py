@@ -7,15 +7,21 @@ with nearwire.join() as ep:
         status = ep.recv(out, 0, tag=7, timeout=5.0)
 """
 
-from ._errors import Cancelled, Error, PeerLost, Truncated, Withdrawn
+from . import _exit as _exit
+from ._errors import Cancelled, Error, NameTaken, PeerLost, Truncated, Withdrawn
 from ._native import Endpoint, Request, Status, __version__, join
 from ._native import open as open
+from ._news import Counters, PeerEvent
+from ._waiting import wait_all, wait_any
 
 # `open` is left out, so that a star import does not hide the built-in one.
 __all__ = [
     "Cancelled",
+    "Counters",
     "Endpoint",
     "Error",
+    "NameTaken",
+    "PeerEvent",
     "PeerLost",
     "Request",
     "Status",
@@ -23,4 +29,6 @@ __all__ = [
     "Withdrawn",
     "__version__",
     "join",
+    "wait_all",
+    "wait_any",
 ]

@@ -1,10 +1,11 @@
 """Awaiting. The library's thread writes to a descriptor, and never needs the GIL."""
 
 import asyncio
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
-from ._native import _LoopWaker
+from ._errors import Error, Truncated
+from ._native import Endpoint, _LoopWaker
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -12,7 +13,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 class Pending(Protocol[T_co]):
     def _poll(self, waker: _LoopWaker, key: int, /) -> T_co | None: ...
-    def cancel(self) -> object: ...
+    def cancel(self) -> bool | None:
+        """False if it was too late."""
 
 
 class _Sleepers:
@@ -56,14 +58,47 @@ async def finish(pending: Pending[T]) -> T:
     sleepers = _sleepers.get(id(loop))
     if sleepers is None:
         sleepers = _sleepers[id(loop)] = _Sleepers(loop)
-    try:
-        while (answer := pending._poll(sleepers.waker, id(pending))) is None:
+    while (answer := pending._poll(sleepers.waker, id(pending))) is None:
+        task = asyncio.current_task()
+        earlier = task.cancelling() if task else 0
+        try:
             await sleepers.sleep(id(pending))
-    except asyncio.CancelledError:
-        pending.cancel()
-        raise
+        except asyncio.CancelledError as cancel:
+            if pending.cancel() is not False or not _has_met_message(pending, sleepers.waker):
+                raise
+            if task:
+                loop.call_soon(
+                    _cancel_again, task, min(earlier, task.cancelling() - 1), cancel.args
+                )
     return answer
+
+
+def _has_met_message(ended: Pending[object], waker: _LoopWaker) -> bool:
+    """Whether a cancel in place of its result would hide that a message has gone."""
+    try:
+        ended._poll(waker, id(ended))
+    except (Error, TypeError, ValueError) as error:
+        return isinstance(error, Truncated)
+    return True
+
+
+def _cancel_again(task: "asyncio.Task[Any]", earlier: int, message: tuple[Any, ...]) -> None:
+    """Runs once the task awaits again. A timeout that it has left has taken its cancel back."""
+    if task.cancelling() > earlier and task.cancel(*message[:1]):
+        task.uncancel()
 
 
 async def barrier(call: Pending[object]) -> None:
     await finish(call)
+
+
+async def enter(endpoint: Endpoint) -> Endpoint:
+    return endpoint
+
+
+async def leave(endpoint: Endpoint, exception: tuple[object, ...]) -> None:
+    try:
+        await asyncio.to_thread(endpoint.__exit__, *exception)
+    except asyncio.CancelledError as cancel:
+        endpoint.__exit__(type(cancel), cancel, None)
+        raise

@@ -36,3 +36,9 @@ class Withdrawn(Error):
     """The sender gave up on the message while it was being received."""
 
     __module__ = "nearwire"
+
+
+class NameTaken(Error):
+    """A live endpoint has the name."""
+
+    __module__ = "nearwire"

@@ -2,12 +2,15 @@ from collections.abc import Coroutine, Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, NoReturn, Self, SupportsIndex, TypeAlias, final, overload
 
+from ._news import Counters, PeerEvent
+
 __all__ = [
     "Endpoint",
     "Request",
     "Status",
     "_LoopWaker",
     "__version__",
+    "_close_all",
     "_refuse_objects",
     "join",
     "open",
@@ -28,8 +31,9 @@ def join(
     """Joins the ranks that this process's launcher started on this machine, or those that give the
     same `job`, and returns once all are connected. Other keywords are settings."""
 
-def open(**settings: _Setting) -> Endpoint:
-    """Opens an endpoint that is in no job, to connect by address. Keywords are settings."""
+def open(name: str | None = None, **settings: _Setting) -> Endpoint:
+    """Opens an endpoint that is in no job, to connect by address or by `name`. Other keywords are
+    settings."""
 
 @final
 class Endpoint:
@@ -136,6 +140,44 @@ class Endpoint:
         device: object = None,
         with_status: bool = False,
     ) -> Coroutine[Any, Any, Any]: ...
+    @overload
+    def recv_bytes(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
+        with_status: Literal[True],
+    ) -> tuple[bytes, Status]: ...
+    @overload
+    def recv_bytes(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
+        with_status: Literal[False] = False,
+    ) -> bytes: ...
+    @overload
+    def recv_bytes_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        with_status: Literal[True],
+    ) -> Coroutine[Any, Any, tuple[bytes, Status]]: ...
+    @overload
+    def recv_bytes_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        with_status: Literal[False] = False,
+    ) -> Coroutine[Any, Any, bytes]: ...
     def probe(
         self,
         source: int | None = None,
@@ -153,12 +195,18 @@ class Endpoint:
     def connect_async(self, address: str) -> Coroutine[Any, Any, int]: ...
     def disconnect(self, peer: int) -> None: ...
     def peers(self) -> list[int]: ...
+    def peer_event(self, *, timeout: float | None = None) -> PeerEvent: ...
+    def peer_event_async(self) -> Coroutine[Any, Any, PeerEvent]: ...
+    def counters(self) -> Counters: ...
     def alloc(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: Any = None) -> Any: ...
     def make_pool_exportable(self, gpu: int) -> None: ...
     def release_device(self, buffer: _Buffer | int | None = None) -> None: ...
     def close(self) -> None: ...
+    def abort(self) -> None: ...
     def __enter__(self) -> Self: ...
-    def __exit__(self, *_exception: object) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def __aenter__(self) -> Coroutine[Any, Any, Self]: ...
+    def __aexit__(self, *exception: object) -> Coroutine[Any, Any, None]: ...
 
 @final
 class Request:
@@ -168,6 +216,7 @@ class Request:
     def test(self) -> Status | None: ...
     def cancel(self) -> bool: ...
     def __await__(self) -> Generator[Any, None, Status]: ...
+    def _poll(self, waker: _LoopWaker, key: int) -> Status | None: ...
 
 @final
 class Status:
@@ -193,4 +242,5 @@ class _LoopWaker:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
 
+def _close_all() -> None: ...
 def _refuse_objects() -> NoReturn: ...

@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import operator
+import sys
 from typing import Any
 
 from ._native import _refuse_objects
@@ -71,9 +72,10 @@ def dtype_of(name: str) -> Any:
 
 def measure(shape: Any, dtype: Any) -> tuple[tuple[int, ...], Any, int]:
     """The shape, dtype and bytes of an array for `alloc`."""
-    dtype = numpy.dtype(numpy.uint8 if dtype is None else dtype)
+    if not isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+        dtype = numpy.dtype(numpy.uint8 if dtype is None else dtype)
     extents = tuple(map(operator.index, shape if numpy.iterable(shape) else (shape,)))
-    if dtype.hasobject:
+    if getattr(dtype, "hasobject", False):
         raise TypeError("an object array cannot lie in memory that other processes share")
     nbytes = math.prod(extents) * dtype.itemsize
     if min(extents, default=0) < 0 or nbytes >= 2**63:
@@ -82,4 +84,9 @@ def measure(shape: Any, dtype: Any) -> tuple[tuple[int, ...], Any, int]:
 
 
 def lay_over(block: object, shape: tuple[int, ...], dtype: Any) -> Any:
-    return numpy.ndarray(shape, dtype, buffer=block)
+    if isinstance(dtype, numpy.dtype):
+        return numpy.ndarray(shape, dtype, buffer=block)
+    torch = sys.modules["torch"]
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(block, dtype=dtype, count=math.prod(shape)).view(shape)

@@ -18,6 +18,8 @@ struct Torch {
     tensor: Py<PyAny>,
     strided: Py<PyAny>,
     uses_gpu: Py<PyAny>,
+    /// Tells autograd of a write in place. Releases before 2.1 have none.
+    increment_version: Option<Py<PyAny>>,
     /// Private, but many times quicker than the public call, which serves without it.
     raw_stream: Option<Py<PyAny>>,
 }
@@ -29,7 +31,10 @@ fn torch(py: Python<'_>) -> Option<&'static Torch> {
         let module = super::imported(intern!(py, "torch"))?;
         let raw_stream =
             module.getattr("_C").and_then(|it| it.getattr("_cuda_getCurrentRawStream"));
+        let graph = module.getattr("autograd").and_then(|it| it.getattr("graph"));
+        let increment_version = graph.and_then(|it| it.getattr("increment_version"));
         let torch = Torch {
+            increment_version: increment_version.ok().map(Bound::unbind),
             tensor: module.getattr("Tensor").ok()?.unbind(),
             strided: module.getattr("strided").ok()?.unbind(),
             uses_gpu: module.getattr("cuda").ok()?.getattr("is_initialized").ok()?.unbind(),
@@ -123,6 +128,12 @@ pub(super) fn view(
     let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
     if address.checked_sub(start).is_none_or(|offset| offset.saturating_add(len) > room) {
         return refuse("lies outside its storage, which has been freed or shrunk");
+    }
+    if let Some(increment_version) = &torch.increment_version
+        && access == Access::Write
+        && !says(intern!(py, "is_inference"))?
+    {
+        increment_version.call1(py, (tensor,))?;
     }
     let owner = Owner::Tensor(tensor.clone().unbind(), storage.unbind(), start);
     // SAFETY: the bytes lie within the storage. PyTorch has no way to pin them, so the manual

@@ -1,0 +1,88 @@
+"""Waiting for several requests, of any kinds and endpoints."""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from ._errors import Error
+from ._native import _LoopWaker
+
+# `poll` takes no more than 2**31 ms, and a signal that another thread catches does not end it.
+_SLICE = 0.1
+# Pending requests keep the waker that they last saw, so a new one for each wait could use up the
+# process's descriptors.
+_spare_wakers: list[_LoopWaker] = []
+os.register_at_fork(after_in_child=_spare_wakers.clear)
+
+
+class Waitable(Protocol):
+    def _poll(self, waker: _LoopWaker, key: int, /) -> object: ...
+    def wait(self) -> Any: ...
+
+
+@contextlib.contextmanager
+def _waker() -> Iterator[_LoopWaker]:
+    try:
+        waker = _spare_wakers.pop()
+    except IndexError:
+        waker = _LoopWaker()
+    try:
+        yield waker
+    finally:
+        _spare_wakers.append(waker)
+
+
+def _as_they_end(
+    requests: Sequence[Waitable], timeout: float | None, waker: _LoopWaker
+) -> Iterator[int]:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout}")
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    waker.take()
+    poller = select.poll()
+    poller.register(waker, select.POLLIN)
+    # A request that is given twice has one waker, so it needs one key.
+    pending: dict[int, int] = {}
+    for at, request in enumerate(requests):
+        pending.setdefault(id(request), at)
+    keys = [*pending]
+    while True:
+        for key in filter(pending.__contains__, keys):
+            # A request keeps its error for its own `wait`.
+            with contextlib.suppress(Error, TypeError, ValueError):
+                if requests[pending[key]]._poll(waker, key) is None:
+                    continue
+            yield pending.pop(key)
+        if not pending:
+            return
+        while not (keys := waker.take()):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(
+                    f"{len(pending)} of the requests are still pending, but the wait's timeout "
+                    "ran out"
+                )
+            poller.poll(min(left, _SLICE) * 1000)
+        if 0 in keys:
+            keys = [*pending]
+
+
+def wait_any(requests: Sequence[Waitable], timeout: float | None = None) -> int:
+    """Waits until one of the requests has ended, and gives its index. Its `wait` then gives its
+    result or raises its error. After a `TimeoutError` or Ctrl-C all are still pending."""
+    if not requests:
+        raise ValueError("wait_any would wait for ever: there are no requests")
+    with _waker() as waker:
+        return next(_as_they_end(requests, timeout, waker))
+
+
+def wait_all(requests: Iterable[Waitable], timeout: float | None = None) -> list[Any]:
+    """Waits until all of the requests have ended, and gives their results, or raises the error of
+    the first that has one. After a `TimeoutError` or Ctrl-C they go on."""
+    requests = [*requests]
+    with _waker() as waker:
+        for _ in _as_they_end(requests, timeout, waker):
+            pass
+    return [request.wait() for request in requests]
