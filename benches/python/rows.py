@@ -10,10 +10,14 @@ from comparison.results import US, Cell
 MIB = 1 << 20
 SECONDS = 180
 # For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
-SUITES: dict[str, tuple[list[int], dict[str, dict[int, int]]]] = {
+SUITES: dict[str, tuple[list[int], dict[str, dict[int, float]]]] = {
     "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}, "pipe-bytes": {MIB: 10}}),
     "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
+    "loader": ([4 * MIB], {"queue": {4 * MIB: 2}}),
+    "echo": ([64], {"pipe": {64: 0.5}}),
 }
+# The suites of `servers.py`, with what their times are.
+SERVERS = {"loader": "µs waited for a batch", "echo": "µs of CPU for a request"}
 # nearwire again, between arrays from `alloc`.
 HEAP = "nearwire-alloc"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
@@ -21,7 +25,8 @@ MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yi
 
 
 def launch(suite: str, name: str, cells: dict[int, Cell]) -> None:
-    program = [sys.executable, str(Path(__file__).with_name("pingpong.py")), suite, name]
+    script = "servers.py" if suite in SERVERS else "pingpong.py"
+    program = [sys.executable, str(Path(__file__).with_name(script)), suite, name]
     command = [*(MPIRUN if name == "mpi4py" else []), *program, *map(str, cells)]
     ended = process.run(command, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, SECONDS)
     lines = [line.split() for line in ended.output.splitlines() if line.startswith("time ")]
@@ -35,7 +40,7 @@ def launch(suite: str, name: str, cells: dict[int, Cell]) -> None:
         print(f"{name}: {ended.errors}", file=sys.stderr)
 
 
-def row(name: str, size: int, cell: Cell, ours: Cell, target: int | None) -> str:
+def row(name: str, size: int, cell: Cell, ours: Cell, target: float | None) -> str:
     if cell.median is None:
         return f"| {size} | {name} | {cell.failure} | | |"
     time = f"{cell.median:.2f} ({min(cell.samples):.2f}–{max(cell.samples):.2f})"
@@ -59,7 +64,8 @@ def main() -> int:
             launch(options.suite, name, cells[name])
 
     print(f"{machine.describe(options.suite == 'cuda')}, Python {sys.version.split()[0]}\n")
-    print("| bytes | contestant | µs one way | over nearwire | target |\n|--:|---|--:|--:|---|")
+    unit = SERVERS.get(options.suite, "µs one way")
+    print(f"| bytes | contestant | {unit} | over nearwire | target |\n|--:|---|--:|--:|---|")
     for size in sizes:
         for name in names:
             target = peers.get(name, {}).get(size)
