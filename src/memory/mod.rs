@@ -10,4 +10,4 @@ pub use device::DeviceBuffer;
 pub use heap::HostBuffer;
 
 pub(crate) use buffer::{Stated, source, target};
-pub(crate) use region::{FenceId, Region, Span, copy_of};
+pub(crate) use region::{FenceId, Region, Span, copy, copy_of};

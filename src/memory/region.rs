@@ -110,6 +110,14 @@ impl Span {
     }
 }
 
+/// # Safety
+/// Both must be `len` bytes of host memory, and nobody else may touch those at `to`.
+#[inline]
+pub unsafe fn copy(to: u64, from: u64, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { Span { address: to, len }.write_at(0, from as *const u8, len) };
+}
+
 /// The bytes of a record, unless there is no memory for them.
 pub fn copy_of(body: &Mapped) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();

@@ -104,12 +104,12 @@ fn of_core(error: &nearwire::Error) -> PyErr {
         Some((verb, envelope)) => format!("{verb} {envelope} failed: {reason}"),
         None => reason.into(),
     };
+    if let (ErrorKind::Declined, Some(left)) = (error.kind(), status) {
+        return other_kind(Status::received(left));
+    }
     let class = match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
         ErrorKind::TimedOut => return PyTimeoutError::new_err(text),
-        ErrorKind::Declined if let Some(left) = status => {
-            return other_kind(Status::received(left));
-        }
         ErrorKind::PeerLost => "PeerLost",
         ErrorKind::Truncated => "Truncated",
         ErrorKind::Cancelled => "Cancelled",

@@ -19,7 +19,6 @@ use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::link::exposures::withdrawn;
 use crate::link::key::{Segment, class_of};
 use crate::link::wire::{self, Refused, kind};
-use crate::memory::Span;
 use crate::{Error, ErrorKind, Result};
 
 /// The other side's buffer.
@@ -270,10 +269,8 @@ fn claim_and_copy(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Poll<()> {
             );
         },
         None => {
-            if let Some(to) = Span::of(&Buffer::host(to.address(), len)) {
-                // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
-                unsafe { to.write_at(0, from.address() as *const u8, len as usize) };
-            }
+            // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
+            unsafe { crate::memory::copy(to.address(), from.address(), len as usize) };
             chunk_copied(cx, transfer, Ok(()));
         }
     }
