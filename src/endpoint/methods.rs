@@ -233,6 +233,11 @@ macro_rules! endpoint_methods {
                 self.call(|it| Request::read(it, buffer, message, part))
             }
 
+            /// The lengths of a probed message's parts after part 0, which must have been read.
+            pub fn part_lens(self: $this, message: &Message) -> Result<Vec<usize>> {
+                self.briefly(|engine| engine.part_lens(message))?
+            }
+
             /// Ends a probed message as received, whatever has been read of it, and so completes its
             /// send. What was read counts only if this succeeds: the sender may have withdrawn it.
             pub fn consume(self: $this, message: Message) -> Result<Status> {

@@ -218,6 +218,15 @@ impl<B: OwnedBuffer> Request<Parts<B>> {
     }
 }
 
+/// Raw parts own nothing, so their send can be kept and waited for among plain requests.
+impl From<Request<Parts<RawBuffer>>> for Request<RawBuffer> {
+    fn from(mut parts: Request<Parts<RawBuffer>>) -> Self {
+        let buffer = parts.buffer.take().map(|_| InUse(MaybeUninit::new(source::<[u8]>(&[]))));
+        let moved = Progress::Done(Err(Error::cancelled()), UndoToken::default());
+        Self { buffer, progress: std::mem::replace(&mut parts.progress, moved) }
+    }
+}
+
 fn foreign() -> Error {
     Error::invalid("this request belongs to another endpoint")
 }

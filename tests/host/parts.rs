@@ -124,7 +124,9 @@ fn bad_reads_leave_the_message_and_ordinary_messages_have_one_part() {
     let mut send = start(&mut endpoint, 0, &[100 * KIB, 20]);
     let message = endpoint.probe(from(0)).unwrap();
     fails(read(&mut endpoint, &message, 1, 20), InvalidInput, &["read part 0 first"]);
+    fails(endpoint.part_lens(&message), InvalidInput, &["read part 0"]);
     read(&mut endpoint, &message, 0, 100 * KIB).unwrap();
+    assert_eq!(endpoint.part_lens(&message).unwrap(), [20]);
     fails(read(&mut endpoint, &message, 2, 20), InvalidInput, &["no part 2 among the 2"]);
     fails(read(&mut endpoint, &message, 1, 19), InvalidInput, &["part 1 has 20 bytes"]);
     read(&mut endpoint, &message, 1, 20).unwrap();

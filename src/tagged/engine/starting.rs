@@ -58,6 +58,10 @@ impl Engine {
         index
     }
 
+    pub fn part_lens(&mut self, message: &Message) -> Result<Vec<usize>> {
+        parts::lens(&mut self.receiving(), message)
+    }
+
     pub fn consume(&mut self, message: &Message) -> Result<Status> {
         self.prepare_to_match(&message.claimed());
         parts::consume(&mut self.receiving(), message)

@@ -153,6 +153,18 @@ pub(super) fn on_read(it: &mut Receiving<'_>, index: usize, read: Read, result: 
     it.complete(index, result.map(|verdict| Status { verdict, ..status }));
 }
 
+/// The lengths of the parts after the first.
+pub fn lens(it: &mut Receiving<'_>, message: &Message) -> Result<Vec<usize>> {
+    let keys = match &it.matching.probed(message.arrival)?.body {
+        Body::Undeliverable(why) => return Err(why.clone().with_status(message.status)),
+        Body::Offer(_, Some(parts)) => parts.manifest.as_ref().map(|it| &it.1[..]),
+        Body::Promised(..) => None,
+        Body::Eager(_) | Body::Offer(_, None) => Some(&[][..]),
+    };
+    let keys = keys.ok_or_else(|| Error::invalid("read part 0 before asking for the others"))?;
+    Ok(keys.iter().map(|key| key.len() as usize).collect())
+}
+
 /// Ends a claimed message as delivered.
 pub fn consume(it: &mut Receiving<'_>, message: &Message) -> Result<Status> {
     let filter = message.claimed().filter;
