@@ -9,9 +9,18 @@ from comparison.results import US, Cell
 
 MIB = 1 << 20
 SECONDS = 180
+# Bytes, or a case of values.py.
+Size = int | str
+VALUES: dict[Size, float] = {
+    "array-dict-of-2": 3,
+    "array-list-of-2000": 3,
+    "object-small-dict": 2,
+    "object-16MiB": 10,
+}
 # For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
-SUITES: dict[str, tuple[list[int], dict[str, dict[int, float]]]] = {
+SUITES: dict[str, tuple[list[Size], dict[str, dict[Size, float]]]] = {
     "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}, "pipe-bytes": {MIB: 10}}),
+    "values": ([*VALUES], {"pipe": VALUES}),
     "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
     "loader": ([4 * MIB], {"queue": {4 * MIB: 2}}),
     "echo": ([64], {"pipe": {64: 0.5}}),
@@ -24,23 +33,25 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "0"]
 
 
-def launch(suite: str, name: str, cells: dict[int, Cell]) -> None:
-    script = "servers.py" if suite in SERVERS else "pingpong.py"
+def launch(suite: str, name: str, cells: dict[Size, Cell]) -> None:
+    script = (
+        "servers.py" if suite in SERVERS else "values.py" if suite == "values" else "pingpong.py"
+    )
     program = [sys.executable, str(Path(__file__).with_name(script)), suite, name]
     command = [*(MPIRUN if name == "mpi4py" else []), *program, *map(str, cells)]
     ended = process.run(command, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, SECONDS)
     lines = [line.split() for line in ended.output.splitlines() if line.startswith("time ")]
-    times = {int(size): float(time) for _, size, time in lines}
+    times = {size: float(time) for _, size, time in lines}
     for size, cell in cells.items():
-        if ended.status == 0 and size in times:
-            cell.samples.append(times[size])
+        if ended.status == 0 and str(size) in times:
+            cell.samples.append(times[str(size)])
         else:
             cell.failure = "hung" if ended.status is None else "failed"
     if ended.status != 0:
         print(f"{name}: {ended.errors}", file=sys.stderr)
 
 
-def row(name: str, size: int, cell: Cell, ours: Cell, target: float | None) -> str:
+def row(name: str, size: Size, cell: Cell, ours: Cell, target: float | None) -> str:
     if cell.median is None:
         return f"| {size} | {name} | {cell.failure} | | |"
     time = f"{cell.median:.2f} ({min(cell.samples):.2f}–{max(cell.samples):.2f})"
@@ -65,7 +76,7 @@ def main() -> int:
 
     print(f"{machine.describe(options.suite == 'cuda')}, Python {sys.version.split()[0]}\n")
     unit = SERVERS.get(options.suite, "µs one way")
-    print(f"| bytes | contestant | {unit} | over nearwire | target |\n|--:|---|--:|--:|---|")
+    print(f"| message | contestant | {unit} | over nearwire | target |\n|--:|---|--:|--:|---|")
     for size in sizes:
         for name in names:
             target = peers.get(name, {}).get(size)

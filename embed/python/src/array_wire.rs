@@ -1,35 +1,53 @@
-//! How an array message travels.
+//! How trees of arrays and pickled objects travel.
 //!
-//! One is several messages of the core, sent in this order with no waiting between them:
-//!
-//! | message | space | tag | data | bytes |
-//! |---|---|---|---|---|
-//! | header | [`PARTS_SPACE`] | its number | the count of parts | see `arrays::header` |
-//! | each part | [`PARTS_SPACE`] | its number | | one array that the header does not hold |
-//! | marker | 0 | the caller's | [`MARKER`] and its number | none |
-//!
-//! Only the marker is matched against the caller's receives, so array messages keep their order
-//! among plain ones, and whoever gets a marker finds the rest waiting. A plain receive that meets
-//! one leaves it where it is. `nearwire._arrays` knows shapes, types and libraries.
+//! Each is one message of the core, marked in its `data`. Its first part is laid out by
+//! `arrays::header`, and it has a further part for each array that is not packed into that. An
+//! object is a tuple of its pickle and the arrays that were left out of it.
 
-pub const PARTS_SPACE: u32 = 0x6e77_0001;
+use nearwire::Status;
+
 /// For copies that an endpoint makes by sending to itself.
 pub const OWN_SPACE: u32 = 0x6e77_0002;
-pub const MARKER: u32 = 1 << 31;
+const ARRAY: u32 = 0xee77_0001;
+const OBJECT: u32 = 0xee77_0002;
 
-#[inline]
-pub fn is_marker(status: &nearwire::Status) -> bool {
-    status.is_empty() && status.data() & MARKER != 0
+/// Which pair of calls a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Plain,
+    Array,
+    Object,
+}
+
+impl Content {
+    #[inline]
+    pub fn of(status: &Status) -> Self {
+        match status.data() {
+            ARRAY => Self::Array,
+            OBJECT => Self::Object,
+            _ => Self::Plain,
+        }
+    }
+
+    pub fn data(self) -> u32 {
+        match self {
+            Self::Plain => 0,
+            Self::Array => ARRAY,
+            Self::Object => OBJECT,
+        }
+    }
+
+    /// Says whether a message has this content.
+    pub fn filter(self) -> fn(&Status) -> bool {
+        match self {
+            Self::Plain => is_plain,
+            Self::Array => |status| status.data() == ARRAY,
+            Self::Object => |status| status.data() == OBJECT,
+        }
+    }
 }
 
 #[inline]
-pub fn is_plain(status: &nearwire::Status) -> bool {
-    !is_marker(status)
-}
-
-/// The source and the number of an array message.
-pub type Key = (usize, u32);
-
-pub fn key_of(marker: &nearwire::Status) -> Key {
-    (marker.peer(), marker.data())
+pub fn is_plain(status: &Status) -> bool {
+    Content::of(status) == Content::Plain
 }

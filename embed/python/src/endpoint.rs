@@ -4,12 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire::{Address, SharedEndpoint};
+use nearwire::{Address, SharedEndpoint, To};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::{Number, Space, Timeout, Wanted, destination};
+use crate::array_request::ArrayRequest;
 use crate::arrays::Outgoing;
 use crate::async_call::{AsyncCall, Call};
 use crate::failure::Failure;
@@ -86,6 +87,25 @@ impl Endpoint {
         let work = StreamWork::on(py, self.state.core(), std::slice::from_mut(&mut view))?;
         self.state.reap(py);
         Ok(Request::new(&self.state, start(self.state.core(), view)?, work))
+    }
+
+    fn send_tree(
+        &self,
+        py: Python<'_>,
+        mut message: Outgoing,
+        to: To,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        self.state.reap(py);
+        let timeout = message.outwait(py, self.state.core(), timeout)?;
+        let (send, work) = message.start(py, self.state.core(), to)?;
+        self.state.run(py, send, &work, timeout)
+    }
+
+    fn start_tree(&self, py: Python<'_>, message: Outgoing, to: To) -> PyResult<Request> {
+        self.state.reap(py);
+        let (send, work) = message.start(py, self.state.core(), to)?;
+        Ok(Request::new(&self.state, send, work))
     }
 
     fn start_connect(&self, py: Python<'_>, address: &str) -> PyResult<Pending<usize>> {
@@ -192,81 +212,169 @@ impl Endpoint {
         self.start(py, view, |core, view| Operation::receive(py, core, view, wanted, None, false))
     }
 
-    /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays.
-    #[pyo3(signature = (value, dest, tag = Number(0), *, timeout = None, ready = false, stream = None))]
+    /// Sends an array with its shape and dtype, or dicts, lists and tuples of arrays and plain values.
+    #[pyo3(signature = (value, dest, tag = Number(0), *, space = Space(0), timeout = None, ready = false, stream = None))]
     #[pyo3(
-        text_signature = "($self, value, dest, tag=0, *, timeout=None, ready=False, stream=None)"
+        text_signature = "($self, value, dest, tag=0, *, space=0, timeout=None, ready=False, stream=None)"
     )]
     fn send_array(
         &self,
+        py: Python<'_>,
         value: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
+        space: Space,
         timeout: Option<Timeout>,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Status> {
-        let (py, core) = (value.py(), self.state.core());
-        self.state.reap(py);
-        let mut message = Outgoing::of(core, value, Readiness::of(ready, stream)?)?;
-        let timeout = message.outwait(core, timeout)?;
-        let (send, work) = message.start(core, dest, tag)?;
-        self.state.run(py, send, &work, timeout)
+        let message = Outgoing::array(self.state.core(), value, Readiness::of(ready, stream)?)?;
+        self.send_tree(py, message, destination(dest, tag, space, None), timeout)
+    }
+
+    /// Sends itself bytes as an array message, for the tests of malformed ones.
+    #[cfg(feature = "sim")]
+    fn _send_header(&self, py: Python<'_>, header: &[u8]) -> PyResult<()> {
+        let to = nearwire::to(self.rank).data(crate::array_wire::Content::Array.data());
+        self.call(py, |endpoint| endpoint.send(header, to).map(drop))
     }
 
     /// Starts a `send_array`.
-    #[pyo3(signature = (value, dest, tag = Number(0), *, ready = false, stream = None))]
-    #[pyo3(text_signature = "($self, value, dest, tag=0, *, ready=False, stream=None)")]
+    #[pyo3(signature = (value, dest, tag = Number(0), *, space = Space(0), ready = false, stream = None))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0, *, space=0, ready=False, stream=None)")]
     fn isend_array(
         &self,
+        py: Python<'_>,
         value: &Bound<'_, PyAny>,
         dest: Number,
         tag: Number,
+        space: Space,
         ready: bool,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Request> {
-        self.state.reap(value.py());
-        let message = Outgoing::of(self.state.core(), value, Readiness::of(ready, stream)?)?;
-        let (send, work) = message.start(self.state.core(), dest, tag)?;
-        Ok(Request::new(&self.state, send, work))
+        let message = Outgoing::array(self.state.core(), value, Readiness::of(ready, stream)?)?;
+        self.start_tree(py, message, destination(dest, tag, space, None))
     }
 
-    /// Receives what `send_array` sent into new arrays, on `device` or else where they were.
-    #[pyo3(signature = (source = None, tag = None, *, device = None, timeout = None, with_status = false))]
+    /// Receives what `send_array` sent into the arrays of `out`, or into new ones, on `device` or
+    /// else where they were.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), device = None, out = None, timeout = None, with_status = false))]
+    #[pyo3(
+        text_signature = "($self, source=None, tag=None, *, space=0, device=None, out=None, timeout=None, with_status=False)"
+    )]
     fn recv_array(
         &self,
         py: Python<'_>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
         device: Option<Py<PyAny>>,
+        out: Option<Py<PyAny>>,
         timeout: Option<Timeout>,
         with_status: bool,
     ) -> PyResult<Py<PyAny>> {
-        let device = device.unwrap_or_else(|| py.None());
-        ArrayReceive::new(&self.state, Wanted { source, tag, space: Space(0) }, device, with_status)
-            .run(py, timeout)
+        let wanted = Wanted { source, tag, space };
+        ArrayReceive::array(&self.state, wanted, (device, out), with_status)?.run(py, timeout)
+    }
+
+    /// Starts a `recv_array`. The request's `value` is what it has received.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), device = None, out = None))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0, device=None, out=None)")]
+    fn irecv_array(
+        &self,
+        py: Python<'_>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+        device: Option<Py<PyAny>>,
+        out: Option<Py<PyAny>>,
+    ) -> PyResult<Request> {
+        let wanted = Wanted { source, tag, space };
+        let receive = ArrayReceive::array(&self.state, wanted, (device, out), false)?;
+        Ok(Request::of_array(&self.state, ArrayRequest::start(py, receive)?))
     }
 
     /// `recv_array` as a coroutine. Cancelling it leaves the message for the next receive.
-    #[pyo3(signature = (source = None, tag = None, *, device = None, with_status = false))]
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), device = None, out = None, with_status = false))]
+    #[pyo3(
+        text_signature = "($self, source=None, tag=None, *, space=0, device=None, out=None, with_status=False)"
+    )]
     fn recv_array_async<'py>(
         &self,
         py: Python<'py>,
         source: Option<Number>,
         tag: Option<Number>,
+        space: Space,
         device: Option<Py<PyAny>>,
+        out: Option<Py<PyAny>>,
         with_status: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let device = device.unwrap_or_else(|| py.None());
-        finish(
-            py,
-            ArrayReceive::new(
-                &self.state,
-                Wanted { source, tag, space: Space(0) },
-                device,
-                with_status,
-            ),
-        )
+        let wanted = Wanted { source, tag, space };
+        ArrayReceive::array(&self.state, wanted, (device, out), with_status)?.coroutine(py)
+    }
+
+    /// Sends anything that pickles. The arrays inside it travel beside the pickle.
+    #[pyo3(signature = (value, dest, tag = Number(0), *, space = Space(0), timeout = None))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0, *, space=0, timeout=None)")]
+    fn send_object(
+        &self,
+        py: Python<'_>,
+        value: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+        space: Space,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Status> {
+        let message = Outgoing::object(self.state.core(), value)?;
+        self.send_tree(py, message, destination(dest, tag, space, None), timeout)
+    }
+
+    /// Starts a `send_object`.
+    #[pyo3(signature = (value, dest, tag = Number(0), *, space = Space(0)))]
+    #[pyo3(text_signature = "($self, value, dest, tag=0, *, space=0)")]
+    fn isend_object(
+        &self,
+        py: Python<'_>,
+        value: &Bound<'_, PyAny>,
+        dest: Number,
+        tag: Number,
+        space: Space,
+    ) -> PyResult<Request> {
+        let message = Outgoing::object(self.state.core(), value)?;
+        self.start_tree(py, message, destination(dest, tag, space, None))
+    }
+
+    /// Receives and unpickles what `send_object` sent, which can run any code of the sender's choice.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), timeout = None, with_status = false))]
+    #[pyo3(
+        text_signature = "($self, source=None, tag=None, *, space=0, timeout=None, with_status=False)"
+    )]
+    fn recv_object(
+        &self,
+        py: Python<'_>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+        timeout: Option<Timeout>,
+        with_status: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let wanted = Wanted { source, tag, space };
+        ArrayReceive::object(&self.state, wanted, with_status).run(py, timeout)
+    }
+
+    /// `recv_object` as a coroutine. Cancelling it leaves the message for the next receive.
+    #[pyo3(signature = (source = None, tag = None, *, space = Space(0), with_status = false))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, space=0, with_status=False)")]
+    fn recv_object_async<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+        with_status: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let wanted = Wanted { source, tag, space };
+        ArrayReceive::object(&self.state, wanted, with_status).coroutine(py)
     }
 
     /// Receives a message of any length into new bytes.

@@ -1,13 +1,13 @@
 //! What can go wrong, and the exception that each becomes.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 
 use nearwire::ErrorKind;
 use pyo3::exceptions::{PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::array_wire::{OWN_SPACE, PARTS_SPACE};
+use crate::array_wire::OWN_SPACE;
 use crate::status::Status;
 
 /// The thread that is ending the interpreter.
@@ -32,6 +32,8 @@ pub enum Failure {
     Moved,
     /// An array message has been dropped, for this reason.
     Unusable(String),
+    /// What making the arrays of a request has raised.
+    Raised(Arc<PyErr>),
 }
 
 impl Failure {
@@ -82,6 +84,7 @@ impl From<Failure> for PyErr {
                  share_memory_, so the message's bytes cannot be trusted",
                 None,
             ),
+            Failure::Raised(error) => Python::attach(|py| error.clone_ref(py)),
             Failure::Unusable(why) => {
                 ours("Error", &format!("an array message was dropped: {why}"), None)
             }
@@ -97,7 +100,7 @@ fn is_closed(error: &nearwire::Error) -> bool {
 fn of_core(error: &nearwire::Error) -> PyErr {
     let (reason, mut status) = (error.reason(), error.status());
     let text = match error.operation() {
-        Some((verb, part)) if [PARTS_SPACE, OWN_SPACE].contains(&part.matching_space()) => {
+        Some((verb, part)) if part.matching_space() == OWN_SPACE => {
             status = None;
             format!("{verb} rank {} (an array) failed: {reason}", part.source().unwrap_or(0))
         }
@@ -121,8 +124,12 @@ fn of_core(error: &nearwire::Error) -> PyErr {
 }
 
 /// A receive has met a message that is for the other call, and has left it waiting.
-fn other_kind(Status { source, tag, is_array, .. }: Status) -> PyErr {
-    let (sent, wanted) = if is_array { ("send_array", "recv_array") } else { ("send", "recv") };
+fn other_kind(Status { source, tag, is_array, is_object, .. }: Status) -> PyErr {
+    let (sent, wanted) = match (is_array, is_object) {
+        (true, _) => ("send_array", "recv_array"),
+        (_, true) => ("send_object", "recv_object"),
+        _ => ("send", "recv"),
+    };
     PyTypeError::new_err(format!(
         "the next message from rank {source} (tag {tag}) was sent with {sent}, and is still \
          waiting; take it with {wanted}"

@@ -1,10 +1,11 @@
 //! The module `nearwire._native`. `python/nearwire/_native.pyi` describes it.
 //!
-//! Imports go one way: the classes use `state`, which uses `arrays` and `operation`, which use
+//! Imports go one way: the classes use `state`, which uses `operation`. That and `arrays` use
 //! `guarded` and `view`, which use `failure`, `status` and `array_wire`.
 #![allow(missing_debug_implementations, reason = "nothing here is a Rust API")]
 
 mod arguments;
+mod array_request;
 mod array_wire;
 mod arrays;
 mod async_call;

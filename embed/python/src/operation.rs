@@ -35,8 +35,13 @@ impl BufferRequest {
         self.view.as_ref()
     }
 
+    /// Frees its buffer, which no copy can touch since the endpoint is gone.
+    pub fn let_go(&mut self) {
+        self.view = None;
+    }
+
     #[inline]
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.inner.result().is_some()
     }
 
@@ -76,21 +81,23 @@ pub enum Kind {
     Receive,
     /// With the bytes of its arrays.
     SendArray(usize),
-    /// Receives whose results nobody wants.
+    /// A copy whose result nobody wants.
     Drain,
 }
 
 pub struct Operation {
     kind: Kind,
-    /// The only request, or an array message's marker.
     main: BufferRequest,
-    others: Vec<BufferRequest>,
 }
 
 impl Operation {
     #[inline]
-    pub fn new(kind: Kind, main: BufferRequest, others: Vec<BufferRequest>) -> Self {
-        Self { kind, main, others }
+    pub fn new(kind: Kind, main: BufferRequest) -> Self {
+        Self { kind, main }
+    }
+
+    pub fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
     }
 
     #[inline]
@@ -101,7 +108,7 @@ impl Operation {
             true => core.call_briefly(py, start)?,
             false => core.call(py, start)?,
         };
-        Ok(Self::new(Kind::Send, BufferRequest::new(request, view), Vec::new()))
+        Ok(Self::new(Kind::Send, BufferRequest::new(request, view)))
     }
 
     /// Starts a receive, and waits for its first slice if `wait` is set.
@@ -122,15 +129,11 @@ impl Operation {
             }
             request
         })?;
-        Ok(Self::new(Kind::Receive, BufferRequest::new(request, view), Vec::new()))
+        Ok(Self::new(Kind::Receive, BufferRequest::new(request, view)))
     }
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        self.requests().filter_map(BufferRequest::view)
-    }
-
-    fn requests(&self) -> impl Iterator<Item = &BufferRequest> {
-        std::iter::once(&self.main).chain(&self.others)
+        self.main.view().into_iter().flat_map(View::parts)
     }
 
     pub fn is_receive(&self) -> bool {
@@ -148,7 +151,7 @@ impl Operation {
 
     #[inline]
     pub fn has_ended(&self) -> bool {
-        self.main.has_ended() && self.others.iter().all(BufferRequest::has_ended)
+        self.main.has_ended()
     }
 
     /// Takes a step, and says whether it has ended. After an error its buffers are let go.
@@ -161,40 +164,21 @@ impl Operation {
         if self.has_ended() {
             return Ok(true);
         }
-        let ended = core.call(py, |endpoint| self.advance(endpoint, mode));
+        let ended = core.call(py, |endpoint| mode.request(endpoint, &mut self.main.inner));
         if matches!(ended, Err(Failure::Closed)) {
             // Closing may have delivered it.
-            let requests = std::iter::once(&mut self.main).chain(&mut self.others);
-            requests.for_each(|it| core.endings().settle(&mut it.inner));
+            core.endings().settle(&mut self.main.inner);
             return Ok(true);
         }
         if ended.is_err() {
-            let requests = std::iter::once(&mut self.main).chain(&mut self.others);
-            requests.for_each(|it| it.view = None);
+            self.main.let_go();
         }
         ended
     }
 
-    fn advance(&mut self, endpoint: &SharedEndpoint, mode: WaitMode<'_>) -> bool {
-        let failed = |request: &BufferRequest| matches!(request.inner.result(), Some(Err(_)));
-        if matches!(self.kind, Kind::SendArray(_)) && self.requests().any(failed) {
-            self.cancel_in(endpoint);
-        }
-        let requests = std::iter::once(&mut self.main).chain(&mut self.others);
-        mode.requests(endpoint, requests.map(BufferRequest::inner))
-    }
-
-    /// A marker goes first, so that a receiver that has not seen it never will.
-    fn cancel_in(&self, endpoint: &SharedEndpoint) {
-        for request in self.requests().filter(|it| !it.has_ended()) {
-            // It fails only for another endpoint's request.
-            let _ = endpoint.cancel(&request.inner);
-        }
-    }
-
     pub fn cancel(&self, py: Python<'_>, core: &Guarded) {
         // An endpoint that is gone has cancelled it already.
-        let _ = core.call(py, |endpoint| self.cancel_in(endpoint));
+        let _ = core.call(py, |endpoint| endpoint.cancel(&self.main.inner));
     }
 
     /// The result, once it has ended. Call this or `take_back`, and only once.
@@ -207,10 +191,7 @@ impl Operation {
         match self.kind {
             Kind::Receive => Ok(Status::received(result?)),
             Kind::Send | Kind::Drain => Ok(Status::from(core.rank(), result?)),
-            Kind::SendArray(nbytes) => {
-                let carrier = carrier(self.requests())?;
-                Ok(Status::from(core.rank(), result?).of_array(nbytes, carrier))
-            }
+            Kind::SendArray(nbytes) => Ok(Status::from(core.rank(), result?).of_array(nbytes)),
         }
     }
 
@@ -262,17 +243,4 @@ fn copy_of(
     endpoint.send(&landed, to(rank).space(OWN_SPACE).tag(tag)).ok()?;
     endpoint.wait(&mut copy).ok()?;
     copy.into_buffer().ok()
-}
-
-/// The status of the longest of these requests, or the error that has made the others fail.
-pub fn carrier<'a>(
-    requests: impl Iterator<Item = &'a BufferRequest>,
-) -> Result<nearwire::Status, Failure> {
-    let results = requests.filter_map(|it| it.inner.result());
-    let weight = |result: &Result<nearwire::Status, Failure>| match result {
-        Ok(status) => (0, status.len()),
-        Err(failure) if failure.is_cancelled() => (1, 0),
-        Err(_) => (2, 0),
-    };
-    results.map(|result| Ok(result?)).max_by_key(weight).unwrap_or(Err(Failure::Closed))
 }

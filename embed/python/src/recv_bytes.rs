@@ -47,8 +47,7 @@ impl BytesReceive {
             let raw = view.raw();
             let request = core.call(py, |it| it.irecv(raw, message.claimed()))?;
             let request = BufferRequest::new(request, view);
-            self.receive =
-                Some((Operation::new(Kind::Receive, request, Vec::new()), bytes.unbind()));
+            self.receive = Some((Operation::new(Kind::Receive, request), bytes.unbind()));
         }
         let Some((operation, _)) = &mut self.receive else { return Ok(None) };
         Ok(operation.step(py, core, mode)?.then_some(()))

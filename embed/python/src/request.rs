@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::arguments::Timeout;
+use crate::array_request::ArrayRequest;
 use crate::failure::Failure;
 use crate::guarded::lock;
 use crate::loop_waker::LoopWaker;
@@ -27,6 +29,8 @@ pub struct Request {
     state: Arc<EndpointState>,
     /// Held by the one thread that takes a step, also while that is without the GIL.
     operation: Mutex<Option<Operation>>,
+    /// In place of an operation, for `irecv_array`.
+    array: Option<Arc<ArrayRequest>>,
     // The rest is used only with the GIL.
     result: Mutex<Option<Result<Status, Failure>>>,
     cancelling: AtomicBool,
@@ -43,10 +47,17 @@ impl Request {
             is_send: operation.is_send(),
             state: Arc::clone(state),
             operation: Mutex::new(Some(operation)),
+            array: None,
             result: Mutex::default(),
             cancelling: AtomicBool::new(false),
             awaiter: Mutex::default(),
         }
+    }
+
+    pub fn of_array(state: &Arc<EndpointState>, array: Arc<ArrayRequest>) -> Self {
+        let (operation, result, cancelling, awaiter, work) = Default::default();
+        let (state, array) = (Arc::clone(state), Some(array));
+        Self { state, operation, array, result, cancelling, awaiter, work, is_send: false }
     }
 
     fn step(&self, py: Python<'_>, mode: WaitMode<'_>) -> Option<Result<Status, Failure>> {
@@ -55,6 +66,9 @@ impl Request {
         }
         if let Err(forked) = self.state.core().check_process() {
             return Some(Err(forked));
+        }
+        if let Some(array) = &self.array {
+            return array.step(py, mode, self.cancelling.load(Relaxed));
         }
         let Ok(mut operation) = self.operation.try_lock() else {
             if let WaitMode::Block(limit) = mode {
@@ -121,6 +135,13 @@ impl Request {
         self.cancelling.store(true, Relaxed);
         let result = in_slices(py, None, |limit| Ok(self.step(py, WaitMode::Block(limit))))?;
         Ok(result.is_some_and(|result| result.is_err_and(|failure| failure.is_cancelled())))
+    }
+
+    /// What `irecv_array` has received, once it has given its status.
+    #[getter]
+    fn value(&self) -> PyResult<&Py<PyAny>> {
+        let text = "only a request from irecv_array has a value, once it has given its status";
+        self.array.as_ref().and_then(|it| it.value()).ok_or_else(|| PyValueError::new_err(text))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

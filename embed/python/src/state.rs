@@ -3,19 +3,17 @@
 //! The mutexes are taken only with the GIL, and no Python code runs under them, so a fork never
 //! finds one held.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use nearwire::SharedEndpoint;
+use nearwire::{Message, SharedEndpoint};
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
-use crate::array_wire::Key;
-use crate::arrays::Incoming;
 use crate::failure::Failure;
 use crate::guarded::{Guarded, lock};
 use crate::loop_waker::{LoopWaker, WakeQueue};
@@ -39,8 +37,8 @@ pub struct EndpointState {
     undelivered: Mutex<Option<(usize, Failure)>>,
     /// Whether closing has said that sends were lost. Requests dropped later add nothing to that.
     has_reported: AtomicBool,
-    /// Array messages that a receive has begun and given up on.
-    begun: Mutex<HashMap<Key, Incoming>>,
+    /// The last few array messages whose receives were cancelled.
+    cancelled: Mutex<VecDeque<Message>>,
     /// The event loops to tell of a close.
     wake_queues: Mutex<Vec<Weak<WakeQueue>>>,
 }
@@ -53,7 +51,7 @@ impl EndpointState {
             has_orphans: AtomicBool::new(false),
             undelivered: Mutex::default(),
             has_reported: AtomicBool::new(false),
-            begun: Mutex::default(),
+            cancelled: Mutex::default(),
             wake_queues: Mutex::default(),
         });
         enrol(&STATES, &state);
@@ -155,24 +153,15 @@ impl EndpointState {
         self.has_orphans.store(false, Relaxed);
     }
 
-    /// Leaves an array message, as far as it has come, for the next receive that meets its marker.
-    pub fn suspend(&self, py: Python<'_>, mut incoming: Incoming) {
-        let (key, mut marker) = incoming.detach_marker();
-        // First, so that it is there for whichever thread meets the marker next.
-        let replaced = lock(&self.begun).insert(key, incoming);
-        // An empty message needs nothing of its sender, so this does not wait.
-        let _ = self.core.call(py, |endpoint| endpoint.wait(marker.inner()));
-        let stranded = (!marker.unreceive(py, &self.core)).then(|| self.resume(key)).flatten();
-        replaced.into_iter().chain(stranded).for_each(|incoming| self.abandon(py, incoming));
+    pub fn note_cancel(&self, message: Message) {
+        let mut cancelled = lock(&self.cancelled);
+        cancelled.retain(|other| *other != message);
+        cancelled.truncate(63);
+        cancelled.push_front(message);
     }
 
-    pub fn resume(&self, key: Key) -> Option<Incoming> {
-        lock(&self.begun).remove(&key)
-    }
-
-    /// Lets the sender finish, and drops whatever is left.
-    pub fn abandon(&self, py: Python<'_>, incoming: Incoming) {
-        incoming.drain(py, &self.core).into_iter().for_each(|drain| self.adopt(py, drain));
+    pub fn is_retry(&self, message: Message) -> bool {
+        lock(&self.cancelled).contains(&message)
     }
 
     /// A waker for a task, which also hears of a close.
@@ -209,8 +198,6 @@ impl EndpointState {
             let queues = std::mem::take(&mut *lock(&self.wake_queues));
             queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.wake_all());
         }
-        let begun = std::mem::take(&mut *lock(&self.begun));
-        begun.into_values().for_each(|incoming| self.abandon(py, incoming));
         self.reap_some(py);
         let dropped = lock(&self.undelivered).take().filter(|_| self.core.check_process().is_ok());
         let (text, first) = match (dropped, pending) {

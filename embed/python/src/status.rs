@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::array_wire::is_marker;
+use crate::array_wire::Content;
 
 /// A rung's name, and the names of those passed over with the reasons.
 type Words = (String, Vec<(String, String)>);
@@ -35,6 +35,9 @@ pub struct Status {
     /// Whether it was sent with `send_array`.
     #[pyo3(get)]
     pub is_array: bool,
+    /// Whether it was sent with `send_object`.
+    #[pyo3(get)]
+    pub is_object: bool,
     route: Route,
 }
 
@@ -46,13 +49,16 @@ impl Status {
 
     #[inline]
     pub fn from(source: usize, status: nearwire::Status) -> Self {
-        let (tag, nbytes, is_array) = (status.tag(), status.len(), is_marker(&status));
-        Self { source, peer: status.peer(), tag, nbytes, is_array, route: Route::Of(status) }
+        let content = Content::of(&status);
+        let (is_array, is_object) = (content == Content::Array, content == Content::Object);
+        let (peer, tag) = (status.peer(), status.tag());
+        let nbytes = if content == Content::Plain { status.len() } else { 0 };
+        Self { source, peer, tag, nbytes, is_array, is_object, route: Route::Of(status) }
     }
 
-    /// Makes a marker's status that of its whole array message.
-    pub fn of_array(self, nbytes: usize, carrier: nearwire::Status) -> Self {
-        Self { nbytes, route: Route::Of(carrier), ..self }
+    /// Gives an array message's status the bytes of its arrays.
+    pub fn of_array(self, nbytes: usize) -> Self {
+        Self { nbytes, ..self }
     }
 
     fn reasons(&self) -> Vec<(String, String)> {
@@ -90,7 +96,8 @@ impl Status {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let words = (self.rung(), self.reasons());
-        let state = (self.source, self.peer, self.tag, self.nbytes, self.is_array, words);
+        let state =
+            (self.source, self.peer, self.tag, self.nbytes, (self.is_array, self.is_object), words);
         Ok((py.get_type::<Self>().getattr("_unpickle")?, state).into_pyobject(py)?.into_any())
     }
 
@@ -100,9 +107,18 @@ impl Status {
         peer: usize,
         tag: u64,
         nbytes: usize,
-        is_array: bool,
+        content: (bool, bool),
         words: Words,
     ) -> Self {
-        Self { source, peer, tag, nbytes, is_array, route: Route::Unpickled(Arc::new(words)) }
+        let (is_array, is_object) = content;
+        Self {
+            source,
+            peer,
+            tag,
+            nbytes,
+            is_array,
+            is_object,
+            route: Route::Unpickled(Arc::new(words)),
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! The two ways to wait: in slices, between which Python handles signals, and by being woken.
 
+use std::cell::Cell;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use nearwire::{ErrorKind, Match, Message, RawBuffer, Request, SharedEndpoint, St
 use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
+use crate::guarded::lock;
 
 /// Bounds how late a wait notices Ctrl-C or `close`. Each slice starts by spinning.
 pub const SLICE: Duration = Duration::from_millis(100);
@@ -96,17 +98,22 @@ impl Probe {
         Self { wanted: wanted.only_if(takes), pending: None }
     }
 
+    /// Takes its place in line, which a step that blocks would hold only while it lasts.
+    pub fn post(&mut self, endpoint: &SharedEndpoint) -> &mut Pending<Message> {
+        self.pending.get_or_insert_with(|| Pending::new(endpoint.probe_async(self.wanted)))
+    }
+
     pub fn step(
         &mut self,
         endpoint: &SharedEndpoint,
         mode: WaitMode<'_>,
     ) -> nearwire::Result<Option<Message>> {
-        let found = match mode {
-            WaitMode::Block(limit) => in_time(endpoint.probe(self.wanted.timeout(limit))),
-            WaitMode::Wake(waker) => {
-                let start = || Pending::new(endpoint.probe_async(self.wanted));
-                self.pending.get_or_insert_with(start).poll(waker)
+        let found = match (mode, &mut self.pending) {
+            (WaitMode::Block(limit), None) => in_time(endpoint.probe(self.wanted.timeout(limit))),
+            (WaitMode::Block(limit), Some(pending)) => {
+                endpoint.progress().and_then(|()| pending.wait(limit))
             }
+            (WaitMode::Wake(waker), _) => self.post(endpoint).poll(waker),
         };
         self.pending.take_if(|_| !matches!(found, Ok(None)));
         found
@@ -121,6 +128,44 @@ pub fn in_time<T>(result: nearwire::Result<T>) -> nearwire::Result<Option<T>> {
     }
 }
 
+/// Work that needs the GIL, and that a blocking wait for something else may depend on.
+pub trait Errand: Send + Sync {
+    /// Takes a step without waiting. It fails only for an interrupt.
+    fn run(&self, py: Python<'_>) -> PyResult<()>;
+    fn is_done(&self) -> bool;
+}
+
+/// Locked only with the GIL, and no Python code runs under it.
+static ERRANDS: Mutex<Vec<Weak<dyn Errand>>> = Mutex::new(Vec::new());
+const SHORTEST_SLICE: Duration = Duration::from_micros(200);
+
+pub fn add_errand(errand: Weak<dyn Errand>) {
+    let mut errands = lock(&ERRANDS);
+    if errands.len() == errands.capacity() {
+        errands.retain(|it| it.strong_count() > 0);
+    }
+    errands.push(errand);
+}
+
+/// Says whether there were any.
+fn run_errands(py: Python<'_>) -> PyResult<bool> {
+    thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
+    let mut errands = Vec::new();
+    lock(&ERRANDS).retain(|errand| {
+        let Some(errand) = errand.upgrade() else { return false };
+        let is_pending = !errand.is_done();
+        errands.push(errand);
+        is_pending
+    });
+    // An errand may wait too.
+    if errands.is_empty() || IS_RUNNING.replace(true) {
+        return Ok(false);
+    }
+    let ran = errands.iter().try_for_each(|errand| errand.run(py));
+    IS_RUNNING.set(false);
+    ran.map(|()| true)
+}
+
 /// Takes steps until one has an answer, the time is up (`None`), or a signal's handler raises.
 pub fn in_slices<T>(
     py: Python<'_>,
@@ -129,8 +174,10 @@ pub fn in_slices<T>(
 ) -> PyResult<Option<T>> {
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.0));
     let left = || deadline.map_or(SLICE, |at| at.saturating_duration_since(Instant::now()));
+    let mut slice = SHORTEST_SLICE;
     loop {
-        if let Some(answer) = step(left().min(SLICE))? {
+        slice = if run_errands(py)? { (slice + slice / 8).min(SLICE) } else { SLICE };
+        if let Some(answer) = step(left().min(slice))? {
             return Ok(Some(answer));
         }
         py.check_signals()?;

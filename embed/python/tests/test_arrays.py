@@ -2,7 +2,6 @@
 
 import array
 import collections
-import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,6 @@ from producers import DLPack
 from ranks import LONG, STAGED, die, hear, interrupted, pattern, run, same, tell
 
 import nearwire
-from nearwire import _arrays
 
 PADDED = np.dtype([("a", "u1"), ("b", "<f8", (2,)), ("c", [("d", ">i2")])], align=True)
 DTYPES = ["?", "i1", "u8", "f2", ">f4", "c16", "M8[ns]", "m8[D]", "S3", "U2", PADDED]
@@ -67,7 +65,9 @@ def test_nested_values_keep_their_form(settings):
     def sender(ep):
         ep.send_array(collections.OrderedDict(batch(1)), 1)
         ep.send_array({}, 1)
-        ep.send_array((np.float32(2), b"ab", array.array("h", [3]), DLPack(np.eye(2))), 1)
+        ep.send_array(
+            (np.array(2, "f4"), bytearray(b"ab"), array.array("h", [3]), DLPack(np.eye(2))), 1
+        )
 
     def receiver(ep):
         check_batch(ep.recv_array(0, device="cpu"), 1)
@@ -215,7 +215,7 @@ def test_what_is_no_array_is_refused_with_its_place(ep):
     endless = []
     endless.append(endless)
     for value, error, words in [
-        ({"a": [np.ones(1), 3]}, TypeError, r"(?s)int is not an array.*value\['a'\]\[1\]"),
+        ({"a": [np.ones(1), {3}]}, TypeError, r"(?s)set is not an array.*value\['a'\]\[1\]"),
         ({"a": np.ones(4)[::2]}, ValueError, r"(?s)non-contiguous.*value\['a'\]"),
         ({1.5: np.ones(1)}, TypeError, "keys"),
         (np.ma.array([1]), TypeError, "mask"),
@@ -223,41 +223,6 @@ def test_what_is_no_array_is_refused_with_its_place(ep):
     ]:
         with pytest.raises(error, match=words):
             ep.send_array(value, 0)
-
-
-def kind(dtype="uint8", shape=(LONG,)):
-    return ["numpy", False, dtype, shape]
-
-
-@pytest.mark.parametrize(
-    ("description", "words"),
-    [
-        (b"\xff", "malformed"),
-        (b"[" * 100_000, "malformed"),
-        ([None, []], "malformed"),
-        ([["set", [None]], [kind()]], "malformed"),
-        ([["dict", [None], [[]]], [kind()]], "malformed"),
-        ([None, [kind(shape=[-LONG, -1])]], "malformed"),
-        ([None, [kind(shape=[2**40])]], "shapes do not fit"),
-        ([None, [kind("object", [LONG // 8])]], "dtype object is unknown"),
-        ([None, [kind("__import__('os')")]], "is unknown"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_header_drops_that_message_alone(description, words):
-    def sender(ep):
-        text = description if isinstance(description, bytes) else json.dumps(description).encode()
-        flatten, _arrays.flatten = _arrays.flatten, lambda value, _: (text, [(value, ())])
-        ep.send_array(pattern(LONG), 1)
-        _arrays.flatten = flatten
-        ep.send_array(np.arange(3), 1)
-
-    def receiver(ep):
-        with pytest.raises(nearwire.Error, match=words):
-            ep.recv_array()
-        same(ep.recv_array(), np.arange(3))
-
-    run(sender, receiver)
 
 
 def test_strings_of_no_characters_arrive(ep):
@@ -276,5 +241,5 @@ def test_errors_do_not_show_how_arrays_travel(ep):
     with pytest.raises(nearwire.PeerLost) as lost:
         sending.wait(60)
     assert str(waited.value).endswith("(tag 5) was waiting")
-    assert "space" not in str(lost.value) and "(an array)" in str(lost.value)
-    assert (lost.value.peer, lost.value.status) == (peer, None)
+    assert "space" not in str(lost.value) and "(tag 5)" in str(lost.value)
+    assert lost.value.peer == peer

@@ -106,7 +106,8 @@ GRID = np.zeros((4, 6))
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_travel_is_refused_by_name(ep, buffer, error, words):
-    for call in (ep.send, ep.isend, ep.recv, ep.irecv, ep.send_array):
+    is_value = isinstance(buffer, str | None)
+    for call in (ep.send, ep.isend, ep.recv, ep.irecv, *([] if is_value else [ep.send_array])):
         with pytest.raises(error, match=words):
             call(buffer, 0)
     with pytest.raises(TimeoutError):

@@ -47,7 +47,7 @@ def check(ep, value, wanted):
     assert ep.recv(out := np.zeros_like(wanted)).nbytes == sending.wait().nbytes == wanted.nbytes
     same(out, wanted)
     sending = ep.isend_array(value, 0)
-    same(ep.recv_array(device="cpu"), wanted)
+    same(np.asarray(ep.recv_array(device="cpu")), wanted)
     sending.wait()
 
 

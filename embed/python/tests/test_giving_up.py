@@ -81,7 +81,7 @@ def test_a_begun_array_whose_sender_dies_fails_one_receive(source):
         begun.set()
         with pytest.raises(nearwire.PeerLost):
             hear(ep, 0)
-        with pytest.raises(nearwire.PeerLost, match=r"rank 0 \(an array\)"):
+        with pytest.raises(nearwire.PeerLost, match=r"rank 0"):
             ep.recv_array(source)
         tell(ep, 2)
         same(ep.recv_array(), pattern(8))

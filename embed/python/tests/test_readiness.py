@@ -49,7 +49,7 @@ RECEIVES = {
 def take(ep, call, nbytes):
     """The bytes of what one of `SENDS` has sent."""
     if "array" in call:
-        return ep.recv_array(0, device="cpu").tobytes()
+        return bytes(ep.recv_array(0, device="cpu"))
     ep.recv(out := bytearray(nbytes), 0)
     return out
 

@@ -1,5 +1,6 @@
 """PyTorch's tensors on the CPU. `scripts/test-python --torch` installs it."""
 
+import pickle
 import sys
 
 import ml_dtypes
@@ -164,3 +165,54 @@ def test_a_request_tells_of_a_storage_that_has_moved(torch, ep):
     ep.send(b"", 0)
     with pytest.raises(nearwire.Error, match="storage was moved"):
         request.wait(60)
+
+
+def test_an_optimiser_s_state_arrives(torch, ep):
+    weight = torch.ones(4, requires_grad=True)
+    optimiser = torch.optim.Adam([weight])
+    weight.sum().backward()
+    optimiser.step()
+    ep.send_array(optimiser.state_dict(), 0)
+    got = ep.recv_array(timeout=0)
+    assert repr(got) == repr(optimiser.state_dict())
+    optimiser.load_state_dict(got)
+
+
+def test_out_fills_a_model_and_counts_as_a_write_in_place(torch):
+    theirs, ours = torch.nn.Linear(300, 200), torch.nn.Linear(300, 200)
+
+    def receiver(ep):
+        loss = ours(torch.ones(300, requires_grad=True)).sum()
+        ep.recv_array(out=ours.state_dict())
+        assert torch.equal(ours.weight, theirs.weight) and torch.equal(ours.bias, theirs.bias)
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+
+    run(lambda ep: ep.send_array(dict(theirs.named_parameters()), 1), receiver)
+
+
+def test_tensors_in_objects_arrive_as_pickle_would_deliver_them(torch, ep):
+    grid = torch.arange(float(LONG)).reshape(1024, -1)
+    values = [grid, grid.T, grid[3:9, ::2], torch.nn.Parameter(grid), grid.clone().requires_grad_()]
+    values += [grid[:2].bfloat16(), torch.ones(2, dtype=torch.cfloat).conj()]
+    values += [torch.empty(0), torch.eye(3).to_sparse(), torch.ones(2, device="meta")]
+    values += [torch.nn.parameter.UninitializedBuffer(), torch.nn.Linear(2, 3)]
+    for value in values:
+        sending = ep.isend_object({"value": value}, 0)
+        got, wanted = ep.recv_object(timeout=60)["value"], pickle.loads(pickle.dumps(value))
+        sending.wait(60)
+        assert (type(got), repr(got)) == (type(wanted), repr(wanted))
+        if type(got) is torch.Tensor and not got.is_sparse:
+            assert got.stride() == wanted.stride()
+    # Views share their storage's part, and the newer dtypes have no typed storage.
+    sending = ep.isend_object([grid[1], grid[2], grid[:1].to(torch.float8_e5m2)], 0)
+    assert ep.recv_object(timeout=60)[2].dtype == torch.float8_e5m2
+    assert sending.wait(60).nbytes < 2 * grid.nbytes
+
+
+def test_a_tensor_of_a_subclass_is_refused(torch, ep):
+    class Metres(torch.Tensor):
+        pass
+
+    with pytest.raises(TypeError, match="Metres is a subclass"):
+        ep.send_array(torch.ones(1).as_subclass(Metres), 0)

@@ -1,113 +1,142 @@
-"""The description of an array message, which is JSON.
+"""What an array message needs beside NumPy's plain arrays: other libraries, and `out=`."""
 
-It is `[tree, kinds]`. A tree is `null` for the next array, `["list", trees]`, `["tuple", trees]`
-or `["dict", trees, keys]`.
-"""
-
-import json
 import math
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ._libraries import DescribeDlpack, Kind, Unusable, describe, maker
+from ._libraries import DescribeDlpack, Kind, Unusable, describe, is_instance, maker
 
-_MAX_DEPTH = 32
-_MAX_AXES = 64
+# The forms of `arrays/description.rs`. The first two are bits.
+_ON_GPU, _TENSOR, _NUMPY_SCALAR = 1, 2, 4
+_PLAIN = (type(None), int, float, complex, str, bytes)
 
 Place = tuple[str | int, ...]
 
 
-def flatten(value: object, dlpack: DescribeDlpack) -> tuple[bytes, list[tuple[object, Place]]]:
-    """Describes a value, and lists its arrays with their places in it."""
-    arrays: list[tuple[object, Place]] = []
-    tree = _walk(value, (), arrays)
-    kinds = []
-    for array, place in arrays:
-        try:
-            kinds.append(describe(array, dlpack))
-        except TypeError as error:
-            locate(error, place)
-            raise
-    return json.dumps([tree, kinds]).encode(), arrays
+class Slot(NamedTuple):
+    """An array of a message, without its values."""
+
+    number: int
+    form: int
+    dtype: str
+    shape: list[int]
+    nbytes: int
 
 
-def _walk(value: object, place: Place, arrays: list[tuple[object, Place]]) -> object:
-    if len(place) > _MAX_DEPTH:
-        raise ValueError(f"dicts, lists and tuples can nest {_MAX_DEPTH} deep at most")
-    if isinstance(value, list | tuple):
-        trees = [_walk(item, (*place, at), arrays) for at, item in enumerate(value)]
-        return "list" if isinstance(value, list) else "tuple", trees
-    if isinstance(value, Mapping):
-        if not all(map(_is_key, value)):
-            raise TypeError("the keys of a dict of arrays must be strings or integers")
-        return "dict", [_walk(value[key], (*place, key), arrays) for key in value], [*value]
-    arrays.append((value, place))
-    return None
+def kind_of(array: object, dlpack: DescribeDlpack) -> tuple[int, str, list[int]]:
+    """The form, dtype and shape of an array to send."""
+    if is_instance(array, "numpy", "generic"):
+        return _NUMPY_SCALAR, describe(array, dlpack).dtype, []
+    if _is_stripped(array):
+        raise TypeError(
+            f"{type(array).__name__} is a subclass, and would lose what it adds, such as a mask or "
+            "a unit; send the plain value, or use send_object"
+        )
+    kind = describe(array, dlpack)
+    return _ON_GPU * kind.on_gpu + _TENSOR * (kind.library == "torch"), kind.dtype, kind.shape
 
 
-def locate(error: BaseException, place: Place) -> None:
+def _is_stripped(value: object) -> bool:
+    """Whether it is of a subclass that says more than where its bytes lie."""
+    base = type(value)
+    if is_instance(value, "numpy", "ndarray"):
+        if hasattr(base, "__cuda_array_interface__") or "__dlpack_device__" in vars(base):
+            return False
+        return base.__module__ != "numpy" or base.__name__ not in ("ndarray", "memmap")
+    if is_instance(value, "torch", "Tensor"):
+        return any(
+            (it.__name__, it.__module__) != ("Parameter", "torch.nn.parameter")
+            for it in base.__mro__[: base.__mro__.index(sys.modules["torch"].Tensor)]
+        )
+    if is_instance(value, "cupy", "ndarray"):
+        return base is not sys.modules["cupy"].ndarray
+    return isinstance(value, _PLAIN)
+
+
+def _spell(root: str, place: Place) -> str:
+    return root + "".join(f"[{step!r}]" for step in place)
+
+
+def locate(error: BaseException, root: str, place: Place) -> None:
     if place:
-        error.add_note("It is at value" + "".join(f"[{step!r}]" for step in place))
+        error.add_note(f"It is at {_spell(root, place)}")
 
 
-def allocate(description: bytes, lens: list[int], device: object) -> tuple[object, list[Any]] | str:
-    """Makes the value that a description describes and lists its arrays, or says why it cannot."""
+def allocate(slots: list[Slot], device: object, is_object: bool) -> list[Any] | str:
+    """Makes empty arrays, or says why no call ever could."""
     try:
-        tree, kinds = _read(description)
-        makers = [maker(kind, device) for kind in kinds]
+        makers = []
+        for slot in slots:
+            library = "torch" if slot.form & _TENSOR else "numpy"
+            size, make = maker(
+                Kind(library, bool(slot.form & _ON_GPU), slot.dtype, slot.shape), device
+            )
+            if math.prod(slot.shape) * size != slot.nbytes:
+                return "its shapes do not fit its bytes"
+            makers.append(make)
+        return [make() for make in makers]
     except Unusable as why:
         return str(why)
-    if lens != [
-        math.prod(kind.shape) * size for kind, (size, _) in zip(kinds, makers, strict=True)
-    ]:
-        return "its shapes do not fit its bytes"
-    arrays = [make() for _, make in makers]
-    return _build(tree, iter(arrays)), arrays
+    except Exception as error:
+        # No later call can ask for an object on another device, though it may find memory.
+        if is_object and "Memory" not in type(error).__name__:
+            return f"its arrays cannot be made here: {error}"
+        raise
 
 
-def _is_key(key: object) -> bool:
-    return isinstance(key, str | int)
+def fit(sent: object, out: object, dlpack: DescribeDlpack) -> list[tuple[int, object, Place]]:
+    """For each slot in a tree: its number, the array of `out` for it if any, and their place."""
+    found = [*_pair(sent, out, (), dlpack)]
+    first: dict[int, tuple[int, Place]] = {}
+    for number, array, place in found:
+        other, there = first.setdefault(id(array), (number, place))
+        if array is not None and other != number:
+            raise _misfit(place, f"is also {_spell('out', there)}", "two arrays")
+    return found
 
 
-def _read(description: bytes) -> tuple[Any, list[Kind]]:
-    try:
-        tree, fields = json.loads(description.decode())
-        kinds = [Kind(*kind) for kind in fields]
-        if _count(tree, 0) == len(kinds) and all(map(_is_sound, kinds)):
-            return tree, kinds
-    except (ValueError, TypeError, RecursionError):
-        pass
-    raise Unusable("its header is malformed")
-
-
-def _is_sound(kind: Kind) -> bool:
-    return (
-        [*map(type, kind)] == [str, bool, str, list]
-        and len(kind.shape) <= _MAX_AXES
-        and all(type(extent) is int and 0 <= extent < 2**63 for extent in kind.shape)
+def _misfit(place: Place, ours: str, theirs: str) -> ValueError:
+    return ValueError(
+        f"{_spell('out', place)} {ours}, where the message has {theirs}; it is still waiting"
     )
 
 
-def _count(tree: Any, depth: int) -> int:
-    """The arrays in a tree, which must be well formed."""
-    match tree:
-        case None:
-            return 1
-        case ["list" | "tuple", [*trees]] if depth <= _MAX_DEPTH:
-            pass
-        case ["dict", [*trees], [*keys]] if depth <= _MAX_DEPTH and len(set(keys)) == len(
-            trees
-        ) == sum(map(_is_key, keys)):
-            pass
-        case _:
-            raise ValueError
-    return sum(_count(branch, depth + 1) for branch in trees)
-
-
-def _build(tree: Any, arrays: Iterator[object]) -> object:
-    if tree is None:
-        return next(arrays)
-    items = [_build(branch, arrays) for branch in tree[1]]
-    if tree[0] == "dict":
-        return dict(zip(tree[2], items, strict=False))
-    return items if tree[0] == "list" else tuple(items)
+def _pair(
+    sent: Any, out: Any, place: Place, dlpack: DescribeDlpack
+) -> Iterator[tuple[int, object, Place]]:
+    is_plain = isinstance(out, _PLAIN) or is_instance(out, "numpy", "generic")
+    ours = f"is of type {type(out).__name__}"
+    if isinstance(sent, Slot) and sent.form < _NUMPY_SCALAR:
+        theirs = f"an array of {sent.dtype} with shape {tuple(sent.shape)}"
+        try:
+            kind = None if is_plain else describe(out, dlpack)
+        except TypeError:
+            kind = None
+        if kind is None:
+            raise _misfit(place, ours, theirs)
+        if (kind.dtype, kind.shape) != (sent.dtype, sent.shape):
+            raise _misfit(place, f"is of {kind.dtype} with shape {tuple(kind.shape)}", theirs)
+        yield sent.number, out, place
+    elif isinstance(sent, (Slot, *_PLAIN)):
+        if not is_plain:
+            raise _misfit(place, ours, "a plain value")
+        if isinstance(sent, Slot):
+            yield sent.number, None, place
+    elif isinstance(sent, dict):
+        if not isinstance(out, Mapping):
+            raise _misfit(place, ours, "a dict")
+        for key in out.keys() - sent.keys():
+            raise _misfit((*place, key), "is there", "nothing")
+        for key, branch in sent.items():
+            if key not in out:
+                raise _misfit((*place, key), "is missing", "a value")
+            yield from _pair(branch, out[key], (*place, key), dlpack)
+    else:
+        theirs = f"a {type(sent).__name__} of {len(sent)}"
+        if not isinstance(out, list | tuple):
+            raise _misfit(place, ours, theirs)
+        if len(out) != len(sent):
+            raise _misfit(place, f"has a length of {len(out)}", theirs)
+        for at, branch in enumerate(sent):
+            yield from _pair(branch, out[at], (*place, at), dlpack)

@@ -88,6 +88,10 @@ def _cancel_again(task: "asyncio.Task[Any]", earlier: int, message: tuple[Any, .
         task.uncancel()
 
 
+async def unwrap(pending: Pending[tuple[T]]) -> T:
+    return (await finish(pending))[0]
+
+
 async def barrier(call: Pending[object]) -> None:
     await finish(call)
 

@@ -49,22 +49,20 @@ def _numpy() -> Any:
     return importlib.import_module("._numpy", __package__)
 
 
-def _is(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def describe(array: Any, dlpack: DescribeDlpack) -> Kind:
-    if _is(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         if array.is_quantized or array.is_nested:
             raise TypeError("a quantized or nested tensor is more than a shape and a dtype")
         return Kind("torch", array.is_cuda, str(array.dtype).removeprefix("torch."), [*array.shape])
-    if _is(array, "numpy.ma", "MaskedArray"):
-        raise TypeError("a masked array would lose its mask; send its data and its mask")
-    if _is(array, "numpy", "ndarray") or _is(array, "numpy", "generic"):
+    if is_instance(array, "numpy", "ndarray") or is_instance(array, "numpy", "generic"):
         return Kind("numpy", False, _numpy().name_of(array.dtype), [*array.shape])
     # The protocols name fewer types than a dtype does.
     dtype: Any = getattr(array, "dtype", None)
-    has_dtype = _is(dtype, "numpy", "dtype")
+    has_dtype = is_instance(dtype, "numpy", "dtype")
     if has_dtype and hasattr(array, "__dlpack_device__") and hasattr(array, "shape"):
         on_gpu = array.__dlpack_device__()[0] in _DLPACK_GPUS
         return Kind("numpy", on_gpu, _numpy().name_of(dtype), [*map(int, array.shape)])
@@ -78,8 +76,8 @@ def describe(array: Any, dlpack: DescribeDlpack) -> Kind:
         view = memoryview(array)
     except TypeError:
         raise TypeError(
-            f"{type(array).__name__} is not an array, or a dict, list or tuple of arrays; "
-            "give a number as np.array(number)"
+            f"{type(array).__name__} is not an array, a plain value, or a dict, list or tuple of "
+            "those; use send_object"
         ) from None
     with view:
         return describe(_numpy().numpy.asarray(view), dlpack)
@@ -125,10 +123,10 @@ def _knows(library: str, name: str) -> bool:
 
 def _choose(kind: Kind, device: Any) -> tuple[str, bool, int | None]:
     """The library to make an array with, whether on a GPU, and on which if not the current."""
-    if _is(device, "cupy.cuda", "Device"):
+    if is_instance(device, "cupy.cuda", "Device"):
         return "cupy", True, device.id
     on_gpu, gpu = (kind.on_gpu, None) if device is None else _parse_device(str(device))
-    if _is(device, "torch", "device"):
+    if is_instance(device, "torch", "device"):
         return "torch", on_gpu, gpu
     order = ["cupy" if on_gpu else "numpy", "torch"]
     if kind.library == "torch":

@@ -95,12 +95,20 @@ class Endpoint:
         dest: int,
         tag: int = 0,
         *,
+        space: int = 0,
         timeout: float | None = None,
         ready: bool = False,
         stream: _Stream = None,
     ) -> Status: ...
     def isend_array(
-        self, value: object, dest: int, tag: int = 0, *, ready: bool = False, stream: _Stream = None
+        self,
+        value: object,
+        dest: int,
+        tag: int = 0,
+        *,
+        space: int = 0,
+        ready: bool = False,
+        stream: _Stream = None,
     ) -> Request: ...
     @overload
     def recv_array(
@@ -108,7 +116,9 @@ class Endpoint:
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         device: object = None,
+        out: object = None,
         timeout: float | None = None,
         with_status: Literal[True],
     ) -> tuple[Any, Status]: ...
@@ -118,17 +128,30 @@ class Endpoint:
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         device: object = None,
+        out: object = None,
         timeout: float | None = None,
         with_status: bool = False,
     ) -> Any: ...
+    def irecv_array(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        device: object = None,
+        out: object = None,
+    ) -> Request: ...
     @overload
     def recv_array_async(
         self,
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         device: object = None,
+        out: object = None,
         with_status: Literal[True],
     ) -> Coroutine[Any, Any, tuple[Any, Status]]: ...
     @overload
@@ -137,7 +160,59 @@ class Endpoint:
         source: int | None = None,
         tag: int | None = None,
         *,
+        space: int = 0,
         device: object = None,
+        out: object = None,
+        with_status: bool = False,
+    ) -> Coroutine[Any, Any, Any]: ...
+    def send_object(
+        self,
+        value: object,
+        dest: int,
+        tag: int = 0,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
+    ) -> Status: ...
+    def isend_object(
+        self, value: object, dest: int, tag: int = 0, *, space: int = 0
+    ) -> Request: ...
+    @overload
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
+        with_status: Literal[True],
+    ) -> tuple[Any, Status]: ...
+    @overload
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        timeout: float | None = None,
+        with_status: bool = False,
+    ) -> Any: ...
+    @overload
+    def recv_object_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
+        with_status: Literal[True],
+    ) -> Coroutine[Any, Any, tuple[Any, Status]]: ...
+    @overload
+    def recv_object_async(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        space: int = 0,
         with_status: bool = False,
     ) -> Coroutine[Any, Any, Any]: ...
     @overload
@@ -215,6 +290,8 @@ class Request:
     def wait(self, timeout: float | None = None) -> Status: ...
     def test(self) -> Status | None: ...
     def cancel(self) -> bool: ...
+    @property
+    def value(self) -> Any: ...
     def __await__(self) -> Generator[Any, None, Status]: ...
     def _poll(self, waker: _LoopWaker, key: int) -> Status | None: ...
 
@@ -236,6 +313,8 @@ class Status:
     def passed_over(self) -> dict[str, str]: ...
     @property
     def is_array(self) -> bool: ...
+    @property
+    def is_object(self) -> bool: ...
 
 @final
 class _LoopWaker:

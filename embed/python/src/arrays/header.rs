@@ -4,11 +4,13 @@
 //! array's length, with [`PACKED`] if its bytes are here; the description; the packed arrays.
 //! Numbers are 64 bits, little-endian.
 
+use nearwire::MAX_PARTS;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::view::{View, reserve};
 
-const MAGIC: [u8; 8] = *b"nwarray1";
+const MAGIC: [u8; 8] = *b"nwarray2";
 const PACKED: u64 = 1 << 63;
 /// Host arrays are packed while the header stays within the default eager limit.
 pub const EAGER: usize = 64 << 10;
@@ -18,9 +20,19 @@ const SMALL: usize = 4 << 10;
 /// The header, and the arrays that it does not hold.
 pub fn write(description: &[u8], arrays: Vec<View>) -> PyResult<(Vec<u8>, Vec<View>)> {
     let mut len = MAGIC.len() + 8 * (2 + arrays.len()) + description.len();
+    let unpackable = arrays.iter().filter(|array| array.bytes().is_none()).count();
+    let mut spare_parts = (MAX_PARTS - 1).checked_sub(unpackable).ok_or_else(|| {
+        PyValueError::new_err(format!(
+            "a message holds at most {} arrays that are on a GPU or wait for a stream, and this \
+             has {unpackable}; send them in several",
+            MAX_PARTS - 1
+        ))
+    })?;
     let mut packs = |array: &View| {
+        let is_plain = array.bytes().is_some();
         let packed =
-            array.bytes().is_some() && (array.len() <= SMALL || len + array.len() <= EAGER);
+            is_plain && (array.len() <= SMALL || len + array.len() <= EAGER || spare_parts == 0);
+        spare_parts -= usize::from(is_plain && !packed);
         len += if packed { array.len() } else { 0 };
         array.len() as u64 | if packed { PACKED } else { 0 }
     };

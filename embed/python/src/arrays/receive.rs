@@ -1,194 +1,192 @@
-//! Receiving the rest of an array message whose marker has come.
+//! Reading an array message that a probe has claimed. Until it is consumed, it can go back whole.
 
-use nearwire::{Message, RawBuffer, Request, SharedEndpoint, from, to};
-use pyo3::exceptions::PyValueError;
+use std::time::{Duration, Instant};
+
+use nearwire::{ErrorKind, Message, SharedEndpoint, from, to};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
-use super::arrays_module;
-use super::header::Header;
-use crate::array_wire::{Key, OWN_SPACE, PARTS_SPACE, key_of};
+use super::header::EAGER;
+use super::rebuild::{Fault, Placement, Tree};
+use crate::array_wire::OWN_SPACE;
 use crate::failure::Failure;
 use crate::guarded::Guarded;
-use crate::operation::{BufferRequest, Kind, Operation, carrier};
+use crate::operation::BufferRequest;
 use crate::status::Status;
 use crate::stream_work::StreamWork;
-use crate::view::{Access, Readiness, Terms, View, reserve};
+use crate::view::{View, reserve};
 use crate::wait::WaitMode;
 
-/// The arrays that are being filled, in the shape that the caller gets.
-struct Target {
-    value: Py<PyAny>,
-    device: Py<PyAny>,
-    nbytes: usize,
-    work: StreamWork,
-}
+/// How many of the oldest pending reads show whether the sender keeps up.
+const WATCHED: usize = 64;
 
 pub struct Incoming {
-    marker: nearwire::Status,
-    /// The header and the parts that are claimed, and not yet being received.
-    header: Option<Message>,
-    parts: Vec<Message>,
-    /// The marker's receive, then the header's, then those of the parts.
-    requests: Vec<BufferRequest>,
-    /// Packed arrays on their way to a GPU.
-    uploads: Vec<BufferRequest>,
-    target: Option<Target>,
+    pub message: Message,
+    /// The read of the header, or later the copies into the arrays.
+    copies: Vec<BufferRequest>,
+    /// The tag of the copies that this endpoint makes by sending to itself.
+    upload_tag: Option<u64>,
+    tree: Option<Tree>,
+    value: Option<Py<PyAny>>,
+    /// The copies and bytes that were left at the last look, and since when.
+    left: Option<((usize, u64), Instant)>,
+    has_moved: bool,
 }
 
-fn start(endpoint: &SharedEndpoint, message: &Message, view: &View) -> Request<RawBuffer> {
-    endpoint.irecv(view.raw(), message.claimed())
+fn fault(error: nearwire::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::PeerLost | ErrorKind::Withdrawn => Fault::Lost(error.into()),
+        _ => Failure::Core(error).into(),
+    }
 }
 
 impl Incoming {
-    pub fn new(marker: nearwire::Status) -> Self {
-        let (parts, requests, uploads) = Default::default();
-        Self { marker, header: None, parts, requests, uploads, target: None }
-    }
-
-    pub fn attach_marker(&mut self, request: BufferRequest) {
-        self.requests.insert(0, request);
-    }
-
-    pub fn detach_marker(&mut self) -> (Key, BufferRequest) {
-        (key_of(&self.marker), self.requests.remove(0))
+    pub fn new(message: Message) -> Self {
+        let (copies, upload_tag, tree, value, left, has_moved) = Default::default();
+        Self { message, copies, upload_tag, tree, value, left, has_moved }
     }
 
     pub fn work(&self) -> Option<&StreamWork> {
-        self.target.as_ref().map(|target| &target.work)
+        self.tree.as_ref().map(|tree| &tree.work)
     }
 
-    pub fn into_value(self) -> Option<Py<PyAny>> {
-        self.target.map(|target| target.value)
+    /// For how long nothing has come, and whether anything has since the copies began.
+    pub fn stall(&self) -> (Duration, bool) {
+        (self.left.map_or(Duration::ZERO, |(_, since)| since.elapsed()), self.has_moved)
     }
 
-    /// Claims what was sent before a marker, and says whether the sender has withdrawn none of it.
-    pub fn claim(&mut self, endpoint: &SharedEndpoint) -> bool {
-        let (peer, number) = key_of(&self.marker);
-        let wanted = from(peer).space(PARTS_SPACE).tag(number.into());
-        let mut waiting = std::iter::from_fn(|| endpoint.try_probe(wanted).ok().flatten());
-        self.header = waiting.next();
-        self.parts = waiting.collect();
-        self.header.is_some_and(|header| header.status().data() as usize == self.parts.len())
-    }
-
-    fn fetch_header(&mut self, py: Python<'_>, core: &Guarded) -> PyResult<()> {
-        if let Some(header) = self.header {
-            let mut bytes = reserve(header.status().len())?;
-            bytes.resize(header.status().len(), 0);
-            let view = View::owning(bytes);
-            let request = core.call_briefly(py, |endpoint| start(endpoint, &header, &view))?;
-            self.requests.push(BufferRequest::new(request, view));
-            self.header = None;
+    /// Says whether the value is whole.
+    pub fn advance(
+        &mut self,
+        py: Python<'_>,
+        core: &Guarded,
+        placement: &Placement,
+        mode: WaitMode<'_>,
+    ) -> Result<bool, Fault> {
+        if self.tree.is_none() {
+            if self.copies.is_empty() {
+                self.read_header(py, core)?;
+            }
+            if !self.copy(py, core, mode)? {
+                return Ok(false);
+            }
+            self.read_arrays(py, core, placement)?;
         }
+        if self.value.is_none() && self.copy(py, core, mode)? {
+            self.value = self.tree.as_ref().map(|tree| tree.build(py)).transpose()?;
+        }
+        Ok(self.value.is_some())
+    }
+
+    fn read_header(&mut self, py: Python<'_>, core: &Guarded) -> PyResult<()> {
+        let (message, len) = (self.message, self.message.status().len());
+        let mut bytes = reserve(len)?;
+        bytes.resize(len, 0);
+        let view = View::owning(bytes);
+        let read = |endpoint: &SharedEndpoint| {
+            let mut read = endpoint.read_part(&message, 0, view.raw());
+            endpoint.test(&mut read);
+            read
+        };
+        let read = if len <= EAGER { core.call_briefly(py, read)? } else { core.call(py, read)? };
+        self.copies.push(BufferRequest::new(read, view));
         Ok(())
     }
 
-    /// Allocates the arrays and starts to fill them. After the outer error the message can still
-    /// be received; after the inner one it cannot.
-    fn fetch_parts(
+    fn read_arrays(
         &mut self,
+        py: Python<'_>,
         core: &Guarded,
-        device: &Bound<'_, PyAny>,
-    ) -> PyResult<Result<(), Failure>> {
-        let py = device.py();
-        let bytes = self.requests.get(1).and_then(|it| it.view()?.bytes());
-        let parts = self.parts.iter().map(|part| part.status().len());
-        let Some(header) = bytes.and_then(|bytes| Header::read(bytes, parts)) else {
-            return Ok(Err(Failure::Unusable("its header is malformed".into())));
-        };
-        let lens: Vec<_> = header.arrays.iter().map(|(len, _)| *len).collect();
-        let allocate = arrays_module(py)?.getattr(pyo3::intern!(py, "allocate"))?;
-        let arguments = (PyBytes::new(py, header.description), &lens, device);
-        let made = core.gpus().sparing_captures(|| allocate.call1(arguments))?;
-        if let Ok(why) = made.extract() {
-            return Ok(Err(Failure::Unusable(why)));
+        placement: &Placement,
+    ) -> Result<(), Fault> {
+        let message = self.message;
+        let parts = core.call_briefly(py, |it| it.part_lens(&message))?.map_err(fault)?;
+        let header = self.copies[0].view().and_then(View::bytes).unwrap_or_default();
+        let tree = self.tree.insert(Tree::new(py, core, (header, &parts), placement)?);
+        (self.copies, self.left, self.has_moved) = Default::default();
+        if tree.fetches.is_empty() && tree.uploads.is_empty() {
+            return Ok(());
         }
-        let (value, arrays): (Py<PyAny>, Vec<Bound<'_, PyAny>>) = made.extract()?;
-        let terms = Terms { gpus: core.gpus(), readiness: Readiness::Implied };
-        let views = arrays.iter().map(|array| View::of(array, Access::Write, terms));
-        let mut views = views.collect::<PyResult<Vec<_>>>()?;
-        // The core would refuse a capturing stream only once the message could not go back.
-        let work = StreamWork::on(py, core, &mut views)?;
-
-        let (mut fetched, mut uploaded) = (Vec::new(), Vec::new());
-        for (mut view, (_, packed)) in views.into_iter().zip(&header.arrays) {
-            match packed {
-                None => fetched.push(view),
-                Some(bytes) if view.fill(bytes) => {}
-                Some(bytes) => uploaded.push([view, View::owning(bytes.to_vec())]),
-            }
-        }
-        if !(fetched.is_empty() && uploaded.is_empty()) {
-            let (rank, tag) = (core.rank(), core.next_serial());
-            let (fetches, uploads): (Vec<_>, Vec<_>) = core.call(py, |endpoint| {
-                let upload = |[array, bytes]: &[View; 2]| {
-                    let receive = endpoint.irecv(array.raw(), from(rank).space(OWN_SPACE).tag(tag));
-                    [receive, endpoint.isend(bytes.raw(), to(rank).space(OWN_SPACE).tag(tag))]
-                };
-                let fetches = self.parts.iter().zip(&fetched).map(|it| start(endpoint, it.0, it.1));
-                (fetches.collect(), uploaded.iter().flat_map(upload).collect())
-            })?;
-            self.requests
-                .extend(fetches.into_iter().zip(fetched).map(|it| BufferRequest::new(it.0, it.1)));
-            let uploads = uploads.into_iter().zip(uploaded.into_iter().flatten());
-            self.uploads.extend(uploads.map(|it| BufferRequest::new(it.0, it.1)));
-        }
-        self.parts.clear();
-        let nbytes = lens.iter().sum();
-        self.target = Some(Target { value, device: device.clone().unbind(), nbytes, work });
-        Ok(Ok(()))
-    }
-
-    /// `None` while it is under way. The errors are as those of `fetch_parts`.
-    pub fn advance(
-        &mut self,
-        core: &Guarded,
-        device: &Bound<'_, PyAny>,
-        mode: WaitMode<'_>,
-    ) -> PyResult<Option<Result<Status, Failure>>> {
-        let py = device.py();
-        self.fetch_header(py, core)?;
-        loop {
-            if let Some(target) = &self.target
-                && !device.is(&target.device)
-                && device.str()?.to_cow()? != target.device.bind(py).str()?.to_cow()?
-            {
-                return Err(PyValueError::new_err(format!(
-                    "an earlier call began to receive this message with device={:?}; give the same",
-                    target.device.bind(py)
-                )));
-            }
-            let requests = self.requests.iter_mut().chain(&mut self.uploads);
-            if !core.call(py, |it| mode.requests(it, requests.map(BufferRequest::inner)))? {
-                return Ok(None);
-            }
-            let uploaded =
-                if self.uploads.is_empty() { None } else { carrier(self.uploads.iter()).err() };
-            let carrier = match (carrier(self.requests.iter()), uploaded) {
-                (Err(failure), _) | (_, Some(failure)) => return Ok(Some(Err(failure))),
-                (Ok(carrier), None) => carrier,
+        let (rank, tag) = (core.rank(), core.next_serial());
+        self.upload_tag = (!tree.uploads.is_empty()).then_some(tag);
+        let requests: Vec<_> = core.call(py, |endpoint| {
+            let fetch =
+                |(part, view): &(usize, View)| endpoint.read_part(&message, *part, view.raw());
+            let upload = |[array, bytes]: &[View; 2]| {
+                let receive = endpoint.irecv(array.raw(), from(rank).space(OWN_SPACE).tag(tag));
+                [receive, endpoint.isend(bytes.raw(), to(rank).space(OWN_SPACE).tag(tag))]
             };
-            if let Some(target) = &self.target {
-                return Ok(Some(
-                    Ok(Status::received(self.marker).of_array(target.nbytes, carrier)),
-                ));
-            }
-            if let Err(failure) = self.fetch_parts(core, device)? {
-                return Ok(Some(Err(failure)));
-            }
+            tree.fetches.iter().map(fetch).chain(tree.uploads.iter().flat_map(upload)).collect()
+        })?;
+        let views = tree.fetches.drain(..).map(|it| it.1).chain(tree.uploads.drain(..).flatten());
+        self.copies
+            .extend(requests.into_iter().zip(views).map(|it| BufferRequest::new(it.0, it.1)));
+        Ok(())
+    }
+
+    /// Says whether the copies have ended well.
+    fn copy(&mut self, py: Python<'_>, core: &Guarded, mode: WaitMode<'_>) -> Result<bool, Fault> {
+        let mut has_ended = self.copies.iter().all(BufferRequest::has_ended);
+        if !has_ended {
+            has_ended = core.call(py, |endpoint| {
+                self.look(endpoint);
+                let copies = self.copies.iter_mut().map(BufferRequest::inner);
+                mode.requests(endpoint, copies) || {
+                    self.look(endpoint);
+                    false
+                }
+            })?;
+        }
+        if let Some(error) = self.copies.iter_mut().find_map(|it| it.inner().result()?.err()) {
+            return Err(fault(error));
+        }
+        if has_ended && self.copies.iter().filter_map(|it| it.view()).any(|it| it.has_moved(py)) {
+            return Err(Failure::Moved.into());
+        }
+        Ok(has_ended)
+    }
+
+    fn look(&mut self, endpoint: &SharedEndpoint) {
+        let mut pending = self.copies.iter_mut().filter(|it| !it.has_ended());
+        let bytes_left = |it: &mut BufferRequest| {
+            let all = it.view().map_or(0, View::len) as u64;
+            endpoint.bytes_left(it.inner()).ok().flatten().unwrap_or(all)
+        };
+        let bytes = pending.by_ref().take(WATCHED).map(bytes_left).sum();
+        let left = (pending.count(), bytes);
+        if self.left.is_none_or(|(before, _)| left < before) {
+            self.has_moved = self.left.replace((left, Instant::now())).is_some();
         }
     }
 
-    /// Receives what is left into nothing.
-    pub fn drain(mut self, py: Python<'_>, core: &Guarded) -> Option<Operation> {
-        for message in self.header.iter().chain(&self.parts) {
-            let view = View::empty();
-            if let Ok(request) = core.call(py, |endpoint| start(endpoint, message, &view)) {
-                self.requests.push(BufferRequest::new(request, view));
+    /// Takes delivery of a message whose value is whole.
+    pub fn consume(self, py: Python<'_>, core: &Guarded) -> Result<(Py<PyAny>, Status), Failure> {
+        let status = core.call_briefly(py, |endpoint| endpoint.consume(self.message))??;
+        let nbytes = self.tree.map_or(0, |tree| tree.nbytes);
+        Ok((self.value.unwrap_or_else(|| py.None()), Status::received(status).of_array(nbytes)))
+    }
+
+    /// Cancels the copies, waits this long at most, and says whether they have ended.
+    pub fn stop(&mut self, py: Python<'_>, core: &Guarded, limit: Duration) -> bool {
+        let stop = |endpoint: &SharedEndpoint| {
+            // Last first, so that no upload that is put back goes to a later one's array.
+            self.copies.iter_mut().rev().for_each(|it| _ = endpoint.cancel(it.inner()));
+            let copies = self.copies.iter_mut().map(BufferRequest::inner);
+            let has_ended = WaitMode::Block(limit).requests(endpoint, copies);
+            while let Some(tag) = self.upload_tag
+                && let Ok(Some(left)) =
+                    endpoint.try_probe(from(core.rank()).space(OWN_SPACE).tag(tag))
+            {
+                let _ = endpoint.consume(left);
             }
-        }
-        self.requests.append(&mut self.uploads);
-        Some(Operation::new(Kind::Drain, self.requests.pop()?, self.requests))
+            has_ended
+        };
+        core.call(py, stop).unwrap_or_else(|_| {
+            self.copies.drain(..).for_each(|mut it| it.let_go());
+            true
+        })
+    }
+
+    pub fn into_copies(self) -> Vec<BufferRequest> {
+        self.copies
     }
 }

@@ -22,6 +22,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
 pub use choose::address_of;
+pub use numpy::is_exact as is_ndarray;
 pub use readiness::Readiness;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +48,7 @@ enum Owner {
     /// A tensor, its storage, and where the bytes of that began.
     Tensor(Py<PyAny>, Py<PyAny>, usize),
     Bytes(Vec<u8>),
+    Parts(Vec<View>),
 }
 
 /// An export, which also keeps a `bytearray` from growing and an `mmap` from closing.
@@ -134,6 +136,22 @@ impl View {
         let (address, len) = (bytes.as_mut_ptr() as usize, bytes.len());
         // SAFETY: a vector's bytes stay where they are when it moves.
         unsafe { Self::new(address, len, Place::Host, Owner::Bytes(bytes)) }
+    }
+
+    /// The vector that `owning` was given.
+    pub fn into_bytes(self) -> Vec<u8> {
+        if let Owner::Bytes(bytes) = self.owner { bytes } else { Vec::new() }
+    }
+
+    /// One with no bytes of its own, which keeps the parts of a message.
+    pub fn of_parts(parts: Vec<Self>) -> Self {
+        Self { owner: Owner::Parts(parts), ..Self::empty() }
+    }
+
+    /// Those parts, or else itself.
+    #[inline]
+    pub fn parts(&self) -> &[Self] {
+        if let Owner::Parts(parts) = &self.owner { parts } else { std::slice::from_ref(self) }
     }
 
     pub fn empty() -> Self {

@@ -57,7 +57,8 @@ pub(super) fn learn(py: Python<'_>) {
     }
 }
 
-pub(super) fn is_exact(object: &Bound<'_, PyAny>) -> bool {
+/// False until a first array has been viewed.
+pub fn is_exact(object: &Bound<'_, PyAny>) -> bool {
     matches!(NDARRAY.get(), Some(Some(ndarray)) if object.get_type().is(ndarray))
 }
 
