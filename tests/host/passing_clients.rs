@@ -101,3 +101,17 @@ fn a_killed_one_leaves_its_completed_messages_and_no_other() {
         assert!(endpoint.recv(&mut vec![0_u8; MIB], from_any().tag(2).timeout(BRIEF)).is_err());
     });
 }
+
+#[test]
+fn a_reply_to_one_fails_while_its_messages_are_still_being_read() {
+    ranks(1, |_| {
+        let (mut server, mut client) = (quiet(), quiet());
+        let before = open_descriptors();
+        let peer = client.connect(&server.address()).unwrap();
+        (0..2).for_each(|tag| _ = give(&mut client, peer, tag, 8));
+        client.disconnect(peer).unwrap();
+        until(|| client.progress().is_ok() && open_descriptors() == before);
+        let peer = expect(&mut server, from_any(), 0, 8).peer();
+        fails(server.send("reply", to(peer)), nearwire::ErrorKind::PeerLost, &[]);
+    });
+}

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::task::Poll;
 
 use rustix::io::Errno;
@@ -19,7 +20,7 @@ use super::heap::FarSegment;
 use super::segment::Mapping;
 use super::state::{Key, PortState};
 use crate::mailbox::staged_ranges;
-use crate::{Arrival, Connection, CopyError, Health, Layout, Line, Memory, Sleep, Wake};
+use crate::{Arrival, Connection, CopyError, Health, LOST, Layout, Line, Memory, Sleep, Wake};
 
 /// The bytes that one port keeps. Past this, a departed peer keeps its lane and its socket.
 const MAX_SAVED: usize = 256 << 20;
@@ -136,6 +137,11 @@ impl Wake for DeadLine {
 
 #[allow(unsafe_code, reason = "the trait's copies are unsafe, though these touch nothing")]
 impl Line for DeadLine {
+    fn loss_words(&self) -> [&AtomicU64; 2] {
+        static GONE: AtomicU64 = AtomicU64::new(LOST);
+        [&GONE; 2]
+    }
+
     fn health(&self) -> Health {
         Health::Gone
     }
