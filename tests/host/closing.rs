@@ -1,7 +1,7 @@
 //! Closing delivers what was sent, or says that it could not.
 
 use nearwire::ErrorKind::{InvalidInput, PeerLost, TimedOut, Withdrawn};
-use nearwire::{from, to};
+use nearwire::{Endpoint, RawBuffer, from, from_any, to};
 
 use crate::common::*;
 
@@ -72,11 +72,11 @@ fn a_send_to_a_peer_that_lingers_fails_at_once() {
 fn closing_reports_what_it_gives_up_and_the_failures_of_dropped_requests() {
     Cast::new(2).env("NEARWIRE_LINGER", "30ms").run(|me| {
         let [mut late, mut refused, mut expired, mut cancelled] =
-            [(); 4].map(|()| nearwire::Endpoint::open().unwrap());
+            [(); 4].map(|()| Endpoint::open().unwrap());
         if me.rank == 1 {
             me.publish(late.address());
             me.take("closed");
-            return assert!(late.try_peek(nearwire::from_any()).unwrap().is_none());
+            return assert!(late.try_peek(from_any()).unwrap().is_none());
         }
         let peer = late.connect(&me.address_of(1)).unwrap();
         drop(late.isend(pattern(1, MIB), to(peer)));
@@ -138,4 +138,47 @@ fn the_first_send_to_a_peer_that_has_gone_fails() {
             });
         }
     }
+}
+
+/// An endpoint, one that it is connected to, and that one's number.
+fn pair() -> (Endpoint, Endpoint, usize) {
+    let [mut client, server] = [(); 2].map(|()| Endpoint::open().unwrap());
+    let peer = client.connect(&server.address()).unwrap();
+    (client, server, peer)
+}
+
+#[test]
+#[allow(unsafe_code, reason = "makes a raw buffer")]
+fn closing_reports_every_failed_send_that_its_caller_has_not_seen() {
+    Cast::new(1).env("NEARWIRE_LINGER", "30ms").run(|_| {
+        // SAFETY: the byte is static, and only read.
+        let byte = unsafe { RawBuffer::new(c"x".as_ptr().cast(), 1) };
+        for (is_lost, begins_early) in [(true, false), (false, false), (false, true)] {
+            let (mut client, server, peer) = pair();
+            if begins_early {
+                assert!(client.linger_for(BRIEF).unwrap());
+            }
+            let _held = client.isend(byte, to(peer).synchronous());
+            assert!(client.submit_send(byte, to(peer).synchronous(), 0).is_none());
+            if is_lost {
+                drop(server);
+                until(|| client.peers().unwrap().is_empty());
+            }
+            let error = client.close().unwrap_err().to_string();
+            assert!(error.starts_with("2 sends were not delivered"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn closing_does_not_take_a_later_receive_for_a_send() {
+    Cast::new(1).env("NEARWIRE_LINGER", "1h").run(|_| {
+        let (mut client, mut server, peer) = pair();
+        let mut send = client.isend(vec![1_u8], to(peer).synchronous());
+        assert!(!client.linger_for(BRIEF).unwrap());
+        server.recv(&mut [0_u8], from_any()).and(client.wait(&mut send)).unwrap();
+        let _expired = client.irecv(vec![0_u8], from(peer).timeout(std::time::Duration::ZERO));
+        client.progress().unwrap();
+        client.close().unwrap();
+    });
 }

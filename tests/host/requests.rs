@@ -190,7 +190,7 @@ fn closing_with_pending_work_needs_no_help_and_gives_the_buffers_back() {
         let send = endpoint.isend(pattern(1, MIB), to(1).tag(1));
         let receive = endpoint.irecv(vec![0_u8; MIB], from(1));
         give(&mut endpoint, 1, 2, 9 * KIB);
-        drop(endpoint);
+        endpoint.abort();
         assert_pattern(&send.into_buffer().unwrap(), 1);
         assert_eq!(receive.into_buffer().unwrap(), vec![0; MIB]);
         me.resume(1);
@@ -206,7 +206,7 @@ fn closing_midway_fails_the_other_side() {
             let mut request = [send_the_start, receive_the_start][me.rank](me, &mut endpoint);
             me.meet("midway");
             if me.rank == closer {
-                drop(endpoint);
+                endpoint.abort();
                 assert!(request.into_buffer().is_ok());
                 return me.tell("closed");
             }

@@ -8,7 +8,6 @@ use super::Engine;
 use crate::tagged::closing::{Closing, unsent};
 use crate::tagged::ops::{Ending, KeptBuffer, Op, State, UndoToken};
 use crate::tagged::receiving::{Landed, offered};
-use crate::tagged::wire::kind;
 use crate::{Error, ErrorKind, Result, Status};
 
 impl Engine {
@@ -210,7 +209,7 @@ impl Engine {
             self.matching.close(&self.core);
             self.adopt_orphans();
             self.take_reports();
-            let (mut closing, rank) = (Closing::begin(&self.core, &self.ops), self.core.env.rank);
+            let rank = self.core.env.rank;
             let is_futile = |op: &Op| {
                 matches!(op.state, State::Posted(_))
                     || op.is_pending_send() && op.filter.source() == Some(rank)
@@ -218,23 +217,17 @@ impl Engine {
             for index in self.ops.indices(is_futile) {
                 self.abort(index, Error::closed());
             }
-            // Otherwise they see the endpoint go at once.
-            if closing.next_pending(&self.ops).is_some() {
-                for peer in self.core.peers.connected().filter(|peer| *peer != rank) {
-                    self.core.records.post(crate::link::lane_of(peer), kind::CLOSING, &[], &[]);
-                }
-            }
-            self.closing = Some(closing);
+            self.closing = Some(Closing::begin(&self.core));
         }
         self.closing.as_ref()?.deadline
     }
 
-    /// Whether a send that was pending then still is.
+    /// Whether it still has a send to wait for.
     pub fn is_lingering(&mut self) -> bool {
-        self.closing.as_mut().is_some_and(|closing| closing.next_pending(&self.ops).is_some())
+        self.closing.as_mut().is_some_and(|closing| closing.is_lingering(&mut self.core, &self.ops))
     }
 
-    /// Withdraws those, and says whether all were delivered, and every dropped request's send too.
+    /// Withdraws those, and fails if any send has failed that the caller has not seen end.
     pub fn end_lingering(&mut self) -> Result<()> {
         self.begin_lingering();
         self.adopt_orphans();
