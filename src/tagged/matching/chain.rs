@@ -59,6 +59,8 @@ pub(super) struct Chain {
     /// The first and the last link of each slot, which some buckets share. It holds no keys, so
     /// that it stays in the cache.
     slots: Vec<(u32, u32)>,
+    /// By link: the one whose `sibling` it is, if there is one.
+    elders: Vec<u32>,
     /// The indexed entries of each shape.
     shapes: [u32; 4],
 }
@@ -89,13 +91,23 @@ impl Chain {
         self.link(entry + 1, END);
     }
 
-    /// Puts an entry back among its elders and its juniors. The search starts at `elder`, if given.
-    pub fn insert(&mut self, entry: usize, elder: Option<usize>, entries: &impl Entries) {
-        let start = elder.or_else(|| self.entries().next()).map_or(END, |it| it as u32 + 1);
-        let is_junior = |other: &usize| entries.order(*other) > entries.order(entry);
-        let next = self.follow(start, |link| link.next).find(is_junior);
+    /// Puts an entry back among its elders and its juniors. The search goes inward from an elder and
+    /// a junior, or from the ends.
+    pub fn insert(&mut self, entry: usize, around: [Option<usize>; 2], entries: &impl Entries) {
+        let [mut elder, mut junior] = around.map(|it| it.map_or(END, |it| it as u32 + 1));
+        let is_junior = |at: u32| entries.order(at as usize - 1) > entries.order(entry);
+        let next = loop {
+            elder = self.links.get(elder as usize).map_or(END, |link| link.next);
+            if elder == END || is_junior(elder) {
+                break elder;
+            }
+            match self.links[junior as usize].previous {
+                previous if is_junior(previous) => junior = previous,
+                _ => break junior,
+            }
+        };
         self.forget_index();
-        self.link(entry + 1, next.map_or(END, |next| next as u32 + 1));
+        self.link(entry + 1, next);
     }
 
     #[inline(always)]
@@ -141,14 +153,12 @@ impl Chain {
         self.shapes[hash as usize % 4] -= 1;
         let slot = self.slot_of(hash);
         let (first, last) = &mut self.slots[slot];
-        if *first == at {
-            return *first = sibling;
+        let elder = if *first == at { END } else { self.elders[at as usize] };
+        match elder {
+            END => *first = sibling,
+            _ => self.links[elder as usize].sibling = sibling,
         }
-        let mut elder = *first;
-        while self.links[elder as usize].sibling != at {
-            elder = self.links[elder as usize].sibling;
-        }
-        self.links[elder as usize].sibling = sibling;
+        self.elders[sibling as usize] = elder;
         if *last == at {
             *last = elder;
         }
@@ -195,6 +205,7 @@ impl Chain {
             self.forget_index();
             self.slots = vec![(END, END); (self.len + self.len / 2).next_power_of_two()];
         }
+        self.elders.resize(self.links.len(), END);
         while let at @ 1.. = self.links[self.indexed_to as usize].next {
             let hash = hash(entries.bucket(at as usize - 1));
             (self.links[at as usize].hash, self.indexed_to) = (hash, at);
@@ -202,7 +213,10 @@ impl Chain {
             let slot = self.slot_of(hash);
             match &mut self.slots[slot] {
                 ends @ (END, _) => *ends = (at, at),
-                (_, last) => self.links[std::mem::replace(last, at) as usize].sibling = at,
+                (_, last) => {
+                    self.elders[at as usize] = *last;
+                    self.links[std::mem::replace(last, at) as usize].sibling = at;
+                }
             }
         }
     }

@@ -66,9 +66,10 @@ impl<T: Entry> Queue<T> {
     /// Puts an entry back among its elders and its juniors.
     pub fn insert(&mut self, item: T) {
         let elder = self.returned.range(..item.order()).next_back().map(|it| *it.1);
+        let junior = self.returned.range(item.order()..).next().map(|it| *it.1);
         let (order, at) = (item.order(), self.items.insert(item));
         self.returned.insert(order, at);
-        self.chain.insert(at, elder, &self.items);
+        self.chain.insert(at, [elder, junior], &self.items);
     }
 
     #[inline(always)]

@@ -101,8 +101,11 @@ pub struct Ops {
     tasks: usize,
     /// The receives whose message may yet be requeued.
     undoable: usize,
-    /// The submitted operations. It is kept only from a search until they have all ended.
+    /// The submitted operations. It is kept only for a while after a search.
     contexts: BTreeSet<(u64, usize)>,
+    /// Zero if it is not kept. It counts down whenever an operation finds it empty, so that making
+    /// it again costs each of those little.
+    contexts_last: usize,
     /// How many sends have failed with nobody to tell, and the first of them.
     unseen_failures: Option<(usize, Error)>,
     pub completions: VecDeque<Completion>,
@@ -220,21 +223,23 @@ impl Ops {
     #[inline(always)]
     pub fn submit(&mut self, index: usize, context: u64) {
         forget(replace(&mut self[index].notify, Notify::Queue(context)));
-        if !self.contexts.is_empty() {
+        if self.contexts_last != 0 {
             self.index_context(index);
         }
     }
 
     #[inline(never)]
     fn index_context(&mut self, index: usize) {
-        if let Notify::Queue(context) = self[index].notify {
+        let Notify::Queue(context) = self[index].notify else { return };
+        self.contexts_last -= usize::from(self.contexts.is_empty());
+        if self.contexts_last != 0 {
             self[index].notify = Notify::IndexedQueue(context);
             self.contexts.insert((context, index));
         }
     }
 
     pub fn submitted_with(&mut self, context: u64) -> Vec<usize> {
-        if self.contexts.is_empty() {
+        if replace(&mut self.contexts_last, 2 + self.places.len() / 16) == 0 {
             self.indices(|_| true).into_iter().for_each(|index| self.index_context(index));
         }
         self.contexts.range((context, 0)..=(context, usize::MAX)).map(|it| it.1).collect()
