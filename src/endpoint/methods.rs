@@ -240,6 +240,7 @@ macro_rules! endpoint_methods {
 
             /// Ends a probed message as received, whatever has been read of it, and so completes its
             /// send. What was read counts only if this succeeds: the sender may have withdrawn it.
+            /// Reads that are still under way are cancelled.
             pub fn consume(self: $this, message: Message) -> Result<Status> {
                 self.briefly(|engine| engine.consume(&message))?
             }
@@ -263,7 +264,7 @@ macro_rules! endpoint_methods {
 
             /// Closes it. It first tells the peers that no receive will come, and then waits for its
             /// pending sends while their peers may still receive them, up to `NEARWIRE_LINGER`. It
-            /// fails if one of those was not delivered, or the send of any dropped request.
+            /// fails if one of those was not delivered, or any send whose result was never collected.
             ///
             /// Dropping it does the same, but for a panic, and reports the failure as a `tracing` event.
             #[allow(unused_mut, reason = "only one of the two types needs it")]

@@ -153,6 +153,20 @@ impl Endpoint {
     }
 }
 
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+impl Endpoint {
+    /// Has it promise its messages past this many more exposures.
+    pub fn promise_past(&mut self, exposures: usize) {
+        let _ = self.briefly(|engine| engine.promise_past(exposures));
+    }
+
+    /// Whether it has no operation, transfer, message, claim or promise.
+    pub fn holds_nothing(&mut self) -> bool {
+        self.briefly(|engine| engine.holds_nothing()).unwrap_or(true)
+    }
+}
+
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.close_unless_panicking();

@@ -43,6 +43,7 @@ mod leases;
 mod lifetimes;
 mod manual;
 mod matrix;
+mod parts;
 mod put_get;
 mod readiness;
 mod refusals;

@@ -142,3 +142,37 @@ fn bad_reads_leave_the_message_and_ordinary_messages_have_one_part() {
     let mut too_many = start(&mut endpoint, 0, &vec![0; MAX_PARTS + 1]);
     fails(endpoint.wait(&mut too_many), Limit, &["32768 parts"]);
 }
+
+#[test]
+fn no_read_touches_a_message_once_it_is_delivered() {
+    const LEN: usize = 16 * MIB;
+    for is_consumed in [true, false] {
+        Cast::new(2).env("NEARWIRE_KERNEL_COPY_PUSH", "off").run(|me| {
+            let mut endpoint = me.join();
+            if me.rank == 0 {
+                let mut send = endpoint.isend(vec![1_u8; LEN], to(1));
+                me.take("reading");
+                endpoint.wait(&mut send).unwrap();
+                let mut bytes = send.into_buffer().unwrap();
+                bytes.fill(2);
+                me.tell("reused");
+                return drop(me.take("done"));
+            }
+            let message = endpoint.probe(from(0)).unwrap();
+            let mut read = endpoint.read_part(&message, 0, vec![0_u8; LEN]);
+            while endpoint.bytes_left(&read).unwrap() == Some(LEN as u64) {
+                endpoint.poll().unwrap();
+            }
+            if is_consumed {
+                endpoint.consume(message).unwrap();
+            } else {
+                endpoint.recv(&mut [0_u8; 0], message.claimed()).unwrap_err();
+            }
+            me.tell("reading");
+            me.take("reused");
+            let _ = endpoint.wait(&mut read);
+            assert!(!read.into_buffer().unwrap().contains(&2));
+            me.tell("done");
+        });
+    }
+}

@@ -9,6 +9,7 @@ mod links;
 mod matching;
 mod memory;
 mod names;
+mod once;
 mod plan;
 mod traffic;
 

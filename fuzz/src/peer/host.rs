@@ -19,6 +19,10 @@ const LONG_LENGTHS: [usize; 6] = [3000, 20_000, 0, 24, 1500, 140_000];
 #[derive(Clone, Copy)]
 pub struct Extras {
     pub shared_endpoint: bool,
+    /// Messages in parts, probes and lingering.
+    pub parts: bool,
+    /// So few exposures that messages are promised.
+    pub promises: bool,
     /// An eager limit so high that messages have previews.
     previews: bool,
     shared_heap: bool,
@@ -28,6 +32,8 @@ impl Extras {
     pub fn of(byte: u8, is_corrupt: bool) -> Self {
         Self {
             shared_endpoint: byte & 1 != 0 && !is_corrupt,
+            parts: byte & 32 != 0,
+            promises: byte & 64 != 0,
             previews: byte >> 1 & 3 == 3,
             // Simulated processes have one heap between them. If both sides used it, a damaged
             // address in the corrupt peer's heap could be that of a victim's buffer.

@@ -54,6 +54,16 @@ impl Engine {
         !self.core.transfers.is_empty() || self.core.has_chores() || self.sending.is_blocked()
     }
 
+    #[cfg(feature = "sim")]
+    pub fn promise_past(&mut self, exposures: usize) {
+        self.sending.offers.promise_past(&self.core, exposures);
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn holds_nothing(&self) -> bool {
+        self.matching.is_empty() && self.ops.indices(|_| true).is_empty() && self.core.is_drained()
+    }
+
     /// When an operation next needs a turn that no peer will ring for.
     pub fn next_timer(&self) -> Option<Duration> {
         self.ops.next_timer().map(|(at, _)| at)

@@ -65,6 +65,8 @@ pub struct Matching {
     fronts: BTreeSet<(u64, usize)>,
     claimed: FxHashMap<u64, Arrived>,
     pub promises: Promises,
+    /// The arrival number of the message, and the operation, of each read that is under way.
+    pub reads: BTreeSet<(u64, usize)>,
     bytes: u64,
     flooded: bool,
     is_closing: bool,
@@ -115,6 +117,13 @@ impl Matching {
     #[inline(always)]
     pub fn may_have(&self, wanted: &Match) -> bool {
         !self.queues.is_empty() || wanted.claim.is_some()
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn is_empty(&self) -> bool {
+        let has_messages = !self.queues.is_empty() || !self.fronts.is_empty() || self.bytes != 0;
+        let has_claims = self.has_claims() || !self.reads.is_empty();
+        !has_messages && !has_claims && !self.has_posted() && self.promises.is_empty()
     }
 
     pub fn has_claims(&self) -> bool {
@@ -178,6 +187,10 @@ impl Matching {
         let edited = edit(queue);
         if queue.is_empty() {
             self.spare = self.queues.remove(&peer).unwrap_or_default();
+            // Going through a map takes as long as it has room.
+            if self.queues.capacity() > 8 * self.queues.len().max(FEW_SENDERS) {
+                self.queues.shrink_to(2 * self.queues.len());
+            }
         } else if has_fronts {
             self.fronts.extend(queue.front().map(|front| (front.arrival, peer)));
         }

@@ -1,5 +1,6 @@
 //! The promised messages whose senders have yet to answer.
 
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
@@ -19,11 +20,18 @@ struct Open {
 pub struct Promises(FxHashMap<usize, FxHashMap<u64, Open>>);
 
 impl Promises {
+    #[cfg(feature = "sim")]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// `None` if the peer has made it already.
     pub fn open(&mut self, peer: usize, promise: Promise) -> Option<Body> {
-        let open = Open { answer: Arc::default(), wanted_by: Vec::new() };
-        let body = Body::Promised(promise, Arc::clone(&open.answer));
-        self.0.entry(peer).or_default().insert(promise.serial, open).is_none().then_some(body)
+        let Entry::Vacant(place) = self.0.entry(peer).or_default().entry(promise.serial) else {
+            return None;
+        };
+        let open = place.insert(Open { answer: Arc::default(), wanted_by: Vec::new() });
+        Some(Body::Promised(promise, Arc::clone(&open.answer)))
     }
 
     /// Returns whether the peer has yet to be told.

@@ -147,6 +147,9 @@ impl Receiving<'_> {
                 return self.fail(index, message, why).into_iter().for_each(|it| self.requeue(it));
             }
             (_, Ok(verdict), Body::Offer(key, _)) => {
+                if !self.matching.reads.is_empty() {
+                    parts::stop_reads(self, message.arrival);
+                }
                 let holder = &self.core.peers[lane_of(message.holder)];
                 if !offers::acknowledge(&mut self.core.records, holder, key, verdict) {
                     return drop(self.lose(index, status, withdrawn()));

@@ -11,23 +11,26 @@ use crate::link::{Key, Lent, lane_of, offers, withdrawn};
 use crate::memory::{Region, copy_of};
 use crate::tagged::matching::{Body, Parts};
 use crate::tagged::ops::{Held, Kind, Read, State};
-use crate::{Error, ErrorKind, Message, Result, Status};
+use crate::{Error, ErrorKind, MAX_PARTS, Message, Result, Status};
+
+/// The most that a manifest has beside its first part, and so beside what its reader has asked for.
+const MAX_KEY_BYTES: u64 = (MAX_PARTS * (size_of::<u16>() + Key::MAX_BYTES)) as u64;
 
 /// The length of the first part, and the body.
 pub(super) fn read_record(record: &Record<Mapped>) -> Checked<(u64, Body)> {
-    let parse = || {
-        let bytes = copy_of(&record.body)?;
-        let (len, rest) = bytes.split_first_chunk()?;
-        let (len, (key, copy)) =
-            (u64::from_ne_bytes(*len), rest.split_at_checked(Key::HOST_BYTES)?);
-        let key = Key::from_bytes(key).ok().filter(|key| len <= key.len())?;
-        let manifest = match copy.len() as u64 == key.len() {
-            true => Some(split_manifest(copy.to_vec(), len as usize)?),
-            false => None,
-        };
-        Some((len, Body::Offer(key, Some(Box::new(Parts { manifest })))))
+    copy_of(&record.body).and_then(|it| parse(&it)).ok_or(Corrupt("it announced parts wrongly"))
+}
+
+fn parse(bytes: &[u8]) -> Option<(u64, Body)> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (len, (key, copy)) = (u64::from_ne_bytes(*len), rest.split_at_checked(Key::HOST_BYTES)?);
+    let key = Key::from_bytes(key).ok()?;
+    key.len().checked_sub(len).filter(|keys| *keys <= MAX_KEY_BYTES)?;
+    let manifest = match copy.len() as u64 == key.len() {
+        true => Some(split_manifest(copy.to_vec(), len as usize)?),
+        false => None,
     };
-    parse().ok_or(Corrupt("it announced parts wrongly"))
+    Some((len, Body::Offer(key, Some(Box::new(Parts { manifest })))))
 }
 
 fn split_manifest(mut bytes: Vec<u8>, first_len: usize) -> Option<(Vec<u8>, Vec<Key>)> {
@@ -117,11 +120,13 @@ fn begin(
     let lane = it.core.peers.reach(message.holder)?;
     let transfer =
         it.core.transfer(lane, (key, 0), Lent { region, writable: true, context: index as u64 });
+    it.matching.reads.insert((arrival, index));
     Ok(State::Reading(Box::new(Read { transfer, arrival, status, manifest })))
 }
 
 pub(super) fn on_read(it: &mut Receiving<'_>, index: usize, read: Read, result: Result<Verdict>) {
     let Read { arrival, status, manifest, .. } = read;
+    it.matching.reads.remove(&(arrival, index));
     let mut message = it.matching.probed(arrival).ok();
     let result = result.and_then(|verdict| {
         let Some((bytes, first)) = manifest else { return Ok(verdict) };
@@ -165,8 +170,21 @@ pub fn lens(it: &mut Receiving<'_>, message: &Message) -> Result<Vec<usize>> {
     Ok(keys.iter().map(|key| key.len() as usize).collect())
 }
 
+/// Comes before a message's receipt, on which its sender frees the buffer without a look at the seats.
+pub(super) fn stop_reads(it: &mut Receiving<'_>, arrival: u64) {
+    for (_, index) in it.matching.reads.range((arrival, 0)..=(arrival, usize::MAX)) {
+        if let State::Reading(read) = &it.ops[*index].state {
+            let why = Error::new(ErrorKind::Cancelled, "its message was received meanwhile");
+            if !it.core.transfers.let_finish(read.transfer, &why) {
+                it.core.stop_transfer(read.transfer, why);
+            }
+        }
+    }
+}
+
 /// Ends a claimed message as delivered.
 pub fn consume(it: &mut Receiving<'_>, message: &Message) -> Result<Status> {
+    stop_reads(it, message.arrival);
     let filter = message.claimed().filter;
     let result = it.matching.probed(message.arrival).and_then(|message| {
         message.take_answer(it.core);
@@ -187,4 +205,20 @@ pub fn consume(it: &mut Receiving<'_>, message: &Message) -> Result<Status> {
     });
     let result = result.inspect(|_| drop(it.matching.release_probed(it.core, message.arrival)));
     Kind::Receive.outcome(&filter, result.flatten(), &mut it.core.env.counters)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manifest_longer_than_the_most_parts_make_it_is_refused() {
+        let announce = |manifest_len: u64| {
+            // The length of the first part, and then a key's generation, address and length.
+            let mut bytes = [8, 1, 4096, manifest_len].map(u64::to_ne_bytes).concat();
+            bytes.resize(8 + Key::HOST_BYTES, 0);
+            parse(&bytes).is_some()
+        };
+        assert_eq!([7, 8, 1 << 20, 1 << 40].map(announce), [false, true, true, false]);
+    }
 }

@@ -31,9 +31,16 @@ pub struct Offers {
     /// By operation.
     parts: FxHashMap<usize, Parts>,
     wanted: VecDeque<Promise>,
+    /// More exposures that only wanted messages get. Only a simulation has any.
+    withheld: usize,
 }
 
 impl Offers {
+    #[cfg(feature = "sim")]
+    pub fn promise_past(&mut self, core: &Core, exposures: usize) {
+        self.withheld = core.exposures.room() - FOR_WANTED - exposures;
+    }
+
     /// Returns the region of the first part.
     pub(super) fn hold_parts(
         &mut self,
@@ -80,7 +87,10 @@ impl Offers {
         (index, serial): (usize, u64),
     ) -> State {
         match region {
-            Ok(region) if core.exposures.room() < FOR_WANTED + self.exposures_for(index) => {
+            Ok(region)
+                if core.exposures.room()
+                    < FOR_WANTED + self.withheld + self.exposures_for(index) =>
+            {
                 let promise = Promise { index: index as u64, serial, len: region.buffer.len() };
                 core.records.post(
                     lane_of(peer),
