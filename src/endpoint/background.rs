@@ -18,8 +18,12 @@ use crate::sync::thread::{self, Thread};
 use crate::tagged::Engine;
 use crate::{Error, Result};
 
-/// Also the longest that work waits for the thread after the last call.
+/// A nap is also the longest that work waits for the thread after the last call.
 const NAP: Duration = Duration::from_millis(1);
+/// Each look costs a switch of threads, so naps double up to this while callers hardly leave.
+const LONGEST_NAP: Duration = Duration::from_millis(8);
+/// Callers that come this often hardly leave.
+const OFTEN: Duration = Duration::from_micros(20);
 
 #[derive(Default)]
 pub(super) struct Background {
@@ -104,11 +108,15 @@ impl Shared {
 
     fn work(&self) {
         let (mut seen, mut waiter, mut kept) = (self.visits(), Waiter::until(None), None);
+        let mut nap = NAP;
+        let longer = |nap: Duration| (2 * nap).min(LONGEST_NAP);
         loop {
             let state = kept.take().or_else(|| self.come_in(self.visits() != seen));
             let visits = self.visits();
-            let visited = std::mem::replace(&mut seen, visits) != visits;
+            let calls = visits.wrapping_sub(std::mem::replace(&mut seen, visits));
+            let visited = calls != 0;
             let Some(mut state) = state else {
+                // Whoever has the lock may just have summoned it.
                 thread::park_timeout(NAP);
                 continue;
             };
@@ -117,10 +125,11 @@ impl Shared {
             }
             if !state.needs_background() {
                 let naps = visited && state.has_leader;
+                nap = if state.engine().ops.has_tasks() { NAP } else { longer(nap) };
                 state.background.parked = !naps;
                 drop(state);
                 if naps {
-                    thread::park_timeout(NAP)
+                    thread::park_timeout(nap)
                 } else {
                     thread::park()
                 }
@@ -131,6 +140,8 @@ impl Shared {
                 waiter.stir();
             }
             let stands_back = visited && !summoned && !state.engine().is_busy();
+            let often = calls as u128 >= nap.as_micros() / OFTEN.as_micros();
+            nap = if stands_back && often { longer(nap) } else { NAP };
             let pause = self.take_turn(&mut state, &mut waiter, |engine, waiter| {
                 if stands_back { Pause::None } else { pause(engine, waiter) }
             });
@@ -139,7 +150,7 @@ impl Shared {
             }
             if stands_back && pause != Pause::Moved {
                 Self::unlock(state);
-                thread::park_timeout(NAP);
+                thread::park_timeout(nap);
             } else if !state.has_after_unlock() {
                 kept = self.rest(state, pause);
             } else {
@@ -152,7 +163,9 @@ impl Shared {
     fn come_in(&self, visited: bool) -> Option<Locked<'_>> {
         let mut state = if visited { self.try_lock()? } else { self.lock() };
         state.background.parked = false;
-        if let Some(engine) = &mut state.engine {
+        // A caller that leads may be asleep, and must not seem to have woken.
+        let is_free = !state.has_leader;
+        if let Some(engine) = state.engine.as_mut().filter(|_| is_free) {
             engine.core.note_presence();
         }
         Some(state)

@@ -155,14 +155,15 @@ impl YieldHistory {
         Pause::Sleep(waiter.sleep_from(now).min(left))
     }
 
-    /// After a sleep, spins less if no spin would have lasted until now, and otherwise enough.
+    /// After a sleep, spins less if no spin would have lasted until now, and otherwise more.
     #[inline]
     pub fn note_waking(&mut self, env: &Env) {
         let Some(since) = self.asleep_since.take() else { return };
         let (waited, most) = (env.port.now().saturating_sub(since), env.settings.spin);
         let spin = self.short_spin.unwrap_or(most);
-        let next =
-            if waited >= most.saturating_add(WAKING) { spin / 2 } else { spin.max(2 * waited) };
+        // By steps, so that one short wait among long ones does not bring all the spinning back.
+        let enough = (2 * waited).clamp(spin, spin.max(WAKING).saturating_mul(2));
+        let next = if waited >= most.saturating_add(WAKING) { spin / 2 } else { enough };
         self.short_spin = (next < most).then_some(next);
     }
 
