@@ -26,7 +26,7 @@ def load(put: Callable[[Any], object], size: int) -> None:
     delays = random.Random(0)
     for number in range(BATCHES):
         time.sleep(SLOW if delays.random() < 1 / 8 else QUICK)
-        put({"images": numpy.full(size, number % 256, numpy.uint8), "label": numpy.array(number)})
+        put({"images": numpy.full(size, number % 256, numpy.uint8), "label": number})
 
 
 def train(get: Callable[[], Any]) -> float:

@@ -18,7 +18,7 @@ def load(address: str, first: int) -> None:
         trainer = ep.connect(address)
         pending: collections.deque[nearwire.Request] = collections.deque()
         for number in range(first, BATCHES, WORKERS):
-            batch = {"number": np.array(number), "images": np.full((32, 3, 64, 64), number, "f4")}
+            batch = {"number": number, "images": np.full((32, 3, 64, 64), number, "f4")}
             if len(pending) == AHEAD:  # Queue(maxsize=...)
                 pending.popleft().wait()
             pending.append(ep.isend_array(batch, trainer))  # queue.put(batch)
@@ -32,7 +32,7 @@ def main() -> None:
         for _ in range(BATCHES):
             batch = ep.recv_array(timeout=60)  # queue.get(timeout=60)
             assert (batch["images"] == batch["number"]).all()
-            seen.append(int(batch["number"]))
+            seen.append(batch["number"])
         assert sorted(seen) == list(range(BATCHES))
         print(f"trained on {len(seen)} batches")
 

@@ -66,9 +66,9 @@ async def main() -> None:
 
     async def infer(number: int) -> None:
         answer = asyncio.get_running_loop().create_future()
-        jobs.put_nowait(({"id": np.array(number), "x": np.full(1000, number)}, answer))
+        jobs.put_nowait(({"id": f"req-{number}", "x": np.full(1000, number)}, answer))
         reply = await answer
-        assert reply["id"] == number and (reply["y"] == number**2).all()
+        assert reply["id"] == f"req-{number}" and (reply["y"] == number**2).all()
 
     async with nearwire.open(name=name) as ep, asyncio.TaskGroup() as tasks:
         supervisor = tasks.create_task(supervise(ep, name, jobs))

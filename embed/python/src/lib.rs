@@ -40,6 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<loop_waker::LoopWaker>()?;
     module.add_function(wrap_pyfunction!(open::join, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
+    module.add_function(wrap_pyfunction!(wait::run_errands, module)?)?;
     module.add_function(wrap_pyfunction!(view::refuse_objects, module)?)?;
     #[cfg(feature = "sim")]
     module.setattr("_SimulatedGpu", module.py().get_type::<sim::SimulatedGpu>())?;

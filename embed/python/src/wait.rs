@@ -148,7 +148,9 @@ pub fn add_errand(errand: Weak<dyn Errand>) {
 }
 
 /// Says whether there were any.
-fn run_errands(py: Python<'_>) -> PyResult<bool> {
+#[pyfunction]
+#[pyo3(name = "_run_errands")]
+pub fn run_errands(py: Python<'_>) -> PyResult<bool> {
     thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
     let mut errands = Vec::new();
     lock(&ERRANDS).retain(|errand| {

@@ -24,25 +24,28 @@ async def under_wait_for(start, seconds):
     return await asyncio.wait_for(start(), seconds)
 
 
+@pytest.mark.parametrize("arrays", [False, True])
 @pytest.mark.parametrize("limit", [under_timeout, under_wait_for])
-def test_a_retried_send_arrives_once(limit):
+def test_a_retried_send_arrives_once(limit, arrays):
     count, message = 150, np.zeros(100_000, np.uint8)
 
     @in_loop
     async def sender(ep):
+        send = ep.isend_array if arrays else ep.isend
         for tag in range(count):
             for tries in itertools.count(1):
                 with contextlib.suppress(TimeoutError):
-                    await limit(lambda tag=tag: ep.isend(message, 1, tag), tries / 1000)
+                    await limit(lambda tag=tag: send(message, 1, tag), tries / 1000)
                     break
-        tell(ep, 1, count)
+        await send(message, 1, count)
 
     def receiver(ep):
         tags = []
         while count not in tags:
             time.sleep(random.random() * 0.003)
             with contextlib.suppress(nearwire.Withdrawn):
-                tags.append(ep.recv(message, 0).tag)
+                status = ep.recv_array(0, with_status=True)[1] if arrays else ep.recv(message, 0)
+                tags.append(status.tag)
         assert tags == list(range(count + 1))
 
     run(sender, receiver)

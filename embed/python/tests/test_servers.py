@@ -20,6 +20,7 @@ from ranks import (
     job_name,
     pattern,
     run,
+    same,
     tell,
 )
 
@@ -181,6 +182,21 @@ def test_waiting_for_any_and_for_all():
         ep.send(b"1", 0, 1)
 
     run(waiter, sender, progress_thread=False)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_waiting_for_arrays(together):
+    def rank(ep):
+        receive = ep.irecv_array(1 - ep.rank, space=1)
+        with pytest.raises(TimeoutError):
+            nearwire.wait_any([receive], 0.01)
+        ep.barrier()
+        send = ep.isend_array({"x": pattern(LONG)}, 1 - ep.rank, space=1)
+        nearwire.wait_all([send, receive] if together else [send])
+        assert nearwire.wait_any([ep.irecv_array(ep.rank), receive]) == 1
+        same(receive.value["x"], pattern(LONG))
+
+    run(rank, rank)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
-from ._errors import Error, Truncated
+from ._errors import Truncated
 from ._native import Endpoint, _LoopWaker
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def _has_met_message(ended: Pending[object], waker: _LoopWaker) -> bool:
     """Whether a cancel in place of its result would hide that a message has gone."""
     try:
         ended._poll(waker, id(ended))
-    except (Error, TypeError, ValueError) as error:
+    except Exception as error:
         return isinstance(error, Truncated)
     return True
 

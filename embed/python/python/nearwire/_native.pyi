@@ -12,6 +12,7 @@ __all__ = [
     "__version__",
     "_close_all",
     "_refuse_objects",
+    "_run_errands",
     "join",
     "open",
 ]
@@ -322,4 +323,5 @@ class _LoopWaker:
     def take(self) -> list[int]: ...
 
 def _close_all() -> None: ...
+def _run_errands() -> bool: ...
 def _refuse_objects() -> NoReturn: ...

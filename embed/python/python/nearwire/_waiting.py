@@ -5,22 +5,15 @@ import os
 import select
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
 
-from ._errors import Error
-from ._native import _LoopWaker
+from ._native import Request, Status, _LoopWaker, _run_errands
 
-# `poll` takes no more than 2**31 ms, and a signal that another thread catches does not end it.
-_SLICE = 0.1
+# Between sleeps it notices signals, and serves the array receives that it was not given.
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.001, 0.1
 # Pending requests keep the waker that they last saw, so a new one for each wait could use up the
 # process's descriptors.
 _spare_wakers: list[_LoopWaker] = []
 os.register_at_fork(after_in_child=_spare_wakers.clear)
-
-
-class Waitable(Protocol):
-    def _poll(self, waker: _LoopWaker, key: int, /) -> object: ...
-    def wait(self) -> Any: ...
 
 
 @contextlib.contextmanager
@@ -36,7 +29,7 @@ def _waker() -> Iterator[_LoopWaker]:
 
 
 def _as_they_end(
-    requests: Sequence[Waitable], timeout: float | None, waker: _LoopWaker
+    requests: Sequence[Request], timeout: float | None, waker: _LoopWaker
 ) -> Iterator[int]:
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout}")
@@ -48,11 +41,11 @@ def _as_they_end(
     pending: dict[int, int] = {}
     for at, request in enumerate(requests):
         pending.setdefault(id(request), at)
-    keys = [*pending]
+    keys, sleep = [*pending], _SHORTEST_SLEEP
     while True:
         for key in filter(pending.__contains__, keys):
             # A request keeps its error for its own `wait`.
-            with contextlib.suppress(Error, TypeError, ValueError):
+            with contextlib.suppress(Exception):
                 if requests[pending[key]]._poll(waker, key) is None:
                     continue
             yield pending.pop(key)
@@ -64,12 +57,13 @@ def _as_they_end(
                     f"{len(pending)} of the requests are still pending, but the wait's timeout "
                     "ran out"
                 )
-            poller.poll(min(left, _SLICE) * 1000)
+            if not poller.poll(min(left, sleep) * 1000):
+                sleep = min(2 * sleep, _LONGEST_SLEEP) if _run_errands() else _LONGEST_SLEEP
         if 0 in keys:
             keys = [*pending]
 
 
-def wait_any(requests: Sequence[Waitable], timeout: float | None = None) -> int:
+def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
     """Waits until one of the requests has ended, and gives its index. Its `wait` then gives its
     result or raises its error. After a `TimeoutError` or Ctrl-C all are still pending."""
     if not requests:
@@ -78,8 +72,8 @@ def wait_any(requests: Sequence[Waitable], timeout: float | None = None) -> int:
         return next(_as_they_end(requests, timeout, waker))
 
 
-def wait_all(requests: Iterable[Waitable], timeout: float | None = None) -> list[Any]:
-    """Waits until all of the requests have ended, and gives their results, or raises the error of
+def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Status]:
+    """Waits until all of the requests have ended, and gives their statuses, or raises the error of
     the first that has one. After a `TimeoutError` or Ctrl-C they go on."""
     requests = [*requests]
     with _waker() as waker:
