@@ -531,7 +531,7 @@ impl Endpoint {
     }
 
     /// Waits for pending sends, up to the setting `linger`, and ends every connection. It raises if
-    /// one of those was not delivered, or the send of any dropped request.
+    /// a send whose result nobody has taken was not delivered.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.state.close(py)
     }
