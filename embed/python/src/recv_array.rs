@@ -357,7 +357,12 @@ impl ArrayReceive {
 impl Drop for ArrayReceive {
     fn drop(&mut self) {
         if self.incoming.is_some() {
-            Python::attach(|py| self.cancel(py).unwrap_or_else(|it| it.write_unraisable(py, None)));
+            Python::attach(|py| {
+                // It may be dropped while an exception is on its way up.
+                let raised = PyErr::take(py);
+                self.cancel(py).unwrap_or_else(|error| error.write_unraisable(py, None));
+                raised.into_iter().for_each(|raised| raised.restore(py));
+            });
         }
     }
 }
