@@ -11,6 +11,7 @@ import struct
 import numpy as np
 import pytest
 import simulated
+from producers import CudaArray
 from ranks import DEADLINE, LONG, STAGED, hear, pattern, run, same, tell
 
 import nearwire
@@ -265,3 +266,13 @@ def test_out_may_be_on_a_gpu():
             assert gpu.read(out[key].address, nbytes) == value[key].tobytes()
 
     simulated.run(lambda ep, gpu: ep.send_array(value, 1), receiver)
+
+
+@simulated.needs_simulator
+def test_more_gpu_arrays_than_parts_are_refused():
+    def rank(ep, gpu):
+        address = gpu.alloc(8)
+        with pytest.raises(ValueError, match="at most 32767 arrays that are on a GPU"):
+            ep.send_array([CudaArray(address, (8,)) for _ in range(MAX_PARTS)], 0, ready=True)
+
+    simulated.run(rank)
