@@ -116,8 +116,8 @@ impl Shared {
             let calls = visits.wrapping_sub(std::mem::replace(&mut seen, visits));
             let visited = calls != 0;
             let Some(mut state) = state else {
-                // Whoever has the lock may just have summoned it.
-                thread::park_timeout(NAP);
+                // No longer than the last, since whoever has the lock may just have summoned it.
+                thread::park_timeout(nap);
                 continue;
             };
             if state.engine.is_none() {
@@ -125,7 +125,8 @@ impl Shared {
             }
             if !state.needs_background() {
                 let naps = visited && state.has_leader;
-                nap = if state.engine().ops.has_tasks() { NAP } else { longer(nap) };
+                let is_spare = state.has_leader && !state.engine().ops.has_tasks();
+                nap = if is_spare { longer(nap) } else { NAP };
                 state.background.parked = !naps;
                 drop(state);
                 if naps {
