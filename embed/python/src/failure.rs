@@ -21,6 +21,8 @@ pub fn note_exit() {
 #[derive(Clone, Debug)]
 pub enum Failure {
     Core(nearwire::Error),
+    /// The probe with which a receive begins has failed.
+    Unmet(nearwire::Error),
     /// A question to a GPU's driver, or the work that a buffer waits for, has failed.
     Gpu(nearwire_ipc::Error),
     Closed,
@@ -55,8 +57,11 @@ impl From<Failure> for PyErr {
     #[cold]
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Core(error) if is_closed(&error) => Failure::Closed.into(),
-            Failure::Core(error) => of_core(&error),
+            Failure::Core(error) | Failure::Unmet(error) if is_closed(&error) => {
+                Failure::Closed.into()
+            }
+            Failure::Core(error) => of_core(&error, None),
+            Failure::Unmet(error) => of_core(&error, Some("receive from")),
             Failure::Undelivered(text, first) => match *first {
                 Failure::Core(first) if first.kind() == ErrorKind::PeerLost => {
                     ours("PeerLost", &text, Some((first.peer(), None)))
@@ -97,14 +102,16 @@ fn is_closed(error: &nearwire::Error) -> bool {
     error.kind() == ErrorKind::Withdrawn && error.reason().starts_with("the endpoint was closed")
 }
 
-fn of_core(error: &nearwire::Error) -> PyErr {
+fn of_core(error: &nearwire::Error, own_verb: Option<&str>) -> PyErr {
     let (reason, mut status) = (error.reason(), error.status());
     let text = match error.operation() {
         Some((verb, part)) if part.matching_space() == OWN_SPACE => {
             status = None;
             format!("{verb} rank {} (an array) failed: {reason}", part.source().unwrap_or(0))
         }
-        Some((verb, envelope)) => format!("{verb} {envelope} failed: {reason}"),
+        Some((verb, envelope)) => {
+            format!("{} {envelope} failed: {reason}", own_verb.unwrap_or(verb))
+        }
         None => reason.into(),
     };
     if let (ErrorKind::Declined, Some(left)) = (error.kind(), status) {

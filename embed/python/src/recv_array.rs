@@ -125,7 +125,7 @@ impl ArrayReceive {
         loop {
             if self.incoming.is_none() {
                 let found = self.state.core().call(py, |it| self.probe.step(it, mode))?;
-                self.incoming = found.map_err(Failure::Core)?.map(Incoming::new);
+                self.incoming = found.map_err(Failure::Unmet)?.map(Incoming::new);
             }
             if self.incoming.is_none() {
                 return Ok(false);
@@ -193,7 +193,7 @@ impl ArrayReceive {
             self.stalled.push(peer);
         }
         let found = self.state.core().call(py, |endpoint| self.find_other(endpoint))?;
-        let Some(other) = found.map_err(Failure::Core)? else {
+        let Some(other) = found.map_err(Failure::Unmet)? else {
             // All have had their turn. Each gets longer in the next, so that slow ones finish.
             if self.stalled.len() > 1 {
                 (self.stalled, self.rounds) = (vec![peer], (self.rounds + 1).min(8));

@@ -39,7 +39,8 @@ impl BytesReceive {
         self.state.reap(py);
         let core = self.state.core();
         if self.receive.is_none() {
-            self.claimed = core.call(py, |it| self.probe.step(it, mode))?.map_err(Failure::Core)?;
+            self.claimed =
+                core.call(py, |it| self.probe.step(it, mode))?.map_err(Failure::Unmet)?;
             let Some(message) = self.claimed else { return Ok(None) };
             let bytes = PyBytes::new_with(py, message.status().len(), |_| Ok(()))?;
             let terms = Terms { gpus: core.gpus(), readiness: Readiness::Implied };

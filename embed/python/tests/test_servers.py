@@ -223,3 +223,21 @@ def test_examples(example):
     command = ["timeout", "-k5", str(DEADLINE), sys.executable, example]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("wait", [nearwire.wait_any, nearwire.wait_all])
+def test_what_is_no_request_does_not_count_as_ended(ep, wait):
+    request = ep.irecv(bytearray(1))
+    with pytest.raises(TypeError, match=r"requests\[1\] is of type NoneType, not a Request"):
+        wait([request, None], timeout=0)
+    with pytest.raises(TimeoutError):
+        wait({request}, timeout=0)
+
+
+@pytest.mark.parametrize("call", ["recv_bytes", "recv_array", "recv_object"])
+def test_a_receive_from_a_peer_that_left_is_named_as_one(ep, call):
+    with nearwire.open() as other:
+        other.connect(ep.address)
+        peer = ep.peer_event(timeout=30).peer
+    with pytest.raises(nearwire.PeerLost, match=f"^receive from rank {peer} "):
+        getattr(ep, call)(peer, timeout=30)

@@ -63,9 +63,21 @@ def _as_they_end(
             keys = [*pending]
 
 
+def _listed(requests: Iterable[Request]) -> list[Request]:
+    listed = [*requests]
+    for at, request in enumerate(listed):
+        if not isinstance(request, Request):
+            raise TypeError(
+                f"requests[{at}] is of type {type(request).__name__}, not a Request; the calls "
+                "whose names start with isend or irecv give one"
+            )
+    return listed
+
+
 def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
     """Waits until one of the requests has ended, and gives its index. Its `wait` then gives its
     result or raises its error. After a `TimeoutError` or Ctrl-C all are still pending."""
+    requests = _listed(requests)
     if not requests:
         raise ValueError("wait_any would wait for ever: there are no requests")
     with _waker() as waker:
@@ -75,7 +87,7 @@ def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
 def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Status]:
     """Waits until all of the requests have ended, and gives their statuses, or raises the error of
     the first that has one. After a `TimeoutError` or Ctrl-C they go on."""
-    requests = [*requests]
+    requests = _listed(requests)
     with _waker() as waker:
         for _ in _as_they_end(requests, timeout, waker):
             pass

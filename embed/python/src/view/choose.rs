@@ -150,7 +150,7 @@ pub fn address_of(object: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<usize
 fn no_buffer(object: &Bound<'_, PyAny>) -> PyResult<PyErr> {
     Ok(PyTypeError::new_err(format!(
         "{} is not a buffer: it has none of the buffer protocol, DLPack and \
-         __cuda_array_interface__",
+         __cuda_array_interface__; send_array carries containers and plain values",
         object.get_type().name()?
     )))
 }
