@@ -37,6 +37,15 @@ impl ArrayRequest {
         self.result.get()?.as_ref().ok().map(|(value, _)| value)
     }
 
+    /// Its value or its exception, whose traceback leads back to whoever holds the request.
+    pub fn collectable(&self) -> Option<&Py<PyAny>> {
+        match self.result.get()? {
+            Ok((value, _)) => Some(value),
+            Err(Failure::Raised(error)) => Some(error.as_any()),
+            Err(_) => None,
+        }
+    }
+
     /// Its result, if it has one after this step. An interrupt is an error too, but ends nothing.
     pub fn step(
         &self,
@@ -51,7 +60,7 @@ impl ArrayRequest {
         });
         let result = self.result.get().map(|it| it.as_ref().map(|it| it.1.clone()));
         match (stepped, result) {
-            (Err(interrupt), _) => Some(Err(Failure::Raised(Arc::new(interrupt)))),
+            (Err(interrupt), _) => Some(Err(Failure::Raised(Arc::new(interrupt.into_value(py))))),
             (_, result) => result.map(|result| result.map_err(Failure::clone)),
         }
     }
@@ -76,7 +85,7 @@ impl ArrayRequest {
         let result = match step(receive) {
             Ok(is_whole) => is_whole.then(|| receive.take(py)),
             Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
-            Err(error) => Some(Err(Failure::Raised(Arc::new(error)))),
+            Err(error) => Some(Err(Failure::Raised(Arc::new(error.into_value(py))))),
         };
         let ended = result.map(|result| (self.result.set(result), held.take()));
         drop(held);

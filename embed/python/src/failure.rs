@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 
 use nearwire::ErrorKind;
-use pyo3::exceptions::{PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyBaseException, PySystemExit, PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::array_wire::OWN_SPACE;
@@ -35,7 +35,7 @@ pub enum Failure {
     /// An array message has been dropped, for this reason.
     Unusable(String),
     /// What making the arrays of a request has raised.
-    Raised(Arc<PyErr>),
+    Raised(Arc<Py<PyBaseException>>),
 }
 
 impl Failure {
@@ -89,7 +89,9 @@ impl From<Failure> for PyErr {
                  share_memory_, so the message's bytes cannot be trusted",
                 None,
             ),
-            Failure::Raised(error) => Python::attach(|py| error.clone_ref(py)),
+            Failure::Raised(error) => {
+                Python::attach(|py| PyErr::from_value(error.bind(py).clone().into_any()))
+            }
             Failure::Unusable(why) => {
                 ours("Error", &format!("an array message was dropped: {why}"), None)
             }

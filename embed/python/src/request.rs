@@ -145,6 +145,7 @@ impl Request {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.array.as_ref().and_then(|it| it.collectable()))?;
         // A thread that has the lock also has a reference, so this is no garbage.
         let Ok(operation) = self.operation.try_lock() else { return Ok(()) };
         let mut views = operation.iter().flat_map(Operation::views);

@@ -1,5 +1,6 @@
 """Threads, signals, closing, forks and exits."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -247,3 +248,17 @@ def test_a_request_that_only_its_own_array_holds_is_collected(ep):
     assert alive() is None
     ep.send(b"next", 0)
     assert ep.recv(bytearray(4), timeout=DEADLINE).nbytes == 4
+
+
+def test_a_failed_receive_of_arrays_does_not_keep_its_callers_frame(ep):
+    def fail():
+        out = np.zeros(2)
+        request = ep.irecv_array(out=out)
+        with contextlib.suppress(ValueError):
+            request.wait(30)
+        return weakref.ref(out)
+
+    ep.send_array(np.zeros(3), 0)
+    out = fail()
+    gc.collect()
+    assert out() is None
