@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import multiprocessing
+import os
 import random
 import signal
 import threading
@@ -10,7 +12,8 @@ import time
 
 import numpy as np
 import pytest
-from ranks import LONG, STAGED, hear, in_loop, pattern, run, same, tell
+import traffic
+from ranks import LONG, STAGED, hear, in_loop, job_name, pattern, run, run_processes, same, tell
 
 import nearwire
 
@@ -203,3 +206,22 @@ def test_a_loop_of_short_timeouts_ends(how, settings):
         same(out, message)
 
     run(lambda ep: ep.send(message, 1), receiver, **settings)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ONCE_SEEDS", "3"))))
+def test_mixed_traffic_arrives_as_its_senders_were_told(seed, tmp_path):
+    """`ONCE_SEEDS=200` runs more seeds. A seed fixes the calls, but not how they interleave."""
+    ends, name = traffic.ENDS, job_name()
+    ready = multiprocessing.get_context("fork").Event()
+    settings = [{}, STAGED, {"progress_thread": False}][seed % 3]
+
+    def client(number, end):
+        ready.wait()
+        asyncio.run(traffic.client(seed, number, end, name, tmp_path))
+
+    server = (traffic.server, seed, len(ends), name, tmp_path, ready, settings)
+    run_processes([*[(client, *it) for it in enumerate(ends)], server], killed=[ends.index("kill")])
+    tags = [int(tag) for tag in (tmp_path / "server").read_text().split()]
+    for number in range(len(ends)):
+        arrived = [tag for tag in tags if tag // traffic.STRIDE == number]
+        traffic.check_log((tmp_path / f"client-{number}").read_text(), arrived)
