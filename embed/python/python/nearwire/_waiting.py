@@ -64,7 +64,7 @@ def _as_they_end(
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:
-    listed = [*requests]
+    listed = list(requests)
     for at, request in enumerate(listed):
         if not isinstance(request, Request):
             raise TypeError(
