@@ -37,7 +37,12 @@ impl Endpoint {
         let mut endpoint = Self { engine, owner, identity, tickets: Vec::new() };
         if has_thread {
             endpoint.owner = endpoint.take_owner();
-            endpoint.owner.get()?.shared.keep_background()?;
+            endpoint
+                .owner
+                .get()?
+                .shared
+                .keep_background()
+                .map_err(|why| why.within("NEARWIRE_PROGRESS_THREAD is on"))?;
         }
         Ok(endpoint)
     }

@@ -178,17 +178,15 @@ def test_an_optimiser_s_state_arrives(torch, ep):
     optimiser.load_state_dict(got)
 
 
-def test_out_fills_a_model_and_counts_as_a_write_in_place(torch):
+def test_out_fills_a_model_and_counts_as_a_write_in_place(torch, ep):
     theirs, ours = torch.nn.Linear(300, 200), torch.nn.Linear(300, 200)
-
-    def receiver(ep):
-        loss = ours(torch.ones(300, requires_grad=True)).sum()
-        ep.recv_array(out=ours.state_dict())
-        assert torch.equal(ours.weight, theirs.weight) and torch.equal(ours.bias, theirs.bias)
-        with pytest.raises(RuntimeError, match="inplace"):
-            loss.backward()
-
-    run(lambda ep: ep.send_array(dict(theirs.named_parameters()), 1), receiver)
+    loss = ours(torch.ones(300, requires_grad=True)).sum()
+    sending = ep.isend_array(dict(theirs.named_parameters()), 0)
+    ep.recv_array(out=ours.state_dict(), timeout=60)
+    sending.wait(60)
+    assert torch.equal(ours.weight, theirs.weight) and torch.equal(ours.bias, theirs.bias)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_tensors_in_objects_arrive_as_pickle_would_deliver_them(torch, ep):
