@@ -1,6 +1,7 @@
 //! Sends and receives 8-byte messages in one thread, for `scripts/instructions` to count.
 //!
-//! `instructions WAY ROUNDS`, where the way is `blocking`, `posted`, `submitted` or `link`.
+//! `instructions ROUNDS`. The variable `WAY` names the way when it is built, so that no other way's
+//! calls change what is inlined: `blocking`, `posted`, `submitted`, `offered` or `link`.
 #![allow(unsafe_code, reason = "a submitted operation takes a raw buffer")]
 
 use std::hint::black_box;
@@ -22,7 +23,6 @@ fn through_links(rounds: u64) -> Result<()> {
     Ok(())
 }
 
-/// Each way has a loop of its own, so that what is inlined into it does not depend on the others.
 #[inline(never)]
 fn through_endpoints(
     rounds: u64,
@@ -45,10 +45,9 @@ fn through_endpoints(
 }
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [way, rounds] = &arguments[..] else { panic!("usage: instructions WAY ROUNDS") };
-    let rounds = rounds.parse().expect("the rounds are a number");
-    match way.as_str() {
+    let rounds = std::env::args().nth(1).and_then(|it| it.parse().ok()).expect("give the rounds");
+    let way = option_env!("WAY").unwrap_or("blocking");
+    match way {
         "blocking" => through_endpoints(
             rounds,
             #[inline(always)]
@@ -75,6 +74,20 @@ fn main() -> Result<()> {
                 near.submit_send(source, to(peers[0]), 0).expect("the lane has room")?;
                 loop {
                     if let Some(completion) = far.poll()? {
+                        return completion.result.map(drop);
+                    }
+                }
+            },
+        ),
+        "offered" => through_endpoints(
+            rounds,
+            #[inline(always)]
+            |[near, far], [source, mut target], peers| {
+                assert!(near.submit_send(source, to(peers[0]).synchronous(), 0).is_none());
+                far.progress()?;
+                far.recv(&mut target, from(peers[1]))?;
+                loop {
+                    if let Some(completion) = near.poll()? {
                         return completion.result.map(drop);
                     }
                 }

@@ -35,21 +35,23 @@ pub struct Arrived {
     pub space: u32,
     pub arrival: u64,
     pub body: Body,
-    /// The peer whose offer it is: its source, or this endpoint once a dropped future has it.
-    pub holder: usize,
+    /// Whether this endpoint offers it to itself, as it does once a dropped future has had it.
+    pub is_returned: bool,
     /// Whether a probe has claimed it.
     pub claimed: bool,
     /// Whether a receive has given up while it was on its way.
     pub is_retry: bool,
-    /// The longest part that has been read, and how.
-    pub longest_read: Option<(usize, Verdict)>,
+    /// The length of the longest part that has been read, as far as it fits, and how it came.
+    pub longest_read: (u32, Verdict),
     /// The memory that it counts for while it is kept.
-    pub cost: u64,
+    pub cost: u32,
 }
+
+const _: () = assert!(size_of::<Arrived>() <= 128, "each move of a longer one calls memcpy");
 
 impl Arrived {
     #[inline]
-    pub fn new(status: Status, space: u32, arrival: u64, body: Body, holder: usize) -> Self {
+    pub fn new(status: Status, space: u32, arrival: u64, body: Body) -> Self {
         let cost = OVERHEAD
             + match &body {
                 Body::Eager(bytes) => bytes.len(),
@@ -63,19 +65,25 @@ impl Arrived {
             space,
             arrival,
             body,
-            holder,
+            is_returned: false,
             claimed: false,
             is_retry: false,
-            longest_read: None,
-            cost,
+            longest_read: (0, status.verdict),
+            cost: cost.try_into().unwrap_or(u32::MAX),
         }
+    }
+
+    /// The peer whose offer it is.
+    #[inline]
+    pub fn holder(&self, core: &Core) -> usize {
+        if self.is_returned { core.env.rank } else { self.status.peer }
     }
 
     /// Whether its sender has cancelled it.
     pub fn is_withdrawn(&self, core: &Core) -> bool {
         let answer = if let Body::Promised(_, answer) = &self.body { answer.get() } else { None };
         match (answer.unwrap_or(&self.body), answer.is_some()) {
-            (Body::Offer(key, _), _) => !core.peers[lane_of(self.holder)].is_offered(key),
+            (Body::Offer(key, _), _) => !core.peers[lane_of(self.holder(core))].is_offered(key),
             (Body::Undeliverable(why), true) => why.kind() == ErrorKind::Withdrawn,
             _ => false,
         }
@@ -84,7 +92,9 @@ impl Arrived {
     /// Keeps its sender from cancelling it unnoticed. False if that has happened already.
     pub fn accept(&self, core: &Core) -> bool {
         match &self.body {
-            Body::Offer(key, _) if !self.claimed => core.peers[lane_of(self.holder)].accept(key),
+            Body::Offer(key, _) if !self.claimed => {
+                core.peers[lane_of(self.holder(core))].accept(key)
+            }
             Body::Promised(..) => !self.is_withdrawn(core),
             _ => true,
         }
@@ -92,7 +102,7 @@ impl Arrived {
 
     pub fn unaccept(&self, core: &Core) {
         if let (Body::Offer(key, _), false) = (&self.body, self.claimed) {
-            core.peers[lane_of(self.holder)].unaccept(key);
+            core.peers[lane_of(self.holder(core))].unaccept(key);
         }
     }
 
@@ -103,7 +113,7 @@ impl Arrived {
             && let Some(answer) = answer.get()
         {
             self.body = match answer {
-                Body::Offer(key, _) if !core.peers[lane_of(self.holder)].accept(key) => {
+                Body::Offer(key, _) if !core.peers[lane_of(self.holder(core))].accept(key) => {
                     Body::Undeliverable(crate::link::withdrawn())
                 }
                 answer => answer.clone(),

@@ -155,9 +155,9 @@ impl Matching {
     /// Keeps a message that has just come.
     pub fn keep(&mut self, core: &Core, message: Arrived) {
         if matches!(message.body, Body::Offer(..) | Body::Promised(..)) {
-            self.churn += message.cost as i64;
+            self.churn += i64::from(message.cost);
         }
-        self.account(core, message.cost, 0);
+        self.account(core, message.cost.into(), 0);
         self.edit_queue(message.status.peer, |queue| queue.push(message));
         // A sender that keeps timing out would otherwise fill the queue.
         if self.churn > (core.env.settings.unexpected_limit / 4).clamp(4 << 10, 256 << 10) as i64 {
@@ -170,7 +170,7 @@ impl Matching {
 
     /// Keeps a message that a receive has given back, or that a probe has claimed.
     pub fn restore(&mut self, core: &Core, message: Arrived) {
-        self.account(core, message.cost, 0);
+        self.account(core, message.cost.into(), 0);
         match message.claimed {
             true => drop(self.claimed.insert(message.arrival, message)),
             false => self.edit_queue(message.status.peer, |queue| queue.insert(message)),
@@ -199,7 +199,7 @@ impl Matching {
 
     fn remove(&mut self, core: &Core, (peer, place): (usize, Place)) -> Arrived {
         let message = self.edit_queue(peer, |queue| queue.remove(place));
-        self.account(core, 0, message.cost);
+        self.account(core, 0, message.cost.into());
         message
     }
 
@@ -297,7 +297,7 @@ impl Matching {
     }
 
     pub fn release_probed(&mut self, core: &Core, arrival: u64) -> Option<Arrived> {
-        self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost))
+        self.claimed.remove(&arrival).inspect(|message| self.account(core, 0, message.cost.into()))
     }
 
     fn places_of(&self, peer: usize) -> Vec<Place> {
@@ -318,7 +318,7 @@ impl Matching {
     pub fn lose(&mut self, core: &Core, peer: usize, why: &Error) {
         self.purge(core, peer);
         let spoil = |message: &mut Arrived| {
-            if message.holder == peer {
+            if message.holder(core) == peer {
                 message.spoil(why);
             }
         };

@@ -24,7 +24,7 @@ impl Receiving<'_> {
         mut message: Arrived,
     ) -> Option<Arrived> {
         message.take_answer(self.core);
-        let (status, lane) = (message.status, lane_of(message.holder));
+        let (status, lane) = (message.status, lane_of(message.holder(self.core)));
         self.ops[index].order = message.arrival;
         let region = match (held, &message.body) {
             (Held::Probe, _) => {
@@ -87,7 +87,7 @@ impl Receiving<'_> {
             }
             // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
             (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), lent),
-            (Body::Offer(key, _), _) => match self.core.peers.reach(message.holder) {
+            (Body::Offer(key, _), _) => match self.core.peers.reach(message.holder(self.core)) {
                 Ok(_) => self.core.transfer(lane, (key, 0), lent),
                 Err(lost) => return self.lose(index, status, lost),
             },
@@ -150,11 +150,11 @@ impl Receiving<'_> {
                 if !self.matching.reads.is_empty() {
                     parts::stop_reads(self, message.arrival);
                 }
-                let holder = &self.core.peers[lane_of(message.holder)];
+                let holder = &self.core.peers[lane_of(message.holder(self.core))];
                 if !offers::acknowledge(&mut self.core.records, holder, key, verdict) {
                     return drop(self.lose(index, status, withdrawn()));
                 }
-                if message.holder == status.peer {
+                if !message.is_returned {
                     status.verdict = verdict;
                 }
             }
@@ -183,7 +183,7 @@ impl Receiving<'_> {
     fn pass_on(&mut self, message: Arrived, why: &Error) -> Option<Arrived> {
         let Body::Offer(key, _) = &message.body else { return Some(message) };
         let by_choice = why.is_by_choice();
-        match self.core.peers.reach(message.holder) {
+        match self.core.peers.reach(message.holder(self.core)) {
             Ok(_) if by_choice => return Some(message),
             Err(lost) if by_choice => {
                 return Some(Arrived { body: Body::Undeliverable(lost), ..message });

@@ -137,7 +137,7 @@ impl Receiving<'_> {
 
     #[inline(never)]
     fn arrive(&mut self, status: Status, space: u32, body: Body) {
-        let message = Arrived::new(status, space, self.ops.tick(), body, status.peer);
+        let message = Arrived::new(status, space, self.ops.tick(), body);
         if let Some(message) = self.offer_to_posted(message) {
             self.matching.keep(self.core, message);
         }

@@ -52,9 +52,9 @@ pub(super) fn want(
     part: Option<usize>,
 ) {
     if let Body::Promised(promise, _) = &message.body
-        && it.matching.promises.want(message.holder, promise.serial, index)
+        && it.matching.promises.want(message.status.peer, promise.serial, index)
     {
-        it.core.records.post(lane_of(message.holder), kind::WANT, bytes_of(promise), &[]);
+        it.core.records.post(lane_of(message.status.peer), kind::WANT, bytes_of(promise), &[]);
     }
     it.ops[index].state = State::Wanting(Box::new((held, message, part)));
 }

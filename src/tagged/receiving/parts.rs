@@ -117,7 +117,7 @@ fn begin(
         region = Region::host(bytes.as_mut_ptr() as u64, bytes.len());
         manifest = Some((bytes, host()?));
     }
-    let lane = it.core.peers.reach(message.holder)?;
+    let lane = it.core.peers.reach(message.holder(it.core))?;
     let transfer =
         it.core.transfer(lane, (key, 0), Lent { region, writable: true, context: index as u64 });
     it.matching.reads.insert((arrival, index));
@@ -139,15 +139,13 @@ pub(super) fn on_read(it: &mut Receiving<'_>, index: usize, read: Read, result: 
         Ok(verdict)
     });
     match (message, &result) {
-        (Some(message), Ok(verdict))
-            if message.longest_read.is_none_or(|it| it.0 <= status.len) =>
-        {
-            message.longest_read = Some((status.len, *verdict));
+        (Some(message), Ok(verdict)) if message.longest_read.0 as usize <= status.len => {
+            message.longest_read = (status.len.try_into().unwrap_or(u32::MAX), *verdict);
         }
         // The message is lost, and its sender is told why.
         (Some(message), Err(why)) if !why.is_by_choice() => {
             if let (Body::Offer(key, _), Ok(lane)) =
-                (&message.body, it.core.peers.reach(message.holder))
+                (&message.body, it.core.peers.reach(message.holder(it.core)))
             {
                 offers::reject(&mut it.core.records, lane, key, why);
                 message.body = Body::Undeliverable(why.clone());
@@ -188,14 +186,14 @@ pub fn consume(it: &mut Receiving<'_>, message: &Message) -> Result<Status> {
     let filter = message.claimed().filter;
     let result = it.matching.probed(message.arrival).and_then(|message| {
         message.take_answer(it.core);
-        let verdict = message.longest_read.filter(|_| message.holder == message.status.peer);
+        let verdict = Some(message.longest_read).filter(|_| !message.is_returned);
         let status =
             Status { verdict: verdict.map_or(message.status.verdict, |it| it.1), ..message.status };
         Ok(match &message.body {
             Body::Promised(..) => return Err(Error::invalid("read part 0 before consuming it")),
             Body::Eager(_) => Ok(status),
             Body::Offer(key, _) => {
-                let holder = &it.core.peers[lane_of(message.holder)];
+                let holder = &it.core.peers[lane_of(message.holder(it.core))];
                 let is_delivered =
                     offers::acknowledge(&mut it.core.records, holder, key, status.verdict);
                 if is_delivered { Ok(status) } else { Err(withdrawn().with_status(status)) }

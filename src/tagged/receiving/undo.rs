@@ -46,8 +46,9 @@ impl Receiving<'_> {
         if result.as_ref().err().is_none_or(|why| why.kind() == ErrorKind::Truncated) {
             self.core.env.counters.uncount_received(status.rung());
         }
-        let (UndoToken { arrival, space }, holder) = (token, self.core.env.rank);
-        let mut message = Arrived::new(status, space, arrival, body, holder);
+        let UndoToken { arrival, space } = token;
+        let mut message =
+            Arrived { is_returned: true, ..Arrived::new(status, space, arrival, body) };
         message.accept(self.core);
         message.claimed = claimed;
         self.requeue(message);

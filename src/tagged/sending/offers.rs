@@ -156,7 +156,10 @@ impl Offers {
     ) {
         let State::Offered(_, status) = ops[index].state else { return };
         let result = result.map(|verdict| Status { verdict, ..status });
-        let next = match if self.parts.is_empty() { None } else { self.parts.get_mut(&index) } {
+        if self.parts.is_empty() {
+            return ops.complete(index, result, &mut core.env.counters);
+        }
+        let next = match self.parts.get_mut(&index) {
             Some(parts) if !parts.exposures.is_empty() => parts.release(core, result),
             _ => State::Done(result),
         };
