@@ -223,6 +223,12 @@ impl Error {
     }
 }
 
+impl From<crate::LayoutError> for Error {
+    fn from(why: crate::LayoutError) -> Self {
+        Self::invalid(why.to_string())
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((verb, envelope)) = &self.0.operation {

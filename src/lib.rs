@@ -51,10 +51,15 @@ pub use bytemuck::Pod;
 pub use counters::{Counters, Refusal};
 pub use endpoint::{Endings, Endpoint, Request, Scope, SharedEndpoint, Ticket};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, Parts, RawBuffer};
+#[cfg(feature = "ndarray")]
+pub use memory::ArrayBuffer;
+pub use memory::{
+    Buffer, BufferMut, DeviceBuffer, HostBuffer, OwnedBuffer, Parts, RawBuffer, Strided,
+};
 pub use nearwire_fallback::{Rung, Why};
 #[cfg(feature = "cudarc")]
 pub use nearwire_ipc::cudarc;
+pub use nearwire_layout::{Layout, LayoutError};
 pub use settings::Setting;
 pub use tagged::{Completion, Match, Message, PeerEvent, Status, To, from, from_any, to};
 

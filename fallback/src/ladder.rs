@@ -5,6 +5,11 @@ use crate::{Rung, Rungs, Verdict, Why};
 
 /// The shortest message for [`Rung::GpuBounce`] when an end is managed memory.
 const MANAGED_BOUNCE_MIN: u64 = 256 << 10;
+/// The shortest mean run for [`Rung::SharedHeap`]. Shorter ones would carry the bytes between them
+/// from core to core, and packing does not.
+pub const HEAP_RUN_MIN: u64 = 256;
+/// The same for [`Rung::KernelCopy`], which looks up the pages of each run.
+const KERNEL_RUN_MIN: u64 = 16 << 10;
 
 /// What the ladder needs to know of a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +42,10 @@ pub struct End {
     pub exportable: bool,
     /// Whether it lies in the shared heap.
     pub in_heap: bool,
+    /// The mean length of its runs of adjacent bytes, or `u64::MAX` if it is contiguous.
+    pub run_len: u64,
+    /// Whether the other side can be told its layout. If not, only its own side can copy.
+    pub addressable: bool,
 }
 
 /// A rung, and which end does the copy.
@@ -141,6 +150,25 @@ pub struct Facts {
     pub limits: Limits,
 }
 
+impl Facts {
+    /// The mean run of the more scattered buffer.
+    #[inline]
+    pub fn run_len(&self) -> u64 {
+        self.source.run_len.min(self.target.run_len)
+    }
+
+    /// Who copies, given the routes on which the target and the source could.
+    fn copiers(&self, routes: [Option<Route>; 2], if_both: Copiers) -> Result<Copiers, Why> {
+        let [pull, push] = routes.map(|it| it.is_some_and(|route| !self.refused.has(route)));
+        match (pull && self.source.addressable, push && self.target.addressable) {
+            (true, true) => Ok(if_both),
+            (true, false) => Ok(Copiers::Target),
+            (false, true) => Ok(Copiers::Source),
+            (false, false) => Err(if pull || push { Why::Scattered } else { Why::Refused }),
+        }
+    }
+}
+
 /// Who copies on a direct rung.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copiers {
@@ -212,24 +240,31 @@ fn inline(facts: &Facts) -> Result<Copiers, Why> {
 fn local(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.same_process, Why::TwoProcesses)?;
     need(!facts.refused.has(Route::Local), Why::Refused)?;
+    let ends = [facts.source, facts.target];
+    // No kernel can gather from pageable memory, or scatter to it.
+    let needs_staging = ends.iter().any(|end| end.class == Class::Host)
+        && ends.iter().any(|end| !end.class.is_host())
+        && facts.run_len() != u64::MAX;
+    need(ends.iter().all(|end| end.addressable) && !needs_staging, Why::Scattered)?;
     Ok(Copiers::Initiator)
 }
 
 fn shared_heap(facts: &Facts) -> Result<Copiers, Why> {
-    let Facts { source, target, refused, .. } = *facts;
+    let Facts { source, target, .. } = *facts;
     need(source.class.is_host() && target.class.is_host(), Why::GpuMemory)?;
     need(source.in_heap || target.in_heap, Why::NotInHeap)?;
-    let pull = source.in_heap && !refused.has(Route::HeapPull);
-    let push = target.in_heap && !refused.has(Route::HeapPush);
-    either(pull, push, facts.way.copiers())
+    need(facts.run_len() >= HEAP_RUN_MIN, Why::Scattered)?;
+    let routes =
+        [source.in_heap.then_some(Route::HeapPull), target.in_heap.then_some(Route::HeapPush)];
+    facts.copiers(routes, facts.way.copiers())
 }
 
 fn kernel_copy(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.source.class.is_host() && facts.target.class.is_host(), Why::GpuMemory)?;
     need(facts.len >= facts.limits.kernel_copy_min, Why::TooSmall)?;
-    let pull = !facts.refused.has(Route::KernelPull);
-    let push = !facts.refused.has(Route::KernelPush) && facts.limits.kernel_push;
-    let copiers = either(pull, push, facts.way.copiers())?;
+    need(facts.run_len() >= KERNEL_RUN_MIN, Why::Scattered)?;
+    let routes = [Some(Route::KernelPull), facts.limits.kernel_push.then_some(Route::KernelPush)];
+    let copiers = facts.copiers(routes, facts.way.copiers())?;
     need(facts.way != Way::Staged, Why::Slower).map(|()| copiers)
 }
 
@@ -244,8 +279,8 @@ fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {
     need(pull || push, if was_refused { Why::Refused } else { Why::NotExportable })?;
     // A process cannot open its own handle.
     need(!facts.same_process, Why::Refused)?;
-    let (pull, push) = (pull && !refused.has(Route::GpuPull), push && !refused.has(Route::GpuPush));
-    either(pull, push, if facts.shared_gpu { Copiers::Either } else { Copiers::Target })
+    let routes = [pull.then_some(Route::GpuPull), push.then_some(Route::GpuPush)];
+    facts.copiers(routes, if facts.shared_gpu { Copiers::Either } else { Copiers::Target })
 }
 
 fn gpu_bounce(facts: &Facts) -> Result<Copiers, Why> {
@@ -260,13 +295,4 @@ fn gpu_bounce(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.limits.rungs.has(Rung::GpuIpc), Why::SwitchedOff)?;
     need(!facts.same_process && !facts.refused.has(Route::Bounce), Why::Refused)?;
     Ok(Copiers::Initiator)
-}
-
-fn either(pull: bool, push: bool, if_both: Copiers) -> Result<Copiers, Why> {
-    match (pull, push) {
-        (true, true) => Ok(if_both),
-        (true, false) => Ok(Copiers::Target),
-        (false, true) => Ok(Copiers::Source),
-        (false, false) => Err(Why::Refused),
-    }
 }

@@ -30,6 +30,8 @@ pub enum Why {
     NotInHeap,
     /// A lower rung is taken to be faster for these two ranks and this length, or is being timed.
     Slower,
+    /// A buffer's pieces are too short for the rung, or too many to tell the peer.
+    Scattered,
 }
 
 impl Why {
@@ -45,6 +47,7 @@ impl Why {
         Self::Refused,
         Self::NotInHeap,
         Self::Slower,
+        Self::Scattered,
     ];
 }
 
@@ -62,6 +65,7 @@ impl fmt::Display for Why {
             Self::Refused => "refused",
             Self::NotInHeap => "not in the shared heap",
             Self::Slower => "slower for this pair",
+            Self::Scattered => "too scattered",
         })
     }
 }

@@ -4,6 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
+use nearwire_layout::{Cursor, End};
+
 use crate::driver::{Context, Span};
 
 /// The allocator that a buffer came from.
@@ -22,6 +24,8 @@ pub enum Kind {
     Pool,
     /// `cuMemCreate` and `cuMemMap`, also when located on the host: the CPU may lack access.
     Vmm,
+    /// A list of pieces in several allocations, of which some are GPU memory.
+    Mixed,
 }
 
 impl fmt::Display for Kind {
@@ -33,6 +37,7 @@ impl fmt::Display for Kind {
             Kind::Device => "device",
             Kind::Pool => "pool",
             Kind::Vmm => "vmm",
+            Kind::Mixed => "mixed",
         })
     }
 }
@@ -75,11 +80,12 @@ impl Hash for Place {
     }
 }
 
-/// A range of memory whose kind is known.
+/// Bytes whose kind of memory is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
     pub(crate) address: u64,
     pub(crate) len: u64,
+    pub(crate) cursor: Cursor,
     pub(crate) kind: Kind,
     pub(crate) exportable: bool,
     /// Whether it is marked so that blocking copies of it finish before they return.
@@ -93,9 +99,15 @@ pub struct Buffer {
 impl Buffer {
     /// Host memory, on the caller's word.
     pub const fn host(address: u64, len: u64) -> Buffer {
+        Buffer::host_at((address, Cursor::CONTIGUOUS), len)
+    }
+
+    /// The same with any layout.
+    pub const fn host_at((address, cursor): End, len: u64) -> Buffer {
         Buffer {
             address,
             len,
+            cursor,
             kind: Kind::Host,
             exportable: false,
             copies_block: false,
@@ -105,9 +117,27 @@ impl Buffer {
         }
     }
 
-    /// The first byte.
+    /// The lowest byte, or with a layout the lowest of all its message.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// The bytes of memory, from that address on, that it lies in.
+    #[inline]
+    pub fn span(&self) -> u64 {
+        self.cursor.span(self.len)
+    }
+
+    /// Its layout.
+    #[inline]
+    pub fn cursor(&self) -> Cursor {
+        self.cursor
+    }
+
+    /// Its bytes from `offset` on, as the end of a copy.
+    #[inline]
+    pub fn at(&self, offset: u64) -> End {
+        self.cursor.after(self.address, offset)
     }
 
     /// The length in bytes.
@@ -142,10 +172,9 @@ impl Buffer {
 
     /// A part of this buffer, or `None` if the part does not lie within it.
     pub fn slice(&self, offset: u64, len: u64) -> Option<Buffer> {
-        (offset.checked_add(len)? <= self.len).then(|| Buffer {
-            address: self.address.wrapping_add(offset),
-            len,
-            ..*self
+        (offset.checked_add(len)? <= self.len).then(|| {
+            let (address, cursor) = self.at(offset);
+            Buffer { address, len, cursor, ..*self }
         })
     }
 }

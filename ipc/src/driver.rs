@@ -9,7 +9,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::{CopyOp, Error, GpuId, Kind, Stream};
+use crate::{CopyOp, Error, GpuId, Kind, Side, Stream};
 
 /// A driver's context. Zero means none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +89,21 @@ pub struct Patience {
     pub time: Duration,
 }
 
-/// A loaded kernel that carries a list of device-to-device copies in one launch.
+/// A 2D copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    /// The first row of the destination, and of the source.
+    pub sides: [Side; 2],
+    /// The bytes of a row.
+    pub width: u64,
+    /// The number of rows.
+    pub count: u64,
+    /// The bytes from one row to the next at each end: the width at least.
+    pub pitches: [u64; 2],
+}
+
+/// The loaded kernels: one carries a list of device-to-device copies in a launch, and one a copy
+/// between any two layouts.
 pub trait CopyKernel: Send + Debug {
     /// Launches the first few of `copies`, and returns how many. Zero means that the first needs a
     /// plain copy, and that nothing was launched.
@@ -97,6 +111,13 @@ pub trait CopyKernel: Send + Debug {
     /// # Safety
     /// As for [`Driver::copy`]. Every launch must name the same stream.
     unsafe fn launch(&mut self, stream: Stream, copies: &[CopyOp]) -> Result<usize>;
+
+    /// Launches a copy that has a layout. It is among the launches that `finished` counts only if
+    /// it is `counted`. After a failure, or false, it must be made in another way.
+    ///
+    /// # Safety
+    /// As for `launch`, except that one which is not counted may name any stream.
+    unsafe fn scatter(&mut self, stream: Stream, copy: &CopyOp, counted: bool) -> Result<bool>;
 
     /// How many launches have finished. This does not notice a failed context.
     fn finished(&mut self) -> u64;
@@ -268,10 +289,10 @@ pub unsafe trait Driver: Send + Sync + Debug {
     /// Precedes each look at such a word. Only a simulated device needs it.
     fn let_time_pass(&self) {}
 
-    /// Queues one copy.
+    /// Queues one contiguous copy.
     ///
     /// # Safety
-    /// Both ends must be what their [`Side`](crate::Side) says, and stay valid until it finishes.
+    /// Both ends must be what their [`Side`] says, and stay valid until it finishes.
     unsafe fn copy(&self, stream: Stream, copy: &CopyOp) -> Result<()>;
     /// Queues a list of copies into pinned memory in one call, or returns `false` if it cannot.
     ///
@@ -280,25 +301,15 @@ pub unsafe trait Driver: Send + Sync + Debug {
     unsafe fn copy_list(&self, _stream: Stream, _copies: &[CopyOp]) -> Result<bool> {
         Ok(false)
     }
-    /// Whether `copy_rows` exists and keeps a shared GPU from changing process.
+    /// Whether `copy_rows`, to or from the host, keeps a shared GPU from changing process.
     fn prefers_rows(&self) -> bool {
         false
     }
-    /// Queues a copy of two rows of `width` bytes, `pitch` apart in pinned memory, to adjacent
-    /// device memory.
+    /// Queues a 2D copy.
     ///
     /// # Safety
     /// As for `copy`.
-    unsafe fn copy_rows(
-        &self,
-        _stream: Stream,
-        _to: u64,
-        _from: u64,
-        _width: u64,
-        _pitch: u64,
-    ) -> Result<()> {
-        lacks("two-row copy")
-    }
+    unsafe fn copy_rows(&self, stream: Stream, rows: &Rows) -> Result<()>;
     /// Whether `load_kernel` exists.
     fn has_kernel(&self) -> bool {
         false

@@ -142,7 +142,7 @@ impl Gpus {
                 kind => format!("this {kind} memory has no handle that another process could open"),
             }));
         };
-        if !buffer.extent.holds(buffer.address, buffer.len) {
+        if !buffer.extent.holds(buffer.address, buffer.span()) {
             return self.export_pieces(place, buffer);
         }
         let form = match self.exports.known(buffer.allocation) {
@@ -156,7 +156,7 @@ impl Gpus {
             allocation: buffer.allocation,
             extent: buffer.extent,
             offset: buffer.address - buffer.extent.start,
-            len: buffer.len,
+            len: buffer.span(),
             form,
         };
         Ok((handle, hold))
@@ -166,7 +166,7 @@ impl Gpus {
         let backend = self.backend(place)?;
         let first = backend.query(buffer.address)?.ok_or_else(|| freed(buffer.address))?;
         let mut pieces = Vec::new();
-        walk_pieces(backend, &first, buffer.address, buffer.len, |piece| {
+        walk_pieces(backend, &first, buffer.address, buffer.span(), |piece| {
             pieces.push(*piece);
             Ok(())
         })?;
@@ -176,7 +176,7 @@ impl Gpus {
             allocation: first.id,
             extent: Span { len: named.clone().map(|piece| piece.len).sum(), ..first.extent },
             offset: buffer.address - first.extent.start,
-            len: buffer.len,
+            len: buffer.span(),
             form: Form::Pieces { reservation: first.reservation, pieces: named.collect() },
         };
         if !handle.fits() {

@@ -4,6 +4,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
+use nearwire_layout::Cursor;
+
 use crate::backend::{Backend, Life, Relaxed};
 use crate::driver::Span;
 use crate::driver::{Attributes, Context, Driver};
@@ -261,6 +263,7 @@ fn describe_range(backend: &Backend, first: &Attributes, address: u64, len: u64)
     Ok(Buffer {
         address,
         len,
+        cursor: Cursor::CONTIGUOUS,
         kind: first.kind,
         exportable,
         copies_block: first.copies_block,

@@ -90,10 +90,16 @@ impl Handle {
         })
     }
 
+    /// The exporter's address of its range.
+    #[inline]
+    pub fn start(&self) -> u64 {
+        self.extent.start + self.offset
+    }
+
     /// Where a range of the exporter's addresses starts in this handle's, if it lies within that.
     #[inline]
     pub fn locate(&self, address: u64, len: u64) -> Option<u64> {
-        let range = Span { start: self.extent.start + self.offset, len: self.len };
+        let range = Span { start: self.start(), len: self.len };
         range.holds(address, len).then(|| address - range.start)
     }
 

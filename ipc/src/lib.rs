@@ -34,13 +34,14 @@ mod fence;
 mod gpus;
 mod handle;
 mod imports;
+mod layouts;
 mod memory;
 mod proof;
 mod readiness;
 mod upkeep;
 
 pub use buffer::{After, Buffer, GpuId, Kind, Place, Stream};
-pub use copier::{Copier, CopyOp, Routes, Side};
+pub use copier::{Copier, CopyOp, Operand, Routes, Side};
 #[cfg(feature = "cudarc")]
 pub use cudarc;
 pub use driver::Driver;

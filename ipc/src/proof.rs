@@ -279,7 +279,7 @@ impl Drop for Trial {
 }
 
 fn copy_at(life: &Life, to: Side, from: Side) -> CopyOp {
-    CopyOp { to, from, len: LEN, place: life.place, token: 0 }
+    CopyOp::contiguous([to, from], LEN, life.place, 0)
 }
 
 fn upload(life: &Life, slot: u64, bytes: &[u8]) -> Result<()> {

@@ -47,6 +47,10 @@ impl Readiness {
             After::Stream(stream) => self.after_stream(buffer, stream),
             // A blocking copy is done with host memory when it returns.
             After::BlockingCopies if matches!(buffer.kind, Kind::Host | Kind::Pinned) => Ok(None),
+            // No one mark covers several allocations.
+            After::BlockingCopies if buffer.kind == Kind::Mixed => {
+                self.after_stream(buffer, Stream::DEFAULT)
+            }
             After::BlockingCopies => self.after_copies(buffer),
             After::Nothing => {
                 self.gpus.expect_spinning();

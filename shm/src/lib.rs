@@ -37,5 +37,6 @@ pub use memory::{Mapped, Memory};
 pub use name::Name;
 pub use pool::{Pool, Run};
 pub use system::{
-    Agent, Arrival, Connection, CopyError, Health, LOST, Line, Port, PortOptions, System, Target,
+    Agent, Arrival, Connection, CopyError, Health, LOST, Line, Port, PortOptions, Stretch,
+    Stretches, System, Target,
 };

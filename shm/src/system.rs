@@ -169,6 +169,20 @@ pub enum Health {
 /// See [`Line::loss_words`]. It is the bit that the kernel sets in a dead thread's futex.
 pub const LOST: u64 = 1 << 30;
 
+/// Adjacent bytes of a kernel copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch {
+    /// Their address in the peer.
+    pub remote: u64,
+    /// Their address here.
+    pub local: u64,
+    /// How many they are.
+    pub len: u64,
+}
+
+/// All the bytes of a kernel copy.
+pub type Stretches<'a> = &'a mut dyn Iterator<Item = Stretch>;
+
 /// Why a kernel copy failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed: {source}")]
@@ -200,13 +214,13 @@ pub trait Line: Wake {
     /// Copies from the peer's memory, and checks in the same call that it is still that peer.
     ///
     /// # Safety
-    /// `local` must be writable for `len` bytes. A failure may leave anything in them.
-    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError>;
+    /// Our side of each stretch must be writable. A failure may leave anything in them.
+    unsafe fn read(&self, stretches: Stretches<'_>) -> Result<(), CopyError>;
     /// Copies into the peer's memory, straight after checking that it is still that peer.
     ///
     /// # Safety
-    /// `local` must be readable for `len` bytes, and the caller must hold a claim on `remote`.
-    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError>;
+    /// Our side of each stretch must be readable, and the caller must hold a claim on the peer's.
+    unsafe fn write(&self, stretches: Stretches<'_>) -> Result<(), CopyError>;
     /// Asks the peer's [`Agent`] for a descriptor. The answer rings our doorbell as news, and
     /// the next call with that token takes it.
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>>;

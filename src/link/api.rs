@@ -9,6 +9,7 @@ use nearwire_shm::{Full, Mapped, Memory, Record};
 use super::common::{Identity, common_methods};
 use super::core::{Core, Progress};
 use super::env::{Lent, Report};
+use super::gpu::Gpu;
 use super::idle::Waiter;
 use super::key::Key;
 use super::records::{Payload, Reservation};
@@ -281,9 +282,8 @@ impl Link {
     /// [`Event::Withdrawn`] comes with `context`.
     pub fn expose(&mut self, buffer: RawBuffer, access: Access, context: u64) -> Result<Exposure> {
         let core = self.core.get_mut()?;
-        let region = core.gpu.admit(&buffer, &core.env)?;
-        let (index, key) =
-            core.expose(Lent { region, writable: access == Access::ReadWrite, context }, None)?;
+        let (index, key) = lend(core, &buffer, access == Access::ReadWrite, context)
+            .and_then(|lent| core.expose(lent, None))?;
         Ok(Exposure { index, key })
     }
 
@@ -355,8 +355,8 @@ impl Link {
                 key.len()
             )));
         }
-        let region = core.gpu.admit(&buffer, &core.env)?;
-        Ok(Operation(core.transfer(lane, (key, offset), Lent { region, writable: !put, context })))
+        let lent = lend(core, &buffer, !put, context)?;
+        Ok(Operation(core.transfer(lane, (key, offset), lent)))
     }
 
     /// Withdraws the unclaimed part of a put or a get. Its event comes as usual.
@@ -384,6 +384,12 @@ impl Link {
         self.release();
         self.core.get_mut()?.arm_descriptor()
     }
+}
+
+#[inline]
+fn lend(core: &mut Core, buffer: &RawBuffer, writable: bool, context: u64) -> Result<Lent> {
+    let admit = if writable { Gpu::admit_target } else { Gpu::admit };
+    Ok(Lent { region: admit(&mut core.gpu, buffer, &core.env)?, writable, context })
 }
 
 fn translate(core: &mut Core, report: Report) -> Event {

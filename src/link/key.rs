@@ -1,10 +1,13 @@
 //! What a peer needs to reach an exposed buffer.
+#![allow(unsafe_code, reason = "lends out its layout")]
 
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use nearwire_fallback::{Class, End};
 use nearwire_ipc::{Buffer, Handle, Kind};
+use nearwire_layout::{Cursor, Layout};
 use nearwire_shm::linux::heap;
 
 use crate::{Error, Result};
@@ -19,7 +22,7 @@ pub(crate) struct Segment(u8);
 impl Segment {
     #[inline]
     pub fn of(buffer: &Buffer) -> Self {
-        Self(heap::segment_of(buffer.address(), buffer.len()).map_or(0, |index| index + 1))
+        Self(heap::segment_of(buffer.address(), buffer.span()).map_or(0, |index| index + 1))
     }
 
     #[inline]
@@ -33,12 +36,15 @@ impl Segment {
 pub(super) struct Fixed {
     /// Starts at a random number in each link, so another link's key is never taken for ours.
     pub generation: u64,
+    /// That of its lowest byte.
     pub address: u64,
     pub len: u64,
     pub exposure: u32,
     pub class: u8,
     pub segment: Segment,
-    pub flags: u16,
+    pub flags: u8,
+    /// The mean length of its runs, as a power of two. It counts only if there is a layout.
+    pub run_bits: u8,
 }
 
 /// Names an exposed buffer to the peers of its owner.
@@ -46,8 +52,7 @@ pub(super) struct Fixed {
 pub struct Key {
     pub(super) fixed: Fixed,
     pub(super) handle: Option<Arc<Handle>>,
-    /// Where the buffer starts in the handle's range. It is zero in a key that is sent.
-    pub(super) within: u64,
+    pub(super) layout: Option<Layout>,
 }
 
 pub(super) fn class_of(kind: Kind) -> Class {
@@ -59,22 +64,80 @@ pub(super) fn class_of(kind: Kind) -> Class {
     }
 }
 
+/// What the ladder needs to know of a buffer of ours.
+#[inline]
+pub(super) fn end_of(buffer: &Buffer) -> End {
+    End {
+        class: class_of(buffer.kind()),
+        exportable: buffer.is_exportable(),
+        in_heap: Segment::of(buffer).index().is_some(),
+        run_len: buffer.cursor().run_len(),
+        addressable: buffer.cursor().shape().is_none_or(|shape| shape.travels()),
+    }
+}
+
+/// A layout and then a handle, of which a record has either, both or none.
+pub(super) fn encode_reach(
+    start: &[u8],
+    cursor: Cursor,
+    handle: Option<&Handle>,
+) -> ArrayVec<u8, { Key::MAX_BYTES }> {
+    let mut bytes = ArrayVec::new();
+    let mut put = |more: &[u8]| bytes.try_extend_from_slice(more).expect("each has a limit");
+    put(start);
+    cursor.shape().inspect(|shape| put(&shape.encode()));
+    if let Some(handle) = handle {
+        let mut space = [0; Handle::MAX_BYTES];
+        let len = handle.encode(&mut space);
+        put(&space[..len]);
+    }
+    bytes
+}
+
+/// Reads those for `len` bytes at `address`, and checks that they fit together.
+#[inline]
+pub(super) fn decode_reach(
+    bytes: &[u8],
+    has_layout: bool,
+    (address, len): (u64, u64),
+) -> Option<(Option<Layout>, Option<Arc<Handle>>)> {
+    let (layout, rest) = match has_layout {
+        true => Layout::decode(bytes)
+            .filter(|it| it.0.len() as u64 >= len)
+            .map(|it| (Some(it.0), it.1))?,
+        false => (None, bytes),
+    };
+    let span = layout.as_ref().map_or(len, |it| it.bounds().len() as u64);
+    address.checked_add(span)?;
+    let fits = |handle: &Handle| handle.len() == span && handle.locate(address, span).is_some();
+    let handle = match rest {
+        [] => None,
+        _ => Some(Arc::new(Handle::decode(rest).ok().filter(fits)?)),
+    };
+    Some((layout, handle))
+}
+
+const _: () = assert!(Key::HOST_BYTES + Layout::MAX_BYTES + Handle::MAX_BYTES <= Key::MAX_BYTES);
+
 impl Key {
-    /// No key has more bytes. That of a host buffer has 32, and that of a `cudaMalloc` buffer
-    /// fewer than 200; only a range over many VMM pieces needs more.
+    /// No key has more bytes. That of a contiguous host buffer has 32, and that of a `cudaMalloc`
+    /// buffer fewer than 200; only a layout, or a range over many VMM pieces, needs more.
     pub const MAX_BYTES: usize = 1024;
 
     pub(crate) const HOST_BYTES: usize = size_of::<Fixed>();
 
-    pub(super) const WRITABLE: u16 = 1;
+    pub(super) const WRITABLE: u8 = 1;
     /// The owner's earlier work on the buffer had not finished when it was exposed.
-    pub(super) const WAITING: u16 = 2;
+    pub(super) const WAITING: u8 = 2;
     /// The driver would not export it, although its kind allows that.
-    pub(super) const REFUSED: u16 = 4;
+    pub(super) const REFUSED: u8 = 4;
     /// In an announcement: the last handle serves again.
-    pub(super) const AS_BEFORE: u16 = 8;
+    pub(super) const AS_BEFORE: u8 = 8;
+    pub(super) const HAS_LAYOUT: u8 = 16;
+    /// It has a layout that does not travel, so only its owner can copy.
+    pub(super) const UNADDRESSABLE: u8 = 32;
 
-    /// The length of the exposed buffer.
+    /// The length of the exposed buffer. With a layout this, and every offset, counts only its bytes.
     pub fn len(&self) -> u64 {
         self.fixed.len
     }
@@ -96,32 +159,35 @@ impl Key {
             let (fixed, rest) = bytes.split_at_checked(size_of::<Fixed>())?;
             let fixed: Fixed = pod_read_unaligned(fixed);
             let class = *CLASSES.get(usize::from(fixed.class))?;
-            fixed.address.checked_add(fixed.len)?;
-            let fits = |handle: &Handle| handle.len() == fixed.len && class == Class::Device;
-            let handle = match rest {
-                [] => None,
-                _ => Some(Arc::new(Handle::decode(rest).ok().filter(fits)?)),
-            };
-            Some(Self { fixed, handle, within: 0 })
+            let has_layout = fixed.flags & Self::HAS_LAYOUT != 0;
+            let (layout, handle) = decode_reach(rest, has_layout, (fixed.address, fixed.len))?;
+            (handle.is_none() || class == Class::Device).then_some(Self { fixed, handle, layout })
         };
         parse().ok_or_else(|| Error::invalid("these bytes are not the key of an exposed buffer"))
     }
 
     #[inline]
     pub(crate) fn with_bytes<T>(&self, use_them: impl FnOnce(&[u8]) -> T) -> T {
-        const FIXED: usize = size_of::<Fixed>();
-        let Some(handle) = &self.handle else { return use_them(bytes_of(&self.fixed)) };
-        let mut bytes = [0; FIXED + Handle::MAX_BYTES];
-        bytes[..FIXED].copy_from_slice(bytes_of(&self.fixed));
-        let len = bytes.last_chunk_mut().map_or(0, |rest| handle.encode(rest));
-        use_them(&bytes[..FIXED + len])
+        match (&self.handle, &self.layout) {
+            (None, None) => use_them(bytes_of(&self.fixed)),
+            (handle, _) => {
+                use_them(&encode_reach(bytes_of(&self.fixed), self.cursor(), handle.as_deref()))
+            }
+        }
+    }
+
+    /// Its layout, for use while this key or a clone of it lives.
+    #[inline]
+    pub(super) fn cursor(&self) -> Cursor {
+        // SAFETY: as callers ensure.
+        self.layout.as_ref().map_or(Cursor::CONTIGUOUS, |it| unsafe { Cursor::new(it) })
     }
 
     /// Completes a key that came without its handle. `None` if that does not hold the buffer.
     #[inline]
     pub(super) fn take_handle(&mut self, handle: &Arc<Handle>) -> Option<()> {
-        let within = handle.locate(self.fixed.address, self.fixed.len);
-        self.within = within.filter(|_| self.end().class == Class::Device)?;
+        let span = self.cursor().span(self.fixed.len);
+        handle.locate(self.fixed.address, span).filter(|_| self.end().class == Class::Device)?;
         self.handle = Some(Arc::clone(handle));
         Some(())
     }
@@ -130,7 +196,7 @@ impl Key {
         CLASSES.iter().position(|it| *it == class).unwrap_or(0) as u8
     }
 
-    pub(super) fn has(&self, flag: u16) -> bool {
+    pub(super) fn has(&self, flag: u8) -> bool {
         self.fixed.flags & flag != 0
     }
 
@@ -139,6 +205,11 @@ impl Key {
             class: CLASSES[usize::from(self.fixed.class)],
             exportable: self.handle.is_some(),
             in_heap: self.fixed.segment.index().is_some(),
+            run_len: match self.has(Self::HAS_LAYOUT | Self::UNADDRESSABLE) {
+                true => 1 << (self.fixed.run_bits % 64),
+                false => u64::MAX,
+            },
+            addressable: !self.has(Self::UNADDRESSABLE),
         }
     }
 }

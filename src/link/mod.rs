@@ -46,6 +46,6 @@ pub(crate) use exposures::{offers, withdrawn};
 pub(crate) use idle::{Pause, SLICE, Waiter};
 pub(crate) use membership::GoOn;
 pub(crate) use peers::lane_of;
-pub(crate) use records::Sent;
+pub(crate) use records::{Body, Sent};
 pub(crate) use transfers::TransferId;
 pub(crate) use wire::MAX_INLINE;

@@ -6,6 +6,7 @@ use nearwire_shm::{Armed, Full, Sleep};
 
 use super::core::Core;
 use super::idle::{NAP, Pause, Waiter};
+use super::records::Body;
 
 impl Core {
     /// Spins briefly, and returns whether the mailbox has something.
@@ -22,7 +23,7 @@ impl Core {
         lane: usize,
         kinds: [u8; 2],
         head: &[u8],
-        body: &[u8],
+        body: impl Body,
     ) -> Result<bool, Full> {
         loop {
             match self.records.send_whole(lane, kinds, head, body) {

@@ -104,7 +104,8 @@ heads! {
         id: u64,
         outcome: u64,
     }
-    /// Asks the owner to copy for a direct transfer. The body is a handle, for `gpu-ipc`.
+    /// Asks the owner to copy for a direct transfer. The body is the initiator's layout if it has
+    /// one, and its handle for `gpu-ipc`.
     Assist {
         generation: u64,
         ticket: u64,
@@ -137,6 +138,7 @@ impl Assist {
     pub const ON_TURN: u8 = 1;
     /// No other transfer is under way between the two.
     pub const SOLITARY: u8 = 2;
+    pub const HAS_LAYOUT: u8 = 4;
 }
 
 impl End {

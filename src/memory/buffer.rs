@@ -1,140 +1,15 @@
 //! What can be sent, and what can be received into.
 #![allow(unsafe_code, reason = "the traits promise things about raw memory")]
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use nearwire_ipc::{After, Stream};
 
-/// What the caller has said about a buffer's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stated {
-    Nothing,
-    Host,
-    Gpu,
-}
-
-/// A pointer and a length, in any kind of host or GPU memory.
-///
-/// Unless the kind is stated, the driver is asked what it is, once for each operation.
-#[derive(Clone, Copy, Debug)]
-pub struct RawBuffer {
-    pub(crate) address: u64,
-    pub(crate) len: usize,
-    pub(crate) stated: Stated,
-    pub(crate) after: After,
-    /// Whether the bytes are known to live as long as the value that they came from.
-    pub(crate) contained: bool,
-}
-
-impl RawBuffer {
-    /// The `len` bytes at `ptr`, which may be null if `len` is zero.
-    ///
-    /// # Safety
-    /// From the start of each operation that is given this buffer until that operation has been
-    /// seen to end, or its endpoint has been dropped, the bytes must stay allocated. During a send
-    /// nobody may write them. During a receive they must be writable, and nobody may touch them.
-    /// The same holds for an exposed buffer during a peer's get or put.
-    #[inline]
-    pub unsafe fn new(ptr: *const c_void, len: usize) -> Self {
-        let (stated, after) = (Stated::Nothing, After::BlockingCopies);
-        Self { address: ptr as u64, len, stated, after, contained: false }
-    }
-
-    /// States that it is host memory, which saves asking the driver.
-    ///
-    /// # Safety
-    /// The CPU must be able to touch it.
-    #[inline]
-    #[must_use]
-    pub unsafe fn host(self) -> Self {
-        Self { stated: Stated::Host, ..self }
-    }
-
-    /// States that a GPU driver allocated it. A freed GPU pointer is then an error; unstated, it
-    /// looks like host memory to the driver, and using it crashes as any dangling pointer would.
-    #[inline]
-    #[must_use]
-    pub fn gpu(self) -> Self {
-        Self { stated: Stated::Gpu, ..self }
-    }
-
-    /// Has each operation start only after the work that is queued on this `CUstream` or
-    /// `hipStream_t` when the operation is called. Null is the default stream.
-    ///
-    /// # Safety
-    /// The stream must be alive at each such call, and belong to the buffer's driver.
-    #[inline]
-    #[must_use]
-    pub unsafe fn after_stream(self, stream: *mut c_void) -> Self {
-        // SAFETY: the same promise.
-        Self { after: After::Stream(unsafe { Stream::from_raw(stream) }), ..self }
-    }
-
-    /// States that no GPU work on it is pending, so that an operation waits for none. This is for
-    /// a kernel that spins until its message lands; `docs/gpu.md` says what else it changes.
-    #[inline]
-    #[must_use]
-    pub fn ready(self) -> Self {
-        Self { after: After::Nothing, ..self }
-    }
-
-    /// The first byte.
-    #[inline]
-    pub fn as_ptr(&self) -> *mut c_void {
-        self.address as *mut c_void
-    }
-
-    /// The length in bytes.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether the length is zero.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Part of the buffer, or `None` if `range` does not lie within it.
-    pub fn slice(&self, range: std::ops::Range<usize>) -> Option<Self> {
-        (range.start <= range.end && range.end <= self.len).then(|| Self {
-            address: self.address.wrapping_add(range.start as u64),
-            len: range.len(),
-            ..*self
-        })
-    }
-
-    #[inline(always)]
-    pub(super) fn is_plain(&self) -> bool {
-        self.stated == Stated::Host
-            && matches!(self.after, After::BlockingCopies)
-            && self.address != 0
-    }
-
-    #[inline(always)]
-    pub(crate) fn names_stream(&self) -> bool {
-        matches!(self.after, After::Stream(_))
-    }
-
-    #[inline(always)]
-    pub(crate) fn of_slice<T: Pod>(slice: *const [T]) -> Self {
-        let len = slice.len() * size_of::<T>();
-        Self {
-            address: slice.cast::<T>() as u64,
-            len,
-            stated: Stated::Host,
-            after: After::BlockingCopies,
-            contained: true,
-        }
-    }
-}
+use super::RawBuffer;
 
 /// Memory that can be sent: numbers, slices, arrays and vectors of plain data, text, a
-/// [`RawBuffer`], a [`HostBuffer`](crate::HostBuffer), a [`DeviceBuffer`](crate::DeviceBuffer) and,
-/// with the feature `cudarc`, that crate's slices.
+/// [`RawBuffer`], a [`HostBuffer`](crate::HostBuffer), a [`DeviceBuffer`](crate::DeviceBuffer), with
+/// the feature `cudarc` that crate's slices, and a [`Strided`](crate::Strided) view of any of those.
 ///
 /// # Safety
 /// The bytes that `raw` names must stay allocated and unchanged while `self` is borrowed.
@@ -224,7 +99,7 @@ number_buffers!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, 
 
 macro_rules! read_only_buffers {
     ($([$($generics:tt)*] $type:ty => |$it:ident| $inner:expr),*) => {$(
-        // SAFETY: it passes on to a buffer that it holds a shared borrow or a share of.
+        // SAFETY: it passes on to a buffer that it holds a borrow or a share of.
         unsafe impl<$($generics)*> Buffer for $type {
             #[inline(always)]
             unsafe fn raw(&self) -> RawBuffer {
@@ -239,8 +114,17 @@ read_only_buffers!(
     [] str => |text| text.as_bytes(),
     [] String => |text| text.as_bytes(),
     [B: Buffer + ?Sized] Arc<B> => |shared| **shared,
-    [B: Buffer + ?Sized] &B => |borrowed| **borrowed
+    [B: Buffer + ?Sized] &B => |borrowed| **borrowed,
+    [B: Buffer + ?Sized] &mut B => |borrowed| **borrowed
 );
+
+// SAFETY: it passes on to a buffer that it holds the only borrow of.
+unsafe impl<B: BufferMut + ?Sized> BufferMut for &mut B {
+    #[inline(always)]
+    unsafe fn raw_mut(&mut self) -> RawBuffer {
+        target(&mut **self)
+    }
+}
 
 // SAFETY: whoever made it has promised all of this.
 unsafe impl Buffer for RawBuffer {

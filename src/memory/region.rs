@@ -2,9 +2,10 @@
 #![allow(unsafe_code, reason = "reads and writes the caller's buffer")]
 
 use nearwire_ipc::{Buffer, Kind};
+use nearwire_layout::{Cursor, End};
 use nearwire_shm::{Mapped, Memory};
 
-use super::RawBuffer;
+use super::{RawBuffer, pack};
 
 /// Names some GPU work of the caller's that a link is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,13 +27,20 @@ impl Region {
 
     /// Its bytes, if the CPU may touch them now.
     #[inline(always)]
-    pub fn span(&self) -> Option<Span> {
-        Span::of(&self.buffer).filter(|_| self.fence.is_none())
+    pub fn on_host(&self) -> Option<HostBytes> {
+        HostBytes::of(&self.buffer).filter(|_| self.fence.is_none())
     }
 }
 
 /// Host memory that a caller has lent to an operation, by the promises of [`RawBuffer::new`]. The
 /// operation keeps it no longer than that, and writes it only if it is a target.
+#[derive(Clone, Copy, Debug)]
+pub struct HostBytes {
+    end: End,
+    len: usize,
+}
+
+/// The same with no layout, which is all that the quickest ways take.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     address: u64,
@@ -40,22 +48,99 @@ pub struct Span {
 }
 
 impl RawBuffer {
-    /// Its bytes, if it is known to be host memory, of which nothing more is said.
+    /// Its bytes, if it is [plain](Self::is_plain) and contiguous.
     #[inline(always)]
     pub(crate) fn span(&self) -> Option<Span> {
-        self.is_plain().then_some(Span { address: self.address, len: self.len })
+        (self.is_plain() && self.is_contiguous())
+            .then_some(Span { address: self.address, len: self.len })
     }
 }
 
-impl Span {
+impl HostBytes {
     /// `None` for memory that only a GPU may touch.
     #[inline(always)]
     pub fn of(buffer: &Buffer) -> Option<Self> {
         // An empty buffer may be null, which no slice may be.
+        let end = (buffer.address().max(1), buffer.cursor());
         matches!(buffer.kind(), Kind::Host | Kind::Pinned)
-            .then(|| Self { address: buffer.address().max(1), len: buffer.len() as usize })
+            .then(|| Self { end, len: buffer.len() as usize })
     }
 
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// `None` if it has a layout.
+    #[inline(always)]
+    pub fn span(self) -> Option<Span> {
+        self.end.1.is_contiguous().then_some(Span { address: self.end.0, len: self.len })
+    }
+
+    #[inline(always)]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset, "a copy leaves its buffer");
+        Self { end: self.end.1.after(self.end.0, offset as u64), len }
+    }
+
+    /// Fills memory of the library's with the bytes from `offset` on.
+    #[inline]
+    pub fn read_at(self, offset: usize, to: &Mapped) {
+        // SAFETY: the range lies in the buffer, which nobody writes during a send, and a view is
+        // mapped for its length.
+        unsafe {
+            pack::copy([end_of(to.as_ptr()), self.slice(offset, to.len()).end], to.len() as u64)
+        };
+    }
+
+    /// The reverse.
+    #[inline]
+    pub fn write_at(self, offset: usize, from: &Mapped) {
+        // SAFETY: as above, and nobody else touches the buffer during a receive.
+        unsafe {
+            pack::copy(
+                [self.slice(offset, from.len()).end, end_of(from.as_ptr())],
+                from.len() as u64,
+            )
+        };
+    }
+
+    /// See [`Span::fill`].
+    #[inline]
+    pub fn fill(self, message: &Mapped, there: usize) -> usize {
+        let end = message.len().min(self.len);
+        let start = there.min(end);
+        self.write_at(start, &message.slice(start, end - start));
+        end
+    }
+
+    /// Copies in what fits of some bytes.
+    pub fn write(self, bytes: &[u8]) {
+        // SAFETY: both are at least that long, and nobody else touches the buffer.
+        unsafe { pack::copy([self.end, end_of(bytes.as_ptr())], bytes.len().min(self.len) as u64) };
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        // SAFETY: both are that long.
+        unsafe { pack::copy([end_of(bytes.as_mut_ptr()), self.end], self.len as u64) };
+        bytes
+    }
+}
+
+#[inline(always)]
+fn end_of(start: *const u8) -> End {
+    (start as u64, Cursor::CONTIGUOUS)
+}
+
+impl From<Span> for HostBytes {
+    #[inline(always)]
+    fn from(Span { address, len }: Span) -> Self {
+        Self { end: (address, Cursor::CONTIGUOUS), len }
+    }
+}
+
+impl Span {
     #[inline(always)]
     pub fn len(self) -> usize {
         self.len
@@ -67,15 +152,9 @@ impl Span {
     }
 
     #[inline(always)]
-    fn at(self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset, "a copy leaves its buffer");
-        (self.address as usize + offset) as *mut u8
-    }
-
-    #[inline(always)]
-    pub fn read_at(&self, offset: usize, len: usize) -> &[u8] {
-        // SAFETY: the range lies in the buffer, which nobody writes during a send.
-        unsafe { std::slice::from_raw_parts(self.at(offset, len), len) }
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: nobody writes the buffer during a send.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
 
     /// Copies in what fits of a message, but for the start that is there already. Returns how many
@@ -84,38 +163,11 @@ impl Span {
     pub fn fill(self, message: &Mapped, there: usize) -> usize {
         let end = message.len().min(self.len);
         let (start, len) = (there.min(end), end.saturating_sub(there));
+        let first = (self.address as usize + start) as *mut u8;
         // SAFETY: the range lies in the buffer, which nobody else touches during a receive.
-        message.read(start, unsafe { std::slice::from_raw_parts_mut(self.at(start, len), len) });
+        message.read(start, unsafe { std::slice::from_raw_parts_mut(first, len) });
         end
     }
-
-    /// # Safety
-    /// `len` bytes must be readable at `from`.
-    #[inline]
-    pub unsafe fn write_at(self, offset: usize, from: *const u8, len: usize) {
-        let to = self.at(offset, len);
-        // SAFETY: the caller's promise, and as for `fill`.
-        unsafe {
-            match from.addr().abs_diff(to.addr()) < len {
-                true => std::ptr::copy(from, to, len),
-                false => nearwire_shm::copy(from, to, len),
-            }
-        }
-    }
-
-    /// Copies in what fits of some bytes.
-    pub fn write(self, bytes: &[u8]) {
-        // SAFETY: the slice is at least that long.
-        unsafe { self.write_at(0, bytes.as_ptr(), bytes.len().min(self.len)) };
-    }
-}
-
-/// # Safety
-/// Both must be `len` bytes of host memory, and nobody else may touch those at `to`.
-#[inline]
-pub unsafe fn copy(to: u64, from: u64, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { Span { address: to, len }.write_at(0, from as *const u8, len) };
 }
 
 /// The bytes of a record, unless there is no memory for them.

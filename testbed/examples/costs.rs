@@ -12,7 +12,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapRaw;
-use nearwire_ipc::{After, Buffer, Copier, CopyOp, Handle, ImportOptions, Readiness, Side};
+use nearwire_ipc::{After, Buffer, Copier, CopyOp, Handle, ImportOptions, Operand, Readiness};
 use nearwire_testbed::app::{self, Allocator};
 
 const MIB: u64 = 1 << 20;
@@ -37,8 +37,7 @@ fn copy(copier: &mut Copier, pairs: &[(Buffer, Buffer)], count: u64, len: u64) {
     for (to, from) in pairs {
         let place = to.place().or(from.place()).expect("one end is on the GPU");
         for at in (0..count).map(|index| index * len) {
-            let op =
-                CopyOp { to: Side::of(to, at), from: Side::of(from, at), len, place, token: 0 };
+            let op = CopyOp::new([to, from].map(|it| Operand::of(it, at)), len, place, 0);
             // SAFETY: the buffers are long enough and never freed.
             unsafe { copier.push(op) };
         }

@@ -54,7 +54,7 @@ fn strangers_who_say_nothing_or_nonsense_block_nobody() {
         let (mut endpoint, name) = listener(&dir);
         let before = open_descriptors();
         let silent: Vec<_> = (0..200).map(|_| call(&name)).collect();
-        for nonsense in [&b"hello?"[..], &pattern(1, 5000), b"nwir\x03\0\0\0\x01\0\0\0short"] {
+        for nonsense in [&b"hello?"[..], &pattern(1, 5000), b"nwir\x04\0\0\0\x01\0\0\0short"] {
             let babbler = call(&name);
             rustix::io::write(&babbler, nonsense).unwrap();
             assert_eq!(hear(&babbler), []);

@@ -9,10 +9,15 @@ use proptest::sample::select;
 
 fn end() -> impl Strategy<Value = End> {
     let classes = [Class::Host, Class::Pinned, Class::Managed, Class::Device, Class::Device];
-    (select(classes.to_vec()), any::<bool>()).prop_map(|(class, handle)| End {
+    let whole = (u64::MAX, true);
+    let runs = [whole, whole, whole, (255, true), (256, true), (16 << 10, true), (1 << 20, false)];
+    let parts = (select(classes.to_vec()), any::<bool>(), select(runs.to_vec()));
+    parts.prop_map(|(class, handle, (run_len, addressable))| End {
         class,
         exportable: handle && class == Class::Device,
         in_heap: handle && class.is_host(),
+        run_len,
+        addressable,
     })
 }
 
@@ -70,16 +75,28 @@ fn is_valid(route: Route, facts: &Facts) -> bool {
     let kernel = source.class.is_host()
         && target.class.is_host()
         && len >= limits.kernel_copy_min
-        && facts.way != Way::Staged;
+        && facts.way != Way::Staged
+        && facts.run_len() >= 16 << 10;
+    let heap = facts.run_len() >= 256;
+    let pageable_and_gpu = |host: End, gpu: End| host.class == Class::Host && !gpu.class.is_host();
+    let needs_packing = facts.run_len() != u64::MAX
+        && (pageable_and_gpu(source, target) || pageable_and_gpu(target, source));
+    let is_addressed = match route {
+        Route::HeapPull | Route::KernelPull | Route::GpuPull => source.addressable,
+        Route::HeapPush | Route::KernelPush | Route::GpuPush => target.addressable,
+        Route::Local => source.addressable && target.addressable && !needs_packing,
+        Route::Bounce => true,
+    };
     let handles =
         !facts.same_process && len <= limits.gpu_ipc_max && limits.rungs.has(Rung::GpuIpc);
     let managed = [source.class, target.class].contains(&Class::Managed);
     let bounces = len >= limits.gpu_bounce_min || managed && len >= 256 << 10;
     !facts.refused.has(route)
+        && is_addressed
         && match route {
             Route::Local => facts.same_process,
-            Route::HeapPull => source.in_heap && target.class.is_host(),
-            Route::HeapPush => target.in_heap && source.class.is_host(),
+            Route::HeapPull => heap && source.in_heap && target.class.is_host(),
+            Route::HeapPush => heap && target.in_heap && source.class.is_host(),
             Route::KernelPull => kernel,
             Route::KernelPush => kernel && limits.kernel_push,
             Route::GpuPull => handles && source.exportable && target.class != Class::Host,
@@ -114,7 +131,8 @@ proptest! {
             let holds = match why {
                 Why::SwitchedOff => !on.has(rung) || rung == Rung::GpuBounce && !on.has(Rung::GpuIpc),
                 Why::NotInHeap => !facts.source.in_heap && !facts.target.in_heap,
-Why::Slower => facts.way == Way::Staged,
+                Why::Scattered => facts.run_len() != u64::MAX,
+                Why::Slower => facts.way == Way::Staged,
                 Why::TwoProcesses => !facts.same_process,
                 Why::GpuMemory => hosts.contains(&false),
                 Why::HostMemory => hosts.contains(&true),

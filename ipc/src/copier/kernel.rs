@@ -1,7 +1,8 @@
 //! When the copy kernel is loaded.
 //!
 //! Loading waits for running kernels, and holds up every copy meanwhile. So it is put off until
-//! plain copies have shown that it would pay, and while the default stream is busy.
+//! plain copies have shown that it would pay or a layout needs it, and while the default stream is
+//! busy.
 
 use std::sync::Arc;
 
@@ -32,10 +33,10 @@ impl Kernel {
         }
     }
 
-    /// A copy would suit the kernel.
-    pub fn load_if_due(&mut self, life: &Life) {
+    /// A copy would suit the kernel, or `needs` it.
+    pub fn load_if_due(&mut self, life: &Life, needs: bool) {
         if let Kernel::Untried { gpus, backoff } = self
-            && backoff.is_due()
+            && (needs || backoff.is_due())
             && !gpus.expects_spinning()
         {
             self.load(life);

@@ -4,68 +4,20 @@
 mod crowd;
 mod events;
 mod kernel;
+mod op;
 mod queue;
 mod routes;
+mod rows;
 mod scratch;
 mod station;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+pub use self::op::{CopyOp, Operand, Side};
 use self::station::Station;
 use crate::error::Result;
-use crate::{Buffer, Gpus, Kind, Place, Stream};
-
-/// One end of a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// Pageable host memory. The driver copies it before it returns, so a large copy blocks.
-    Host(u64),
-    /// Pinned host memory.
-    Pinned(u64),
-    /// Memory that the CPU must not touch: device, pool and VMM memory, and imports.
-    Device(u64),
-    /// Managed memory.
-    Managed(u64),
-}
-
-impl Side {
-    /// The side for the byte at `offset` in a buffer.
-    pub fn of(buffer: &Buffer, offset: u64) -> Side {
-        let address = buffer.address.wrapping_add(offset);
-        match buffer.kind {
-            Kind::Host => Side::Host(address),
-            Kind::Pinned => Side::Pinned(address),
-            Kind::Managed => Side::Managed(address),
-            Kind::Device | Kind::Pool | Kind::Vmm => Side::Device(address),
-        }
-    }
-
-    /// The first byte.
-    pub fn address(self) -> u64 {
-        let (Side::Host(at) | Side::Pinned(at) | Side::Device(at) | Side::Managed(at)) = self;
-        at
-    }
-
-    fn is_on_host(self) -> bool {
-        matches!(self, Side::Host(_) | Side::Pinned(_))
-    }
-}
-
-/// One copy.
-#[derive(Clone, Copy, Debug)]
-pub struct CopyOp {
-    /// The destination.
-    pub to: Side,
-    /// The source.
-    pub from: Side,
-    /// The length in bytes.
-    pub len: u64,
-    /// The context that does the work.
-    pub place: Place,
-    /// What [`Copier::poll`] returns for it.
-    pub token: u64,
-}
+use crate::{Gpus, Place, Stream};
 
 /// How many copies took each route.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,6 +35,10 @@ pub struct Routes {
     pub launches: u64,
     /// Within the device, but through the host, because other processes kept taking the GPU.
     pub detours: u64,
+    /// With a layout, by the scatter kernel.
+    pub scattered: u64,
+    /// With a layout, as 2D copies.
+    pub in_rows: u64,
 }
 
 /// What stations hand back to their copier.

@@ -11,10 +11,10 @@ use super::kernel::Kernel;
 use super::queue::{Queue, Signal, Started};
 use super::scratch::Scratch;
 use super::station::Direction;
-use super::{CopyOp, Report, Side};
+use super::{CopyOp, Report, Side, rows};
 use crate::Stream;
 use crate::backend::Life;
-use crate::driver::Driver;
+use crate::driver::{Driver, Rows};
 use crate::error::Result;
 
 /// From this length on, a plain copy to or from the host is the best.
@@ -33,12 +33,19 @@ const GROUP_BYTES: u64 = 64 << 10;
 /// Longer copies are chunks of a pipeline, and more will follow.
 const WORD_MAX: u64 = 128 << 10;
 
+fn is_plain_across(op: &CopyOp) -> bool {
+    matches!((op.to, op.from), (Side::Device(_), Side::Device(_))) && op.is_contiguous()
+}
+
+/// Two rows that lie `pitch` apart in pinned memory, to adjacent device memory.
+fn two_rows(to: u64, from: u64, width: u64, pitch: u64) -> Rows {
+    Rows { sides: [Side::Device(to), Side::Pinned(from)], width, count: 2, pitches: [width, pitch] }
+}
+
 /// Whether all of these together would go through the host in less than a change of process.
 fn suit_detour(ops: &[CopyOp]) -> bool {
     let suits = |op: &CopyOp| {
-        matches!((op.to, op.from), (Side::Device(_), Side::Device(_)))
-            && op.len <= DETOUR_MAX
-            && (op.len >= SMALL || op.len.is_multiple_of(2))
+        is_plain_across(op) && op.len <= DETOUR_MAX && (op.len >= SMALL || op.len.is_multiple_of(2))
     };
     ops.len() <= DETOUR_COPIES && ops.iter().all(suits)
 }
@@ -77,6 +84,7 @@ impl Starter<'_> {
                 self.scratch.rewind();
             }
             let taken = match direction {
+                _ if !first.is_contiguous() => self.by_layout(first, direction, use_rows, kernel),
                 Direction::Up if use_rows => self.by_rows(first),
                 Direction::Up => self.plain(first),
                 Direction::Down => self.by_list(rest),
@@ -151,7 +159,7 @@ impl Starter<'_> {
                 ptr::copy_nonoverlapping(from, rows as *mut u8, width as usize);
                 let second = from.add(width as usize);
                 ptr::copy_nonoverlapping(second, (rows + pitch) as *mut u8, width as usize);
-                self.driver.copy_rows(self.stream, to + offset, rows, width, pitch)
+                self.driver.copy_rows(self.stream, &two_rows(to + offset, rows, width, pitch))
             }
         };
         let mut outcome = send(0, rows, width, pitch);
@@ -183,7 +191,7 @@ impl Starter<'_> {
             if op.len < SMALL {
                 down(0, via, width)
                     .and_then(|()| down(width, via + pitch, width))
-                    .and_then(|()| driver.copy_rows(stream, to, via, width, pitch))
+                    .and_then(|()| driver.copy_rows(stream, &two_rows(to, via, width, pitch)))
             } else {
                 let up = CopyOp { from: Side::Pinned(via), ..*op };
                 down(0, via, op.len).and_then(|()| driver.copy(stream, &up))
@@ -201,7 +209,9 @@ impl Starter<'_> {
     /// Small copies to the host go in one call. Those to pageable memory land in scratch, because
     /// the driver would wait for each.
     fn by_list(&mut self, ops: &[CopyOp]) -> usize {
-        let is_small = |op: &CopyOp| op.len < SMALL && matches!(op.from, Side::Device(_));
+        let is_small = |op: &CopyOp| {
+            op.len < SMALL && matches!(op.from, Side::Device(_)) && op.is_contiguous()
+        };
         let mut list = [ops[0]; WINDOW];
         let mut count = 0;
         for op in ops.iter().take(WINDOW).take_while(|op| is_small(op)) {
@@ -238,15 +248,48 @@ impl Starter<'_> {
         count
     }
 
+    /// One launch gathers and scatters. To and from the host, a few 2D copies are better on a shared
+    /// GPU, which they do not make change process.
+    fn by_layout(
+        &mut self,
+        op: &CopyOp,
+        direction: Direction,
+        use_rows: bool,
+        kernel: &mut Kernel,
+    ) -> usize {
+        let is_across = matches!(direction, Direction::Across);
+        let is_reachable =
+            ![op.to, op.from].iter().any(|it| matches!(it, Side::Host(_) | Side::Mixed(_)));
+        if is_reachable && (is_across || !use_rows || !rows::are_few(op)) {
+            kernel.load_if_due(self.life, true);
+            if let Kernel::Loaded { kernel, launches } = kernel
+                // SAFETY: `push` promised both ends, and only one queue's launches are counted.
+                && unsafe { kernel.scatter(self.stream, op, is_across) } == Ok(true)
+            {
+                self.note(op, Ok(()), None);
+                if is_across {
+                    *launches += 1;
+                    self.queue.cover(Signal::Launch(*launches));
+                    self.bytes = 0;
+                }
+                self.report.routes.scattered += 1;
+                return 1;
+            }
+        }
+        // SAFETY: `push` promised both ends until the token is returned.
+        let outcome = unsafe { rows::copy(self.driver, self.stream, op) };
+        self.report.routes.in_rows += 1;
+        self.note(op, outcome, None);
+        1
+    }
+
     fn by_kernel(&mut self, ops: &[CopyOp], kernel: &mut Kernel) -> usize {
-        let suits = |op: &CopyOp| {
-            matches!((op.to, op.from), (Side::Device(_), Side::Device(_))) && op.len <= KERNEL_MAX
-        };
+        let suits = |op: &CopyOp| is_plain_across(op) && op.len <= KERNEL_MAX;
         let is_lone = ops.len() == 1 && !self.queue.is_running();
         if !suits(&ops[0]) || (is_lone && ops[0].len > LONE_MAX) {
             return self.plain(&ops[0]);
         }
-        kernel.load_if_due(self.life);
+        kernel.load_if_due(self.life, false);
         let Kernel::Loaded { kernel, launches } = kernel else { return self.plain(&ops[0]) };
         if self.queue.is_running() && ops.len() < WINDOW {
             return 0;

@@ -12,6 +12,7 @@ pub const NON_BLOCKING: u32 = 1;
 pub const PIN_FLAGS: u32 = 3;
 pub const HOST: u32 = 1;
 pub const DEVICE: u32 = 2;
+pub const UNIFIED: u32 = 4;
 
 /// `CUpointer_attribute`.
 pub mod attribute {
@@ -84,7 +85,7 @@ impl Properties {
 /// One end of a `CUDA_MEMCPY2D`.
 #[repr(C)]
 #[derive(Debug, Default)]
-pub struct Rows {
+pub struct Plane {
     pub origin: [u64; 2],
     pub memory_type: u32,
     pub host: u64,
@@ -97,8 +98,8 @@ pub struct Rows {
 #[repr(C)]
 #[derive(Debug)]
 pub struct Copy2d {
-    pub from: Rows,
-    pub to: Rows,
+    pub from: Plane,
+    pub to: Plane,
     pub width: u64,
     pub height: u64,
 }

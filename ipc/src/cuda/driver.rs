@@ -5,12 +5,14 @@ use std::sync::Mutex;
 
 use super::api::attribute::SYNC_MEMOPS;
 use super::api::{
-    self, Access, Api, Copy2d, CopyAttributes, IpcHandle, Location, Properties, Rows,
+    self, Access, Api, Copy2d, CopyAttributes, IpcHandle, Location, Plane, Properties,
 };
 use super::api::{POSIX_DESCRIPTOR, READ_WRITE};
 use super::kernel::Kernel;
 use super::query::is_not_running;
-use crate::driver::{Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Span};
+use crate::driver::{
+    Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Rows, Span,
+};
 use crate::error::Result;
 use crate::symbols::{Failure, NOT_FOUND, has_finished, is_capturing, output};
 use crate::{CopyOp, GpuId, Side, Stream, lock};
@@ -396,18 +398,20 @@ unsafe impl Driver for Cuda {
         true
     }
 
-    unsafe fn copy_rows(
-        &self,
-        stream: Stream,
-        to: u64,
-        from: u64,
-        width: u64,
-        pitch: u64,
-    ) -> Result<()> {
-        let from = Rows { memory_type: api::HOST, host: from, pitch, ..Rows::default() };
-        let to = Rows { memory_type: api::DEVICE, device: to, pitch: width, ..Rows::default() };
+    unsafe fn copy_rows(&self, stream: Stream, rows: &Rows) -> Result<()> {
+        let [to, from] = [0, 1].map(|end| {
+            let plane = Plane { pitch: rows.pitches[end], ..Plane::default() };
+            match rows.sides[end] {
+                Side::Host(host) | Side::Pinned(host) => {
+                    Plane { memory_type: api::HOST, host, ..plane }
+                }
+                Side::Device(device) => Plane { memory_type: api::DEVICE, device, ..plane },
+                other => Plane { memory_type: api::UNIFIED, device: other.address(), ..plane },
+            }
+        });
+        let copy = Copy2d { from, to, width: rows.width, height: rows.count };
         // SAFETY: the caller vouches for both ends.
-        Ok(unsafe { self.api.cuMemcpy2DAsync(&Copy2d { from, to, width, height: 2 }, stream.0) }?)
+        Ok(unsafe { self.api.cuMemcpy2DAsync(&copy, stream.0) }?)
     }
 
     fn has_kernel(&self) -> bool {

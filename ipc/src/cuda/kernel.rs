@@ -1,4 +1,4 @@
-//! The host side of the copy kernel in `copy.ptx`.
+//! The host side of the kernels in `copy.ptx` and `scatter.ptx`.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -8,12 +8,12 @@ use super::api::attribute::{
     ACCESS_FLAGS, CONTEXT, MAPPING_SIZE, MAPPING_START, RANGE_SIZE, RANGE_START,
 };
 use super::api::{self, Api};
+use super::scatter;
 use crate::driver::{CopyKernel, Span};
 use crate::error::Result;
 use crate::symbols::output;
-use crate::{CopyOp, Stream};
+use crate::{CopyOp, Side, Stream};
 
-const PTX: &str = include_str!("copy.ptx");
 /// The length of the list in the kernel's parameter.
 const WINDOW: usize = 64;
 /// The same for the kernel's short twin, whose smaller parameter launches 0.4 µs sooner.
@@ -38,38 +38,44 @@ pub(super) struct Kernel {
     api: &'static Api,
     context: u64,
     module: u64,
-    function: u64,
-    short_function: u64,
+    /// Each kernel, and its short twin.
+    copy: [u64; 2],
+    scatter: [u64; 2],
     /// Pinned memory where each launch stores its number when it has finished.
     flag: u64,
     launches: u64,
 }
 
-/// Appends a second kernel that differs only in its name and the length of its list, and a zero.
-fn with_short_twin(ptx: &str) -> String {
-    let parameter = |copies: u64| format!("launch[{}]", 16 + 24 * copies);
-    let entry = &ptx[ptx.find(".visible .entry").unwrap_or(0)..];
-    let twin = entry
-        .replace("nearwire_copy", "nearwire_copy_few")
-        .replace(&parameter(WINDOW as u64), &parameter(SHORT_WINDOW));
-    format!("{ptx}{twin}\0")
+/// The text of the module, with a zero at its end. Each kernel has a twin that differs only in its
+/// name and the length of its parameter.
+fn module_text() -> String {
+    let with_twin = |ptx: &str, bytes: [usize; 2]| {
+        let [long, short] = bytes.map(|bytes| format!("(.param .align 8 .b8 launch[{bytes}])"));
+        format!("{ptx}{}", ptx.replace(&long, &format!("_short{short}")))
+    };
+    let copy =
+        with_twin(include_str!("copy.ptx"), [WINDOW, SHORT_WINDOW as usize].map(|it| 16 + 24 * it));
+    let scatter = with_twin(include_str!("scatter.ptx"), scatter::BYTES);
+    format!("{}{copy}{scatter}\0", include_str!("report.ptx"))
 }
 
 impl Kernel {
     pub fn load(api: &'static Api) -> Result<Kernel> {
         let context = output(|context| api.cuCtxGetCurrent(context))?;
-        let text = with_short_twin(PTX);
+        let text = module_text();
         // SAFETY: the text ends with a zero.
         let module =
             output(|module| unsafe { api.cuModuleLoadData(module, text.as_ptr().cast()) })?;
         let mut kernel =
-            Kernel { api, context, module, function: 0, short_function: 0, flag: 0, launches: 0 };
-        let find = |function, name: &CStr| {
+            Kernel { api, context, module, copy: [0; 2], scatter: [0; 2], flag: 0, launches: 0 };
+        let find = |function: &mut u64, name: &CStr| {
             // SAFETY: the name ends with a zero.
             unsafe { api.cuModuleGetFunction(function, module, name.as_ptr()) }
         };
-        find(&mut kernel.function, c"nearwire_copy")
-            .and(find(&mut kernel.short_function, c"nearwire_copy_few"))
+        find(&mut kernel.copy[0], c"nearwire_copy")
+            .and(find(&mut kernel.copy[1], c"nearwire_copy_short"))
+            .and(find(&mut kernel.scatter[0], c"nearwire_scatter"))
+            .and(find(&mut kernel.scatter[1], c"nearwire_scatter_short"))
             .and_then(|()| api.cuMemHostAlloc(&mut kernel.flag, 64, api::PIN_FLAGS))
             .inspect_err(|_| kernel.unload())?;
         // Relaxed: the first launch comes later on this thread.
@@ -111,6 +117,47 @@ impl Kernel {
         }
         true
     }
+
+    /// Where a kernel of this context finds `span` bytes, if it may touch them.
+    fn reach(&self, side: Side, span: u64) -> Option<u64> {
+        match side {
+            Side::Device(at) => self.may_touch(at, span, &mut Span::default()).then_some(at),
+            Side::Managed(at) => Some(at),
+            Side::Pinned(at) => {
+                output(|found| self.api.cuMemHostGetDevicePointer_v2(found, at, 0)).ok()
+            }
+            Side::Host(_) | Side::Mixed(_) => None,
+        }
+    }
+
+    /// # Safety
+    /// The parameter must have the layout that the function declares, or begin with that. The
+    /// memory that it names must stay valid and within this context's reach.
+    unsafe fn run<T>(
+        &self,
+        function: u64,
+        [x, y]: [u32; 2],
+        stream: Stream,
+        parameter: &T,
+    ) -> Result<()> {
+        let arguments = [ptr::from_ref(parameter).cast()];
+        // SAFETY: the caller's promise. The driver copies the parameter.
+        Ok(unsafe {
+            self.api.cuLaunchKernel(
+                function,
+                x,
+                y,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                stream.0,
+                arguments.as_ptr(),
+                0,
+            )
+        }?)
+    }
 }
 
 impl CopyKernel for Kernel {
@@ -138,28 +185,34 @@ impl CopyKernel for Kernel {
         }
         if let Some(most_columns) = MAX_BLOCKS.checked_div(count) {
             let columns = most_units.div_ceil(2 * u64::from(THREADS)).min(most_columns) as u32;
-            let function = if count <= SHORT_WINDOW { self.short_function } else { self.function };
-            let arguments = [ptr::from_ref(&launch).cast()];
-            // SAFETY: the argument has the layout that the kernel declares, and the driver copies
-            // it. The caller keeps the ranges alive, and this context can reach them.
-            unsafe {
-                self.api.cuLaunchKernel(
-                    function,
-                    columns,
-                    count as u32,
-                    1,
-                    THREADS,
-                    1,
-                    1,
-                    0,
-                    stream.0,
-                    arguments.as_ptr(),
-                    0,
-                )
-            }?;
+            let function = self.copy[usize::from(count <= SHORT_WINDOW)];
+            // SAFETY: the caller keeps the ranges alive, and this context can reach them.
+            unsafe { self.run(function, [columns, count as u32], stream, &launch) }?;
             self.launches += 1;
         }
         Ok(count as usize)
+    }
+
+    unsafe fn scatter(&mut self, stream: Stream, copy: &CopyOp, counted: bool) -> Result<bool> {
+        let [to, from] = copy.cursors;
+        let reached =
+            self.reach(copy.to, to.span(copy.len)).zip(self.reach(copy.from, from.span(copy.len)));
+        let Some(addresses) = reached else { return Ok(false) };
+        let mut done = 0;
+        while done < copy.len {
+            let ends = [to.after(addresses.0, done), from.after(addresses.1, done)];
+            let mut launch = scatter::Launch::new(ends, copy.len - done);
+            done += launch.len;
+            if counted && done == copy.len {
+                (launch.flag, launch.number) = (self.flag, self.launches + 1);
+            }
+            let blocks = (launch.len / launch.unit).div_ceil(THREADS.into()).min(MAX_BLOCKS) as u32;
+            let function = self.scatter[usize::from(launch.is_short())];
+            // SAFETY: the caller keeps both ends alive, and this context can reach all of their spans.
+            unsafe { self.run(function, [blocks, 1], stream, &launch) }?;
+        }
+        self.launches += u64::from(counted);
+        Ok(true)
     }
 
     fn finished(&mut self) -> u64 {

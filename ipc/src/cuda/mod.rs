@@ -6,6 +6,7 @@ mod driver;
 mod graphs;
 mod kernel;
 mod query;
+mod scatter;
 mod vmm;
 
 use std::sync::{Arc, OnceLock};

@@ -43,6 +43,10 @@ functions! {
         safe hipEventRecord(event: u64, stream: u64);
         safe hipEventQuery(event: u64);
         raw hipMemcpyAsync(to: u64, from: u64, len: u64, direction: u32, stream: u64);
+        raw hipMemcpy2DAsync(
+            to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64,
+            direction: u32, stream: u64
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! The [`Driver`] over HIP: legacy handles and plain copies. A context is a device's ordinal plus
+//! The [`Driver`] over HIP: legacy handles, and plain and 2D copies. A context is a device's ordinal plus
 //! one.
 
 use std::sync::Mutex;
@@ -10,10 +10,10 @@ use super::api::Api;
 use super::layout::{self, IpcHandle, Location, PointerAttributes};
 use super::streams::Streams;
 use super::{Runtime, call, get, is_exiting, loaded, not_in_use, runtime, runtime_if};
-use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Span};
+use crate::driver::{Attributes, CaptureMode, Context, Driver, Event, Opaque, Rows, Span};
 use crate::error::Result;
 use crate::symbols::{Failure, has_finished, is_capturing};
-use crate::{CopyOp, GpuId, Kind, Side, Stream, lock};
+use crate::{CopyOp, Error, GpuId, Kind, Side, Stream, lock};
 
 /// Ids that are made up start here, far above HIP's own.
 const MADE_UP_IDS: u64 = 1 << 59;
@@ -46,24 +46,22 @@ fn is_piece(ordinal: u32, address: u64) -> bool {
     access.is_ok_and(|access| access != 0)
 }
 
+/// How many of `len` bytes, from `offset` on, lie in one piece. HIP takes an address that it does
+/// not know for host memory, whatever direction is named, so this also refuses a freed pointer.
+fn within_piece(side: Side, offset: u64, len: u64) -> Result<u64> {
+    let Side::Device(start) = side else { return Ok(len) };
+    let (address, mut piece) = (start + offset, Span::default());
+    call(|api| api.hipMemGetAddressRange(&mut piece.start, &mut piece.len, address))?;
+    Ok(if piece.holds(address, 1) { len.min(piece.end() - address) } else { len })
+}
+
 /// Queues as much of a copy, from `offset` on, as lies in one piece at each end, and returns how
 /// much that is. Not every version lets a copy cross pieces.
 ///
 /// # Safety
 /// As for [`Driver::copy`].
 unsafe fn copy_part(stream: Stream, copy: &CopyOp, offset: u64) -> Result<u64> {
-    let mut len = copy.len - offset;
-    // HIP also takes an address that it does not know for host memory, whatever direction is
-    // named, and would crash on a freed device pointer.
-    for side in [copy.to, copy.from] {
-        if let Side::Device(start) = side {
-            let (address, mut piece) = (start + offset, Span::default());
-            call(|api| api.hipMemGetAddressRange(&mut piece.start, &mut piece.len, address))?;
-            if piece.holds(address, 1) {
-                len = len.min(piece.end() - address);
-            }
-        }
-    }
+    let len = within_piece(copy.from, offset, within_piece(copy.to, offset, copy.len - offset)?)?;
     let (to, from) = (copy.to.address() + offset, copy.from.address() + offset);
     // SAFETY: the caller vouches for both ends.
     call(|api| unsafe { api.hipMemcpyAsync(to, from, len, layout::ANY_DIRECTION, stream.0) })?;
@@ -331,5 +329,20 @@ unsafe impl Driver for Hip {
             queued += unsafe { copy_part(stream, copy, queued) }?;
         }
         Ok(())
+    }
+
+    unsafe fn copy_rows(&self, stream: Stream, rows: &Rows) -> Result<()> {
+        let Rows { sides, width, count, pitches } = *rows;
+        for (side, pitch) in sides.into_iter().zip(pitches) {
+            let span = (count - 1) * pitch + width;
+            if within_piece(side, 0, span)? < span {
+                return Err(Error::new("a 2D copy cannot cross pieces"));
+            }
+        }
+        let ([to, from], any) = (sides.map(Side::address), layout::ANY_DIRECTION);
+        // SAFETY: the caller vouches for both ends.
+        call(|api| unsafe {
+            api.hipMemcpy2DAsync(to, pitches[0], from, pitches[1], width, count, any, stream.0)
+        })
     }
 }

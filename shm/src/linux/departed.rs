@@ -20,7 +20,9 @@ use super::heap::FarSegment;
 use super::segment::Mapping;
 use super::state::{Key, PortState};
 use crate::mailbox::staged_ranges;
-use crate::{Arrival, Connection, CopyError, Health, LOST, Layout, Line, Memory, Sleep, Wake};
+use crate::{
+    Arrival, Connection, CopyError, Health, LOST, Layout, Line, Memory, Sleep, Stretches, Wake,
+};
 
 /// The bytes that one port keeps. Past this, a departed peer keeps its lane and its socket.
 const MAX_SAVED: usize = 256 << 20;
@@ -146,11 +148,11 @@ impl Line for DeadLine {
         Health::Gone
     }
 
-    unsafe fn read(&self, _: u64, _: u64, _: u64) -> Result<(), CopyError> {
+    unsafe fn read(&self, _: Stretches<'_>) -> Result<(), CopyError> {
         Err(CopyError { call: "process_vm_readv", source: Errno::SRCH.into() })
     }
 
-    unsafe fn write(&self, _: u64, _: u64, _: u64) -> Result<(), CopyError> {
+    unsafe fn write(&self, _: Stretches<'_>) -> Result<(), CopyError> {
         Err(CopyError { call: "process_vm_writev", source: Errno::SRCH.into() })
     }
 

@@ -19,7 +19,7 @@ use super::segment::Mapping;
 use super::state::{Home, Key};
 use super::wire::{Greeting, Message};
 use super::{Switchboard, futex, lock, socket};
-use crate::{Connection, CopyError, Health, Layout, Line, Sleep, Wake};
+use crate::{Connection, CopyError, Health, Layout, Line, Sleep, Stretch, Stretches, Wake};
 
 /// Answers kept for an endpoint that has not come for them. Older ones are fetched again.
 const MAX_ANSWERS: usize = 16;
@@ -160,14 +160,14 @@ impl Line for PeerLine {
         }
     }
 
-    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn read(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
         // SAFETY: the same contract.
-        unsafe { self.peer.memory.read(remote, local, len) }
+        unsafe { self.peer.memory.read(stretches) }
     }
 
-    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn write(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
         // SAFETY: the same contract.
-        unsafe { self.peer.memory.write(remote, local, len) }
+        unsafe { self.peer.memory.write(stretches) }
     }
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
@@ -227,15 +227,18 @@ impl Line for Loopback {
         Health::Alive
     }
 
-    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn read(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
         // SAFETY: both buffers are this process's own, and held for the transfer.
-        unsafe { std::ptr::copy(remote as *const u8, local as *mut u8, len as usize) };
+        stretches.for_each(|it| unsafe {
+            std::ptr::copy(it.remote as *const u8, it.local as *mut u8, it.len as usize)
+        });
         Ok(())
     }
 
-    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn write(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
+        let mut back = stretches.map(|it| Stretch { remote: it.local, local: it.remote, ..it });
         // SAFETY: as above.
-        unsafe { self.read(local, remote, len) }
+        unsafe { self.read(&mut back) }
     }
 
     fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
 
 const MAGIC: [u8; 4] = *b"nwir";
 /// Covers these messages, the inbox, and the records of every layer above.
-pub(super) const VERSION: u32 = 3;
+pub(super) const VERSION: u32 = 4;
 pub(super) const MAX_MESSAGE: usize = 1024;
 const MAX_TEXT: usize = 512;
 

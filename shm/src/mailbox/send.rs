@@ -1,5 +1,6 @@
 //! Sending: reserve, fill in place, commit.
 
+use super::bypass::Bypass;
 use super::lane::{STAMP, max_frame};
 use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE};
 use crate::layout::SLOT;
@@ -130,23 +131,47 @@ impl<M: Memory> Mailbox<M> {
     pub fn send_staged(
         &mut self,
         lane: usize,
-        [preview, kind]: [u8; 2],
+        kinds: [u8; 2],
         head: &[u8],
         body: &[u8],
     ) -> Result<(), Full> {
-        let room = self.stage(lane, head.len(), body.len())?;
+        let write = |bypass: &mut Bypass, to: &M, at| bypass.write(to, &body[at..at + to.len()]);
+        self.stage_in_parts(lane, kinds, head, body.len(), write)
+    }
+
+    /// The same for a body of `len` bytes that `pack` writes, given each part and its offset.
+    #[inline]
+    pub fn send_packed(
+        &mut self,
+        lane: usize,
+        kinds: [u8; 2],
+        head: &[u8],
+        len: usize,
+        mut pack: impl FnMut(&M, usize),
+    ) -> Result<(), Full> {
+        self.stage_in_parts(lane, kinds, head, len, |_, to, at| pack(to, at))
+    }
+
+    #[inline(always)]
+    fn stage_in_parts(
+        &mut self,
+        lane: usize,
+        [preview, kind]: [u8; 2],
+        head: &[u8],
+        len: usize,
+        mut write: impl FnMut(&mut Bypass, &M, usize),
+    ) -> Result<(), Full> {
+        let room = self.stage(lane, head.len(), len)?;
         let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
-        let (mut done, part) = (0, pair.bypass.part(body.len(), self.layout.staging_unit));
+        let (mut done, part) = (0, pair.bypass.part(len, self.layout.staging_unit));
         // A slot is always kept for the record itself.
-        while (body.len() - done) / 3 * 2 >= part && pair.tx.has_slots(2) {
-            pair.bypass
-                .write(&self.staging.slice(room.offset + done, part), &body[done..done + part]);
+        while (len - done) / 3 * 2 >= part && pair.tx.has_slots(2) {
+            write(&mut pair.bypass, &self.staging.slice(room.offset + done, part), done);
             done += part;
             pair.push_reference(label(preview, head.len()), head, room.offset, done);
         }
-        pair.bypass
-            .write(&self.staging.slice(room.offset + done, body.len() - done), &body[done..]);
-        self.lend(lane, room, kind, head, body.len());
+        write(&mut pair.bypass, &self.staging.slice(room.offset + done, len - done), done);
+        self.lend(lane, room, kind, head, len);
         Ok(())
     }
 

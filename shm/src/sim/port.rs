@@ -19,7 +19,7 @@ use crate::linux::heap::FarSegment;
 use crate::mailbox::Doorbell;
 use crate::{
     Address, Arrival, Connection, CopyError, Error, Health, Job, Layout, Line, MAX_LANES, Mapped,
-    Port, PortOptions, Sleep, Target, Wake,
+    Port, PortOptions, Sleep, Stretch, Stretches, Target, Wake,
 };
 
 /// The unchanging part of a port.
@@ -277,9 +277,8 @@ impl SimLine {
     unsafe fn copy(
         &self,
         call: &'static str,
-        remote: u64,
-        [from, to]: [u64; 2],
-        len: u64,
+        stretches: Stretches<'_>,
+        writes: bool,
     ) -> Result<(), CopyError> {
         let failed = |code| CopyError { call, source: io::Error::from_raw_os_error(code) };
         self.near.machine().reach(Point::Copying);
@@ -287,10 +286,11 @@ impl SimLine {
         if self.health() == Health::Gone {
             return Err(failed(libc::ESRCH));
         }
-        if !self.far.process.has_mapped(remote, len) {
-            return Err(failed(libc::EFAULT));
-        }
-        if len != 0 {
+        for Stretch { remote, local, len } in stretches.filter(|it| it.len != 0) {
+            if !self.far.process.has_mapped(remote, len) {
+                return Err(failed(libc::EFAULT));
+            }
+            let [from, to] = if writes { [local, remote] } else { [remote, local] };
             // SAFETY: the caller's promise.
             unsafe { ptr::copy(from as *const u8, to as *mut u8, len as usize) };
         }
@@ -317,14 +317,14 @@ impl Line for SimLine {
         }
     }
 
-    unsafe fn read(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn read(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
         // SAFETY: the peer is in this process, and holds its buffer for the transfer.
-        unsafe { self.copy("process_vm_readv", remote, [remote, local], len) }
+        unsafe { self.copy("process_vm_readv", stretches, false) }
     }
 
-    unsafe fn write(&self, remote: u64, local: u64, len: u64) -> Result<(), CopyError> {
+    unsafe fn write(&self, stretches: Stretches<'_>) -> Result<(), CopyError> {
         // SAFETY: as above.
-        unsafe { self.copy("process_vm_writev", remote, [local, remote], len) }
+        unsafe { self.copy("process_vm_writev", stretches, true) }
     }
 
     fn keep_inbox(&self) -> Box<dyn std::any::Any + Send> {

@@ -106,6 +106,11 @@ impl Exposures {
         let generation = env.next_serial();
         let entry = Entry::new(&self.table, index as u32, generation).ok_or_else(too_many)?;
         let (handle, about_handle, _hold) = gpu.export_for(&buffer, audience, env);
+        let (layout, about_layout) = match buffer.cursor().shape() {
+            None => (None, 0),
+            Some(shape) if shape.travels() => (buffer.cursor().layout(), Key::HAS_LAYOUT),
+            Some(_) => (None, Key::UNADDRESSABLE),
+        };
         let audience = audience.map(|peer| peer.lane);
         entry.open(if fence.is_some() { Readiness::Waiting } else { Readiness::Ready });
         if let Some(fence) = fence {
@@ -113,8 +118,9 @@ impl Exposures {
             env.port.request_chores(LOOKS[0]);
         }
         let flags = about_handle
-            | (u16::from(writable) * Key::WRITABLE)
-            | (u16::from(fence.is_some()) * Key::WAITING);
+            | about_layout
+            | (u8::from(writable) * Key::WRITABLE)
+            | (u8::from(fence.is_some()) * Key::WAITING);
         self.all.insert(Exposed {
             buffer,
             entry,
@@ -142,8 +148,9 @@ impl Exposures {
             class: Key::class_code(class_of(buffer.kind())),
             segment: Segment::of(&buffer),
             flags,
+            run_bits: buffer.cursor().run_len().ilog2() as u8,
         };
-        Ok((index, Key { fixed, handle, within: 0 }))
+        Ok((index, Key { fixed, handle, layout }))
     }
 
     #[cold]

@@ -119,6 +119,12 @@ impl Gpu {
         self.ask_driver(raw, env)
     }
 
+    /// The same for one that will be written.
+    #[inline]
+    pub fn admit_target(&mut self, raw: &RawBuffer, env: &Env) -> Result<Region> {
+        raw.check_target().and_then(|()| self.admit(raw, env))
+    }
+
     fn ask_driver(&mut self, raw: &RawBuffer, env: &Env) -> Result<Region> {
         let buffer = self.classify(raw)?;
         if buffer.place().is_some() {
@@ -134,16 +140,16 @@ impl Gpu {
     /// Finds out what a caller's buffer is.
     #[inline]
     pub fn classify(&self, raw: &RawBuffer) -> Result<Buffer> {
-        let (address, len) = (raw.address, raw.len as u64);
-        if address == 0 || address.checked_add(len).is_none_or(|end| end > isize::MAX as u64) {
-            let text = format!("there can be no buffer of {len} bytes at {address:#x}");
+        let ((address, cursor), len) = (raw.end(), raw.len as u64);
+        let span = cursor.span(len);
+        if address == 0 || address.checked_add(span).is_none_or(|end| end > isize::MAX as u64) {
+            let text = format!("there can be no buffer of {span} bytes at {address:#x}");
             return Err(Error::new(ErrorKind::BadBuffer, text));
         }
-        match raw.stated {
-            Stated::Gpu => self.gpus.classify_device(address, len),
-            Stated::Host | Stated::Nothing => self.gpus.classify(address, len),
+        if raw.is_plain() && !raw.is_contiguous() {
+            return Ok(Buffer::host_at(raw.end(), len));
         }
-        .map_err(Error::of_driver)
+        self.gpus.classify_at(raw.end(), len, raw.stated == Stated::Gpu).map_err(Error::of_driver)
     }
 
     /// A handle to one of our buffers. A failure is counted as a refusal.
@@ -176,16 +182,17 @@ impl Gpu {
         buffer: &Buffer,
         audience: Option<&Peer>,
         env: &mut Env,
-    ) -> (Option<Arc<Handle>>, u16, Hold) {
+    ) -> (Option<Arc<Handle>>, u8, Hold) {
         let wanted = class_of(buffer.kind()) == Class::Device
             && !audience.is_some_and(|peer| peer.same_process)
+            && buffer.cursor().shape().is_none_or(|shape| shape.travels())
             // Exporting with the rung off would defeat a user who switched it off to avoid that.
             && env.settings.rungs.has(Rung::GpuIpc);
         let Some((handle, hold)) = wanted.then(|| self.export(buffer, env)).flatten() else {
-            return (None, u16::from(buffer.is_exportable()) * Key::REFUSED, Hold::default());
+            return (None, u8::from(buffer.is_exportable()) * Key::REFUSED, Hold::default());
         };
         let handle = self.announced.handle_for_key(handle, audience.map(|peer| peer.lane));
-        let flag = u16::from(handle.is_none()) * Key::AS_BEFORE;
+        let flag = u8::from(handle.is_none()) * Key::AS_BEFORE;
         (handle, flag, hold)
     }
 

@@ -10,6 +10,7 @@ use nearwire_shm::{Layout, Mapped, Memory, Pool, Run};
 
 use crate::link::env::{Env, Lanes};
 use crate::link::peers::Peer;
+use crate::memory::HostBytes;
 use crate::{Error, Result, Rung};
 
 pub const WIDE_UNIT: u64 = Layout::STANDARD.wide_unit as u64;
@@ -219,8 +220,8 @@ impl PipeBuffers {
     }
 
     /// Copies host bytes into one of our wide buffers.
-    pub fn fill(&self, piped: &PipeBuffer, bytes: &[u8]) {
-        wide_of(&self.own.1).write(piped.offset() as usize, bytes);
+    pub fn fill(&self, piped: &PipeBuffer, bytes: HostBytes) {
+        bytes.read_at(0, &wide_of(&self.own.1).slice(piped.offset() as usize, bytes.len()));
     }
 
     /// Keeps a pipe buffer from `take_for` while the peer reads it.

@@ -1,7 +1,8 @@
 //! A connected peer, and what the two sides allow.
 #![allow(unsafe_code, reason = "views the peer's inbox")]
 
-use nearwire_fallback::{Limits, Rung, Rungs};
+use nearwire_fallback::{HEAP_RUN_MIN, Limits, Rung, Rungs};
+use nearwire_layout::End;
 use nearwire_shm::claim::Entry;
 use nearwire_shm::linux::heap;
 use nearwire_shm::{Connection, Health, Layout, Mapped, Memory};
@@ -92,8 +93,10 @@ impl Peer {
     }
 
     /// Whether a buffer of ours could go to it by `shared-heap`.
-    pub fn has_heap_route(&self, address: u64, len: usize) -> bool {
-        self.limits.rungs.has(Rung::SharedHeap) && heap::segment_of(address, len as u64).is_some()
+    pub fn has_heap_route(&self, (address, cursor): End, len: usize) -> bool {
+        self.limits.rungs.has(Rung::SharedHeap)
+            && heap::segment_of(address, cursor.span(len as u64)).is_some()
+            && cursor.run_len() >= HEAP_RUN_MIN
     }
 
     /// The entry of one of its exposures.

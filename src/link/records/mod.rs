@@ -1,5 +1,6 @@
 //! The mailbox: taking records, and the doorbell. [`outbox`] sends them.
 
+mod body;
 mod outbox;
 mod pieces;
 mod reservation;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, bytes_of_mut};
 use nearwire_shm::{Armed, Mailbox, Mapped, Memory, Polled, Record, Sleep};
 
+pub use self::body::Body;
 pub use self::outbox::Sent;
 use self::pieces::Queued;
 pub use self::reservation::{Payload, Reservation};

@@ -6,8 +6,8 @@
 use bytemuck::bytes_of;
 use nearwire_shm::Full;
 
-use super::Records;
 use super::pieces::Queued;
+use super::{Body, Records};
 use crate::link::peers::lane_of;
 use crate::link::wire::{Data, MAX_INLINE, kind};
 
@@ -59,11 +59,13 @@ impl Records {
     /// Sends a record on a clear lane. A staged one may have its start sent ahead, as a record of
     /// the first of `kinds`.
     #[inline]
-    pub fn send(&mut self, lane: usize, kinds: [u8; 2], head: &[u8], body: &[u8]) -> Sent {
+    pub fn send(&mut self, lane: usize, kinds: [u8; 2], head: &[u8], body: impl Body) -> Sent {
         match self.send_whole(lane, kinds, head, body) {
             Ok(false) => Sent::Inline,
             Ok(true) => Sent::Staged,
-            Err(Full::Staging) if self.trickle(lane, kinds[1], head, body) => Sent::Staged,
+            Err(Full::Staging) if self.trickle(lane, kinds[1], head, &body.to_vec()) => {
+                Sent::Staged
+            }
             Err(Full::Staging) => Sent::Trickling,
             Err(_) => Sent::Full,
         }
@@ -76,11 +78,11 @@ impl Records {
         lane: usize,
         kinds: [u8; 2],
         head: &[u8],
-        body: &[u8],
+        body: impl Body,
     ) -> Result<bool, Full> {
         match self.is_inline(body.len()) {
-            true => self.mailbox.send(lane, kinds[1], head, body),
-            false => self.mailbox.send_staged(lane, kinds, head, body).map(|()| true),
+            true => body.send(&mut self.mailbox, lane, kinds[1], head),
+            false => body.send_staged(&mut self.mailbox, lane, kinds, head).map(|()| true),
         }
     }
 
@@ -120,14 +122,14 @@ impl Records {
 
     /// Sends the start of `bytes` in one record, and returns how many went.
     #[inline]
-    pub fn send_data(&mut self, lane: usize, head: Data, bytes: &[u8]) -> u64 {
+    pub fn send_data(&mut self, lane: usize, head: Data, bytes: impl Body) -> u64 {
         if !self.is_clear(lane) {
             return 0;
         }
-        let sent = match self.mailbox.send(lane, kind::DATA, bytes_of(&head), bytes) {
+        let sent = match bytes.send(&mut self.mailbox, lane, kind::DATA, bytes_of(&head)) {
             Err(Full::Staging) => {
-                let piece = &bytes[..self.mailbox.max_inline()];
-                self.mailbox.send(lane, kind::DATA, bytes_of(&head), piece).map(|_| piece)
+                let piece = bytes.first(self.mailbox.max_inline());
+                piece.send(&mut self.mailbox, lane, kind::DATA, bytes_of(&head)).map(|_| piece)
             }
             other => other.map(|_| bytes),
         };

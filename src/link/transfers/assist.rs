@@ -1,22 +1,20 @@
 //! Setting a direct transfer up, on each side.
 
-use std::sync::Arc;
-
 use bytemuck::bytes_of;
 use nearwire_fallback::direct::{Chunks, Direct, Duty};
-use nearwire_fallback::{Choice, Class, Copiers, Routes, Rung};
-use nearwire_ipc::{Buffer, Handle};
+use nearwire_fallback::{Choice, Copiers, Routes, Rung};
 use nearwire_shm::claim::{Entry, NoSeat};
-use nearwire_shm::{Mapped, Record};
+use nearwire_shm::{Mapped, Memory, Record};
 
 use super::context::Cx;
-use super::direct::{DirectRun, Far, step_direct};
+use super::direct::{DirectRun, step_direct};
+use super::far::{Far, Reach};
 use super::refusals::RefusalExtent;
 use super::transfer::{OtherEnd, Phase, Role, Stepped, Transfer};
 use crate::Result;
 use crate::link::exposures::withdrawn;
 use crate::link::gpu::role::STREAM_WINDOW;
-use crate::link::key::{Segment, class_of};
+use crate::link::key::{Key, Segment, class_of, decode_reach, encode_reach};
 use crate::link::wire::{self, Assist, Checked, Corrupt, Refused, kind};
 
 /// A host copy that nobody shares is made as soon as it is begun, up to this length.
@@ -41,7 +39,7 @@ pub fn begin_direct(
         (Copiers::Source, false) | (Copiers::Target, true) => (Duty::Never, Duty::Always),
         _ => (Duty::Always, Duty::Never),
     };
-    let (address, len) = (key.fixed.address + offset, buffer.len());
+    let len = buffer.len();
     let (mut handle, mut hold) = (None, None);
     if rung == Rung::GpuIpc && theirs != Duty::Never {
         (handle, hold) = cx.gpu.export(&buffer, cx.env).unzip();
@@ -50,14 +48,7 @@ pub fn begin_direct(
             return Ok(Stepped::Moved);
         }
     }
-    let far = match (rung, &key.handle) {
-        _ if ours == Duty::Never => Far::Unreached,
-        (Rung::KernelCopy, _) => Far::Kernel(address),
-        (Rung::SharedHeap, _) => Far::heap(key.fixed.segment, address).unwrap_or(Far::Unreached),
-        (Rung::GpuIpc, Some(handle)) => Far::Handle(handle.clone(), key.within + offset),
-        _ if key.end().class == Class::Host => Far::Local(Buffer::host(address, len)),
-        _ => Far::Unclassified(address),
-    };
+    let far = Far::of(key, (*offset, len), (ours != Duty::Never).then_some(rung));
     let solitary = cx.pair.transfers == 1;
     let chunks = match (rung, theirs) {
         (Rung::SharedHeap | Rung::KernelCopy, Duty::Never) => Chunks::alone(len),
@@ -84,10 +75,12 @@ pub fn begin_direct(
             put: outbound.into(),
             rung: rung as u8,
             flags: (u8::from(theirs == Duty::OnTurn) * Assist::ON_TURN)
-                | (u8::from(solitary) * Assist::SOLITARY),
+                | (u8::from(solitary) * Assist::SOLITARY)
+                | (u8::from(!buffer.cursor().is_contiguous()) * Assist::HAS_LAYOUT),
             segment: Segment::of(&buffer),
         };
-        cx.post_with_handle(kind::ASSIST, bytes_of(&assist), handle.as_ref());
+        let body = encode_reach(&[], buffer.cursor(), handle.as_ref());
+        cx.records.post(lane, kind::ASSIST, bytes_of(&assist), &body);
     }
     let mut run = DirectRun::new(Direct::initiator(ours), seat, chunks, len, far);
     run.hold = hold.unwrap_or_default();
@@ -113,22 +106,27 @@ pub fn on_assist(cx: &Cx<'_>, record: &Record<Mapped>) -> Checked<Option<Box<Tra
         return Ok(None);
     };
     let (limits, rung) = (cx.peer.limits, rung_from(rung.into())?);
-    let far = match rung {
+    let (has_layout, impossible) =
+        (flags & Assist::HAS_LAYOUT != 0, "it asked for a copy that cannot be made");
+    let (layout, handle) = match record.body.is_empty() && !has_layout {
+        true => (None, None),
+        false => {
+            decode_reach(wire::body(record, &mut [0; Key::MAX_BYTES])?, has_layout, (address, len))
+                .ok_or(Corrupt(impossible))?
+        }
+    };
+    let reach = match rung {
         _ if !limits.rungs.has(rung) => None,
         Rung::KernelCopy if class_of(buffer.kind()).is_host() => {
-            (put || limits.kernel_push).then_some(Far::Kernel(address))
+            (put || limits.kernel_push).then_some(Reach::Kernel)
         }
-        Rung::SharedHeap if class_of(buffer.kind()).is_host() => Far::heap(segment, address),
-        Rung::GpuIpc if buffer.place().is_some() => {
-            let handle = Handle::decode(wire::body(record, &mut [0; Handle::MAX_BYTES])?).ok();
-            handle
-                .filter(|handle| handle.len() == len)
-                .map(|handle| Far::Handle(Arc::new(handle), 0))
-        }
+        Rung::SharedHeap if class_of(buffer.kind()).is_host() => Reach::heap(segment),
+        Rung::GpuIpc if buffer.place().is_some() => handle.map(Reach::Handle),
         _ => None,
     };
     let seat = cx.exposures.entry(exposure as usize).seat(lane, ticket);
-    let (far, seat) = far.zip(seat).ok_or(Corrupt("it asked for a copy that cannot be made"))?;
+    let (reach, seat) = reach.zip(seat).ok_or(Corrupt(impossible))?;
+    let far = Far::new(reach, address, layout);
     let machine =
         Direct::owner(if flags & Assist::ON_TURN != 0 { Duty::OnTurn } else { Duty::Always });
     let phase = Phase::Direct(DirectRun::new(

@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 
 use nearwire_fallback::tuning::{CopyTuner, Way};
-use nearwire_fallback::{End, Facts, Route, Routes, Rung};
-use nearwire_ipc::{Buffer, CopyOp, Handle, Import, Place, Side};
+use nearwire_fallback::{Facts, Route, Routes, Rung};
+use nearwire_ipc::{Buffer, CopyOp, Import, Operand, Place};
 use slab::Slab;
 
 use super::far_heap::FarHeap;
@@ -16,7 +16,7 @@ use crate::link::env::Env;
 use crate::link::exposures::Exposures;
 use crate::link::gpu::Gpu;
 use crate::link::gpu::pipe_buffers::PipeBuffer;
-use crate::link::key::{Key, Segment, class_of};
+use crate::link::key::{Key, end_of};
 use crate::link::peers::Peer;
 use crate::link::records::Records;
 
@@ -77,30 +77,16 @@ impl Cx<'_> {
     /// # Safety
     /// Both sides must be `len` bytes long, and stay valid until the transfer is told of the end.
     #[inline]
-    pub unsafe fn copy(&mut self, [to, from]: [Side; 2], len: u64, place: Place, job: Job) {
+    pub unsafe fn copy(&mut self, ends: [Operand; 2], len: u64, place: Place, job: Job) {
         self.pair.copies += 1;
         let token = self.jobs.insert(job) as u64;
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.copy(CopyOp { to, from, len, place, token }) };
-    }
-
-    /// Posts a record whose body is a handle, or nothing.
-    pub fn post_with_handle(&mut self, kind: u8, head: &[u8], handle: Option<&Handle>) {
-        let mut body = [0; Handle::MAX_BYTES];
-        let len = handle.map_or(0, |handle| handle.encode(&mut body));
-        self.records.post(self.peer.lane, kind, head, &body[..len]);
+        unsafe { self.gpu.copy(CopyOp::new(ends, len, place, token)) };
     }
 
     #[inline]
     pub fn facts(&self, buffer: &Buffer, key: &Key, outbound: bool, excluded: Routes) -> Facts {
-        let ours = (
-            End {
-                class: class_of(buffer.kind()),
-                exportable: buffer.is_exportable(),
-                in_heap: Segment::of(buffer).index().is_some(),
-            },
-            buffer.allocation(),
-        );
+        let ours = (end_of(buffer), buffer.allocation());
         let theirs = (key.end(), key.handle.as_ref().map_or(0, |handle| handle.allocation()));
         let (mut source, mut target) = if outbound { (ours, theirs) } else { (theirs, ours) };
         let mut refused = excluded | self.pair.refusals.between(outbound, source.1, target.1);

@@ -1,48 +1,26 @@
 //! The rungs that take one copy: `local`, `shared-heap`, `kernel-copy` and `gpu-ipc`.
 #![allow(unsafe_code, reason = "copies between the two buffers of a transfer")]
 
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytemuck::bytes_of;
 use nearwire_fallback::direct::{Chunks, Direct, Seen, Step};
 use nearwire_fallback::{Class, Route, Rung};
-use nearwire_ipc::{Buffer, Extent, Handle, Hold, Import, Side};
-use nearwire_shm::Mapped;
+use nearwire_ipc::{Buffer, Extent, Hold, Import, Operand};
+use nearwire_layout::{End, blocks};
 use nearwire_shm::claim::{self, Seat};
+use nearwire_shm::{Mapped, Stretch, Stretches};
 
 use super::context::{Cx, Job, Purpose};
+use super::far::{Far, Reach, imported};
 use super::far_heap::Failure;
 use super::refusals::RefusalExtent;
 use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::link::exposures::withdrawn;
-use crate::link::key::{Segment, class_of};
+use crate::link::key::class_of;
 use crate::link::wire::{self, Refused, kind};
 use crate::{Error, ErrorKind, Result};
-
-/// The other side's buffer.
-#[derive(Debug)]
-pub enum Far {
-    /// We do not copy.
-    Unreached,
-    /// In this process, or mapped into it.
-    Local(Buffer),
-    /// At this address of a GPU driver's in this process. It may be looked up only under a claim.
-    Unclassified(u64),
-    /// In this segment of the peer's shared heap, where the peer has it at this address.
-    Heap(u8, u64),
-    /// In the peer's host memory, at this address.
-    Kernel(u64),
-    /// At this offset of the range that a handle names.
-    Handle(Arc<Handle>, u64),
-}
-
-impl Far {
-    pub fn heap(segment: Segment, address: u64) -> Option<Self> {
-        segment.index().map(|segment| Self::Heap(segment, address))
-    }
-}
 
 #[derive(Debug)]
 pub struct DirectRun {
@@ -168,19 +146,14 @@ fn open_far(
     near: &Buffer,
     far: &mut Far,
 ) -> Poll<Result<Option<Import>, Failure>> {
-    match (&*far, near.place()) {
-        (&Far::Heap(segment, address), _) => {
-            let here = std::task::ready!(cx.pair.heap.locate(
-                cx.peer,
-                segment,
-                address,
-                near.len(),
-                cx.env
-            ))?;
-            *far = Far::Local(Buffer::host(here, near.len()));
+    match (&far.reach, near.place()) {
+        (&Reach::Heap(segment), _) => {
+            let ((address, cursor), len) = (far.end, near.len());
+            let here = cx.pair.heap.locate(cx.peer, segment, address, cursor.span(len), cx.env);
+            far.reach = Reach::Local(Buffer::host_at((std::task::ready!(here)?, cursor), len));
             Poll::Ready(Ok(None))
         }
-        (Far::Handle(handle, _), Some(place)) => {
+        (Reach::Handle(handle), Some(place)) => {
             cx.gpu.import(cx.peer, handle, place, cx.env).map_ok(Some).map_err(|cause| {
                 let extent = cause.extent();
                 (Error::of_driver(cause), extent)
@@ -191,9 +164,9 @@ fn open_far(
 }
 
 /// A local copy opens no handle, so nothing else would prove the path between two GPUs.
-fn classify_far(cx: &Cx<'_>, near: &Buffer, address: u64) -> Result<Buffer, nearwire_ipc::Error> {
+fn classify_far(cx: &Cx<'_>, near: &Buffer, end: End) -> Result<Buffer, nearwire_ipc::Error> {
     let gpus = cx.gpu.driver();
-    let far = gpus.classify_device(address, near.len())?;
+    let far = gpus.classify_at(end, near.len(), true)?;
     let place = near.place().filter(|_| class_of(far.kind()) == Class::Device);
     place.map_or(Ok(()), |place| gpus.check_reach(place, &far)).map(|()| far)
 }
@@ -221,44 +194,33 @@ fn claim_and_copy(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Poll<()> {
         chunk_copied(cx, transfer, Err((cause, Extent::Pair)));
         return Poll::Ready(());
     };
-    if let Far::Unclassified(address) = run.far {
-        match classify_far(cx, &buffer, address) {
-            Ok(far) => run.far = Far::Local(far),
+    if let Reach::Unclassified = run.far.reach {
+        match classify_far(cx, &buffer, run.far.end) {
+            Ok(far) => run.far.reach = Reach::Local(far),
             Err(cause) => {
                 chunk_copied(cx, transfer, Err((Error::of_driver(cause), Extent::Moment)));
                 return Poll::Ready(());
             }
         }
     }
-    let (near, len) = (Side::of(&buffer, range.start), range.end - range.start);
-    let (far, place) = match (&run.far, &import) {
-        (Far::Local(far), _) => (Side::of(far, range.start), buffer.place().or(far.place())),
-        (Far::Handle(_, offset), Some(import)) => {
-            (Side::Device(import.address() + offset + range.start), buffer.place())
+    let (near, len) = (Operand::of(&buffer, range.start), range.end - range.start);
+    let (far, place) = match (&run.far.reach, &import) {
+        (Reach::Local(far), _) => (Operand::of(far, range.start), buffer.place().or(far.place())),
+        (Reach::Handle(handle), Some(import)) => {
+            (imported(import, handle, run.far.end, range.start), buffer.place())
         }
-        (&Far::Kernel(address), _) => {
-            let (line, remote) = (&cx.peer.connection.line, address.wrapping_add(range.start));
+        (Reach::Kernel, _) => {
+            let ends = [near.end(), run.far.end.1.after(run.far.end.0, range.start)];
             // SAFETY: our buffer is host memory that the caller has given us for this
             // direction, the chunk lies within it, and we hold the chunk's claim.
-            let copied = unsafe {
-                if outbound {
-                    line.write(remote, near.address(), len)
-                } else {
-                    line.read(remote, near.address(), len)
-                }
-            };
-            let copied = copied.map_err(|it| {
-                let extent = if it.is_about_pair() { Extent::Pair } else { Extent::Moment };
-                (Error::of_kernel_copy(&it), extent)
-            });
+            let copied = unsafe { copy_by_kernel(cx, ends, len, outbound) };
             chunk_copied(cx, transfer, copied);
             return Poll::Ready(());
         }
         _ => (near, None),
     };
     let [to, from] = if outbound { [far, near] } else { [near, far] };
-    let on_host = [to, from].iter().all(|side| matches!(side, Side::Host(_) | Side::Pinned(_)));
-    match place.filter(|_| !on_host) {
+    match place.filter(|_| !(to.0.is_on_host() && from.0.is_on_host())) {
         // SAFETY: the chunk lies within both buffers, and our claim keeps them until the job ends.
         Some(place) => unsafe {
             cx.copy(
@@ -270,11 +232,37 @@ fn claim_and_copy(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Poll<()> {
         },
         None => {
             // SAFETY: both are host memory that this process maps, and we hold the chunk's claim.
-            unsafe { crate::memory::copy(to.address(), from.address(), len as usize) };
+            unsafe { crate::memory::copy([to.end(), from.end()], len) };
             chunk_copied(cx, transfer, Ok(()));
         }
     }
     Poll::Ready(())
+}
+
+/// The first end is ours, and the second the peer's.
+///
+/// # Safety
+/// That of [`Line::write`](nearwire_shm::Line::write) if `outbound`, and otherwise of `read`.
+unsafe fn copy_by_kernel(
+    cx: &Cx<'_>,
+    ends: [End; 2],
+    len: u64,
+    outbound: bool,
+) -> Result<(), Failure> {
+    let (line, stretch) =
+        (&cx.peer.connection.line, |[local, remote]: [u64; 2], len| Stretch { remote, local, len });
+    let stretches: Stretches<'_> = match ends.iter().all(|end| end.1.is_contiguous()) {
+        true => &mut std::iter::once(stretch(ends.map(|end| end.0), len)),
+        false => {
+            &mut blocks(ends, len).flat_map(|it| it.each_row().map(move |at| stretch(at, it.width)))
+        }
+    };
+    // SAFETY: the caller's promise.
+    let copied = unsafe { if outbound { line.write(stretches) } else { line.read(stretches) } };
+    copied.map_err(|it| {
+        let extent = if it.is_about_pair() { Extent::Pair } else { Extent::Moment };
+        (Error::of_kernel_copy(&it), extent)
+    })
 }
 
 /// Our copy of a claimed chunk has ended.
@@ -297,9 +285,9 @@ fn copy_refused(cx: &mut Cx<'_>, transfer: &mut Transfer, (cause, extent): Failu
     let Transfer { lane, outbound, rung, .. } = *transfer;
     let Phase::Direct(run) = &mut transfer.phase else { return };
     run.failed_here = true;
-    let (scope, code, allocation) = match &run.far {
+    let (scope, code, allocation) = match &run.far.reach {
         _ if extent == Extent::Pair => (RefusalExtent::Pair, 2, 0),
-        Far::Handle(handle, _) if extent == Extent::Allocation => {
+        Reach::Handle(handle) if extent == Extent::Allocation => {
             (RefusalExtent::Allocation(handle.allocation()), 1, handle.allocation())
         }
         _ => (RefusalExtent::Message, 0, 0),

@@ -6,19 +6,19 @@ use std::task::{Poll, ready};
 
 use bytemuck::bytes_of;
 use nearwire_fallback::piped::{Arrived, Drain, State};
-use nearwire_ipc::{Buffer, Extent, Handle, Import, Place, Side};
+use nearwire_ipc::{Buffer, Extent, Handle, Import, Operand, Place, Side};
 use nearwire_shm::{Mapped, Memory, Record};
 
 use super::context::{Cx, Job, Purpose};
 use super::transfer::{Phase, Stepped, Transfer};
 use crate::link::gpu::pipe_buffers::{PipeBuffer, wide_of};
 use crate::link::wire::{self, Checked, Chunk, Corrupt, kind};
-use crate::memory::Span;
+use crate::memory::HostBytes;
 use crate::{Error, Rung};
 
 /// Where a buffer is worked on, unless the CPU may touch it.
 fn gpu_of(buffer: &Buffer) -> Option<Place> {
-    buffer.place().filter(|_| Span::of(buffer).is_none())
+    buffer.place().filter(|_| HostBytes::of(buffer).is_none())
 }
 
 impl Transfer {
@@ -43,9 +43,8 @@ impl Transfer {
     /// Copies admitted bytes to a host buffer.
     #[inline]
     fn land_on_host(&mut self, offset: u64, bytes: &Mapped) {
-        if let Some(host) = Span::of(&self.buffer) {
-            // SAFETY: a view is mapped for its length.
-            unsafe { host.write_at(offset as usize, bytes.as_ptr(), bytes.len()) };
+        if let Some(host) = HostBytes::of(&self.buffer) {
+            host.write_at(offset as usize, bytes);
         }
         self.landed();
     }
@@ -88,16 +87,13 @@ fn land(cx: &mut Cx<'_>, transfer: &mut Transfer, offset: u64, bytes: &Mapped) {
         .pipe_buffers
         .take_wide(len, cx.env)
         .map_or_else(|| PipeBuffer::Private(vec![0; bytes.len()]), PipeBuffer::Wide);
-    let sides = [
-        Side::of(&transfer.buffer, offset),
-        cx.gpu.pipe_buffers.side_of(&mut piped, place, cx.env),
-    ];
+    let via = cx.gpu.pipe_buffers.side_of(&mut piped, place, cx.env);
     let job = Job { transfer: transfer.index, purpose: Purpose::Land(Some(piped)), import: None };
     // SAFETY: the pipe buffer is host memory of ours that is long enough, and the job holds it.
     // The drain keeps within the caller's buffer, and holds that until the job has ended.
     unsafe {
-        nearwire_shm::copy(bytes.as_ptr(), sides[1].address() as *mut u8, bytes.len());
-        cx.copy(sides, len, place, job);
+        nearwire_shm::copy(bytes.as_ptr(), via.address() as *mut u8, bytes.len());
+        cx.copy([Operand::of(&transfer.buffer, offset), via.into()], len, place, job);
     }
 }
 
@@ -120,7 +116,9 @@ pub fn begin_upload(
         Some(place) => {
             let job = Job { transfer: transfer.index, purpose: Purpose::Land(None), import: None };
             // SAFETY: as above, and the drain holds the caller's buffer.
-            unsafe { cx.copy([Side::of(&buffer, 0), Side::Host(source)], len, place, job) };
+            unsafe {
+                cx.copy([Operand::of(&buffer, 0), Side::Host(source).into()], len, place, job)
+            };
         }
     }
     Stepped::Moved
@@ -199,7 +197,7 @@ fn copy_chunk(
     place: Place,
 ) {
     let job = Job { transfer: transfer.index, purpose: Purpose::LandChunk(chunk.number), import };
-    let sides = [Side::of(&transfer.buffer, chunk.offset), from];
+    let sides = [Operand::of(&transfer.buffer, chunk.offset), from.into()];
     // SAFETY: `land_chunk` has checked both ranges. The drain holds the caller's buffer, and the
     // peer's stays mapped while it has copies in flight.
     unsafe { cx.copy(sides, chunk.len, place, job) };

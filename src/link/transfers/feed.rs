@@ -4,13 +4,15 @@
 use bytemuck::bytes_of;
 use nearwire_fallback::Rung;
 use nearwire_fallback::piped::{Drain, Feed, State};
-use nearwire_ipc::Side;
+use nearwire_ipc::Operand;
+use nearwire_layout::Cursor;
 
 use super::context::{Cx, Job, Purpose};
 use super::transfer::{Phase, Role, Stepped, Transfer};
 use crate::link::gpu::pipe_buffers::{BOUNCE_UNIT, PipeBuffer, Shortage, WIDE_UNIT};
+use crate::link::key::encode_reach;
 use crate::link::wire::{self, Checked, Chunk, Corrupt, Data, End, Pipe, TO_OWNER, kind};
-use crate::memory::Span;
+use crate::memory::HostBytes;
 use crate::{Error, ErrorKind};
 
 /// Chunks started in one step, so that records and other transfers get their turn.
@@ -126,11 +128,16 @@ fn publish_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
             feed.published(sent);
             return sent != 0;
         }
-        PipeBuffer::Bounce(index, _) => Some(cx.gpu.pipe_buffers.bounce_handle(*index).clone()),
+        PipeBuffer::Bounce(index, _) => Some(cx.gpu.pipe_buffers.bounce_handle(*index)),
         PipeBuffer::Wide(_) => None,
     };
     let chunk = Chunk { id, offset, len, at: piped.offset(), number: cx.env.next_serial() };
-    cx.post_with_handle(kind::CHUNK, bytes_of(&chunk), handle.as_ref());
+    cx.records.post(
+        lane,
+        kind::CHUNK,
+        bytes_of(&chunk),
+        &encode_reach(&[], Cursor::CONTIGUOUS, handle),
+    );
     if let Some(piped) = feed.published(len) {
         cx.gpu.pipe_buffers.lend(lane, chunk.number, piped);
     }
@@ -143,7 +150,7 @@ fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
     let (index, lane, buffer) = (*index, *lane, *buffer);
     let Phase::Feed(feed, via) = &mut transfer.phase else { return false };
     let Some((offset, left)) = feed.unstarted() else { return false };
-    let host = Span::of(&buffer);
+    let host = HostBytes::of(&buffer);
     let place = buffer.place().filter(|_| host.is_none());
     let bounce = place.filter(|_| *via == Via::Bounce);
     let mut len = via.chunk(buffer.len()).min(left);
@@ -166,7 +173,7 @@ fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
         }
         (Err(_), Some(host)) => {
             let len = Via::Narrow.chunk(buffer.len()).min(left);
-            let bytes = host.read_at(offset as usize, len as usize);
+            let bytes = host.slice(offset as usize, len as usize);
             let sent = cx.records.send_data(lane, Data { id, offset }, bytes);
             feed.published(sent);
             return sent != 0;
@@ -174,13 +181,16 @@ fn start_chunk(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
     };
     let Some(place) = place else {
         host.inspect(|it| {
-            cx.gpu.pipe_buffers.fill(&piped, it.read_at(offset as usize, len as usize))
+            cx.gpu.pipe_buffers.fill(&piped, it.slice(offset as usize, len as usize))
         });
         let chunk = feed.filling(len, piped);
         feed.filled(chunk);
         return true;
     };
-    let sides = [cx.gpu.pipe_buffers.side_of(&mut piped, place, cx.env), Side::of(&buffer, offset)];
+    let sides = [
+        cx.gpu.pipe_buffers.side_of(&mut piped, place, cx.env).into(),
+        Operand::of(&buffer, offset),
+    ];
     let job =
         Job { transfer: index, purpose: Purpose::Fill(feed.filling(len, piped)), import: None };
     // SAFETY: the feed keeps within the caller's buffer and the pipe buffer is long enough. It

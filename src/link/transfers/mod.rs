@@ -10,6 +10,7 @@ mod attempt;
 mod context;
 mod direct;
 mod drain;
+mod far;
 mod far_heap;
 mod feed;
 mod incoming;

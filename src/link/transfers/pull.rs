@@ -5,16 +5,15 @@
 //! made into the [`Transfer`] that it would have been.
 #![allow(unsafe_code, reason = "queues a copy between the two buffers")]
 
-use std::sync::Arc;
-
 use nearwire_fallback::direct::{Chunks, Direct, Duty};
 use nearwire_fallback::{Choice, Copiers, Routes, Rung, Verdict, choose};
-use nearwire_ipc::{Buffer, Side};
+use nearwire_ipc::{Buffer, Operand};
 use nearwire_shm::Mapped;
 use nearwire_shm::claim::{self, Seat};
 
 use super::context::{Cx, Job, Purpose};
-use super::direct::{DirectRun, Far};
+use super::direct::DirectRun;
+use super::far::{Far, imported};
 use super::transfer::{Initiator, OtherEnd, Phase, Role, Transfer};
 use crate::link::env::{Env, Lent, Report};
 use crate::link::key::Key;
@@ -69,10 +68,11 @@ impl Pull {
         let before = Verdict::of(Rung::Staged);
         cx.env.counters.tracer.ladder((peer.id, false), &facts, [before, verdict]);
         let serial = cx.env.next_serial();
-        let from = Side::Device(import.address() + key.within + offset);
+        let from = imported(&import, handle, (key.fixed.address, key.cursor()), offset);
         let job = Job { transfer: index, purpose: Purpose::Direct, import: Some(import) };
         // SAFETY: the range lies within both buffers, and our claim keeps them until the job ends.
-        unsafe { cx.copy([Side::of(&buffer, 0), from], buffer.len(), place, job) };
+        // The clone of the key keeps its layout.
+        unsafe { cx.copy([Operand::of(&buffer, 0), from], buffer.len(), place, job) };
         Some(Self { lane, key: key.clone(), offset, buffer, seat, serial, context, verdict })
     }
 
@@ -95,8 +95,7 @@ impl Pull {
 
     pub fn into_transfer(self, index: usize) -> Box<Transfer> {
         let Self { lane, key, offset, buffer, seat, serial, context, verdict } = self;
-        let handle = key.handle.as_ref().map(Arc::clone);
-        let far = handle.map_or(Far::Unreached, |it| Far::Handle(it, key.within + offset));
+        let far = Far::of(&key, (offset, buffer.len()), Some(Rung::GpuIpc));
         let mut machine = Direct::initiator(Duty::Always);
         machine.set_copying(true);
         let run = DirectRun::new(machine, seat, Chunks::whole(buffer.len()), buffer.len(), far);

@@ -24,8 +24,9 @@ pub fn steer(cx: &mut Cx<'_>, outbound: bool, trial: &mut Trial, facts: Facts) -
         _ => return choice,
     };
     let way = match *trial {
-        // A put's end does not say when it has landed, so puts are not timed.
-        Trial::Untimed if outbound => Way::first(heap, facts.len),
+        // A put's end does not say when it has landed, so puts are not timed. Nor are layouts,
+        // whose times say nothing of other messages.
+        Trial::Untimed if outbound || facts.run_len() != u64::MAX => Way::first(heap, facts.len),
         Trial::Untimed => {
             let way = cx.pair.tuner.begin(heap, facts.len, || cx.env.port.now());
             *trial = Trial::Timed(way);

@@ -50,7 +50,7 @@ impl Engine {
     /// Returns the operation, which may have ended already.
     pub fn start_read(&mut self, raw: &RawBuffer, message: &Message, part: usize) -> usize {
         let (held, wanted) =
-            (self.ops.hold(self.core.gpu.admit(raw, &self.core.env)), message.claimed());
+            (self.ops.hold(self.core.gpu.admit_target(raw, &self.core.env)), message.claimed());
         self.prepare_to_match(&wanted);
         let index =
             self.ops.insert(|| Op::new(State::Moving, Kind::Read, wanted.filter, raw.contained));
@@ -148,7 +148,7 @@ impl Engine {
 
     #[inline(never)]
     pub fn begin_receive(&mut self, raw: RawBuffer, wanted: Match, owned: bool) -> usize {
-        let held = self.ops.hold(self.core.gpu.admit(&raw, &self.core.env));
+        let held = self.ops.hold(self.core.gpu.admit_target(&raw, &self.core.env));
         self.place(held, &wanted, owned)
     }
 

@@ -134,7 +134,12 @@ impl Ops {
 
     #[inline(always)]
     pub(super) fn hold(&mut self, region: Result<Region>) -> Held {
-        match region.as_ref().ok().filter(|it| it.buffer.place().is_none()).and_then(Region::span) {
+        match region
+            .as_ref()
+            .ok()
+            .filter(|it| it.buffer.place().is_none())
+            .and_then(|it| it.on_host()?.span())
+        {
             Some(span) => Held::Host(span),
             None => Held::Other(self.spare_regions.boxed(region)),
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::KeptBuffer;
 use crate::link::TransferId;
-use crate::memory::{Region, Span};
+use crate::memory::{HostBytes, Region, Span};
 use crate::tagged::envelope::{Envelope, Filter};
 use crate::tagged::matching::Arrived;
 use crate::{Address, Counters, Error, ErrorKind, RawBuffer, Result, Status};
@@ -14,7 +14,7 @@ use crate::{Address, Counters, Error, ErrorKind, RawBuffer, Result, Status};
 /// A vector that was made for a message, and its bytes.
 pub type Made = Box<(RawBuffer, Box<dyn Any + Send>)>;
 
-/// A caller's buffer, without the room that a GPU buffer's description takes.
+/// A caller's buffer, without the room that a GPU buffer or a layout takes.
 pub enum Held {
     Host(Span),
     Other(Box<Result<Region>>),
@@ -30,6 +30,16 @@ impl Held {
             Self::Host(span) => Ok(span.region()),
             Self::Other(region) => (**region).clone(),
             Self::Deferred(_) | Self::Probe => Ok(Region::host(0, 0)),
+        }
+    }
+
+    /// Its bytes, if the CPU may write them now.
+    #[inline(always)]
+    pub fn on_host(&self) -> Option<HostBytes> {
+        match self {
+            Self::Host(span) => Some((*span).into()),
+            Self::Other(region) => (**region).as_ref().ok()?.on_host(),
+            Self::Deferred(_) | Self::Probe => None,
         }
     }
 
@@ -92,7 +102,7 @@ pub struct Read {
     pub arrival: u64,
     pub status: Status,
     /// The manifest, if that is what is on its way, and where the first part goes.
-    pub manifest: Option<(Vec<u8>, Span)>,
+    pub manifest: Option<(Vec<u8>, HostBytes)>,
 }
 
 /// Who is told of an operation's end.

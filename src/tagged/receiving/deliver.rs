@@ -79,9 +79,9 @@ impl Receiving<'_> {
         let buffer = region.buffer.slice(0, len as u64).unwrap_or(region.buffer);
         let lent =
             Lent { region: Region { buffer, ..region }, writable: true, context: index as u64 };
-        let transfer = match (&message.body, region.span()) {
-            (Body::Eager(bytes), span) if span.is_some() || len == 0 => {
-                span.inspect(|span| span.write(bytes));
+        let transfer = match (&message.body, region.on_host()) {
+            (Body::Eager(bytes), host) if host.is_some() || len == 0 => {
+                host.inspect(|host| host.write(bytes));
                 self.complete_fitting(index, status, room);
                 return None;
             }

@@ -112,19 +112,14 @@ impl Receiving<'_> {
         let status = Status::new(peer, &envelope, record.body.len(), record.staged);
         if let Some(index) = self.matching.find_posted(self.ops, peer, envelope.space, envelope.tag)
             && let op = &self.ops[index]
-            && let Some(span) = match &op.state {
-                State::Posted(Held::Host(span)) => Some(*span),
-                State::Posted(Held::Other(region)) => {
-                    (**region).as_ref().ok().and_then(|it| it.span())
-                }
-                _ => None,
-            }
+            && let State::Posted(held) = &op.state
+            && let Some(bytes) = held.on_host()
             && op.takes(&status)
         {
-            span.fill(&record.body, op.previewed as usize);
+            bytes.fill(&record.body, op.previewed as usize);
             self.matching.unpost(index);
             self.ops[index].order = self.ops.tick();
-            self.complete_fitting(index, status, span.len());
+            self.complete_fitting(index, status, bytes.len());
         } else {
             let no_memory =
                 || Error::new(ErrorKind::System, "there was no memory to keep the message in");

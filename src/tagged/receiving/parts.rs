@@ -98,14 +98,14 @@ fn begin(
         )));
     };
     let host = || {
-        region.span().ok_or_else(|| {
+        region.on_host().ok_or_else(|| {
             Error::invalid("part 0 is read into host memory that waits for no stream")
         })
     };
     let key = match source {
         Ok(key) => key,
         Err(bytes) => {
-            return host().map(|span| span.write(bytes)).map(|()| State::Done(Ok(status)));
+            return host().map(|host| host.write(bytes)).map(|()| State::Done(Ok(status)));
         }
     };
     let (mut region, mut manifest) = (Region { buffer, ..region }, None);

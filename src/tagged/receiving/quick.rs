@@ -147,10 +147,10 @@ impl Receiving<'_> {
             && let Some(index) =
                 self.matching.find_posted(self.ops, peer, envelope.space, envelope.tag)
             && let op = &mut self.ops[index]
-            && let (State::Posted(Held::Host(span)), Some(_), None) =
-                (&op.state, op.filter.source(), op.takes)
+            && let (State::Posted(held), Some(_), None) = (&op.state, op.filter.source(), op.takes)
+            && let Some(bytes) = held.on_host()
         {
-            op.previewed = span.fill(&record.body, op.previewed as usize) as u32;
+            op.previewed = bytes.fill(&record.body, op.previewed as usize) as u32;
         }
         Ok(())
     }

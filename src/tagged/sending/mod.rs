@@ -5,14 +5,15 @@ mod offers;
 use std::collections::VecDeque;
 
 use bytemuck::bytes_of;
+use nearwire_layout::End;
 use nearwire_shm::LOST;
 
 pub use self::offers::Offers;
 use super::envelope::{Envelope, Filter, Status, To};
 use super::ops::{Kind, Op, Ops, Started, State};
 use super::wire::{CLOSING, kind};
-use crate::link::{Core, MAX_INLINE, Sent, lane_of};
-use crate::memory::{Region, Span};
+use crate::link::{Body, Core, MAX_INLINE, Sent, lane_of};
+use crate::memory::Region;
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// From the shared heap, one copy beats two past this length.
@@ -62,12 +63,7 @@ impl Sending {
             && self.blocked.is_empty()
             && !to.synchronous
             && core.records.notice(lane) == 0
-            && core.records.send_inline(
-                lane,
-                kind::EAGER,
-                bytes_of(&to.envelope),
-                span.read_at(0, span.len()),
-            );
+            && core.records.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), span.bytes());
         is_sent.then(|| {
             core.env.counters.count_sent(Rung::Inline);
             Status::new(to.peer, &to.envelope, span.len(), false)
@@ -80,22 +76,24 @@ impl Sending {
         let lane = core.records.clear_lane(to.peer)?;
         if self.has_queue(to.peer)
             || raw.names_stream()
-            || !self.is_eager(core, lane, (raw.address, raw.len), to.synchronous)
+            || !self.is_eager(core, lane, (raw.end(), raw.len), to.synchronous)
         {
             return None;
         }
-        let span = raw.span().or_else(|| core.gpu.admit(raw, &core.env).ok()?.span())?;
-        let (status, _) = send_eager(core, to.peer, &to.envelope, span, false)?;
+        let (status, _) = match raw.span() {
+            Some(span) => send_eager(core, to.peer, &to.envelope, span.bytes(), false),
+            None => send_if_on_host(core, raw, to),
+        }?;
         core.env.counters.count_sent(status.rung());
         Some(status)
     }
 
     #[inline(always)]
-    fn is_eager(&self, core: &Core, lane: usize, (at, len): (u64, usize), waits: bool) -> bool {
+    fn is_eager(&self, core: &Core, lane: usize, (end, len): (End, usize), waits: bool) -> bool {
         len < self.eager_below
             && !waits
             && core.records.notice(lane) == 0
-            && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(at, len))
+            && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(end, len))
     }
 
     #[inline(always)]
@@ -107,7 +105,7 @@ impl Sending {
         to: &To,
         owned: bool,
     ) -> Started {
-        if let Some(status) = raw.span().and_then(|_| self.try_send(core, raw, to)) {
+        if let Some(status) = raw.is_plain().then(|| self.try_send(core, raw, to)).flatten() {
             return Started::Done(Ok(status));
         }
         let admitted = check_open(core, to.peer).and_then(|()| admit(core, raw));
@@ -187,11 +185,11 @@ impl Sending {
     ) -> Option<State> {
         let lane = lane_of(peer);
         if let Ok(region) = region
-            && let Some(span) = region.span()
-            && self.is_eager(core, lane, (region.buffer.address(), span.len()), synchronous)
+            && let Some(bytes) = region.on_host()
+            && self.is_eager(core, lane, (region.buffer.at(0), bytes.len()), synchronous)
         {
             core.records.clear_lane(peer)?;
-            let (status, sent) = send_eager(core, peer, envelope, span, true)?;
+            let (status, sent) = send_eager(core, peer, envelope, bytes, true)?;
             return Some(if sent == Sent::Trickling {
                 State::Trickling(status)
             } else {
@@ -272,17 +270,23 @@ fn admit(core: &mut Core, raw: &RawBuffer) -> Result<Result<Region>> {
     }
 }
 
+#[inline(never)]
+fn send_if_on_host(core: &mut Core, raw: &RawBuffer, to: &To) -> Option<(Status, Sent)> {
+    let bytes = core.gpu.admit(raw, &core.env).ok()?.on_host()?;
+    send_eager(core, to.peer, &to.envelope, bytes, false)
+}
+
 /// Sends an eager message on a clear lane, unless that is full. Only an operation can trickle.
 #[inline(always)]
 fn send_eager(
     core: &mut Core,
     peer: usize,
     envelope: &Envelope,
-    span: Span,
+    body: impl Body,
     is_operation: bool,
 ) -> Option<(Status, Sent)> {
     let (lane, kinds) = (lane_of(peer), [kind::PREVIEW, kind::EAGER]);
-    let (head, body) = (bytes_of(envelope), span.read_at(0, span.len()));
+    let head = bytes_of(envelope);
     let sent = match is_operation {
         true => Some(core.records.send(lane, kinds, head, body)).filter(|it| *it != Sent::Full)?,
         false => {

@@ -255,7 +255,7 @@ impl Parts {
             && without + self.manifest.len() <= records.max_body()
         {
             body.extend(&self.manifest);
-            if records.send_whole(lane, [kind::IGNORED, kind::PARTS], head, &body).is_ok() {
+            if records.send_whole(lane, [kind::IGNORED, kind::PARTS], head, &body[..]).is_ok() {
                 return Ok(exposure);
             }
         }

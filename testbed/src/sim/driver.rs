@@ -5,9 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use nearwire_ipc::driver::{
-    Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Patience, Span,
+    Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Patience, Rows, Span,
 };
-use nearwire_ipc::{CopyOp, GpuId, Kind, Side, Stream};
+use nearwire_ipc::{CopyOp, GpuId, Kind, Stream};
 
 use super::faults::Call;
 use super::memory::Owner;
@@ -355,17 +355,14 @@ unsafe impl Driver for SimDriver {
         !lock(&self.state).config.rocm
     }
 
-    unsafe fn copy_rows(
-        &self,
-        stream: Stream,
-        to: u64,
-        from: u64,
-        width: u64,
-        pitch: u64,
-    ) -> Result<()> {
-        let rows = (0..2)
-            .map(|row| (Side::Device(to + row * width), Side::Pinned(from + row * pitch), width));
-        lock(&self.state).enqueue(Call::CopyRows, stream, rows).map(drop)
+    unsafe fn copy_rows(&self, stream: Stream, rows: &Rows) -> Result<()> {
+        let (Rows { sides, width, count, pitches }, mut state) = (*rows, lock(&self.state));
+        if pitches.iter().any(|pitch| *pitch < width) {
+            return Err(state.misuse(Call::CopyRows));
+        }
+        let at = move |end: usize, row| sides[end].at(sides[end].address() + row * pitches[end]);
+        let rows = (0..count).map(|row| (at(0, row), at(1, row), width));
+        state.enqueue(Call::CopyRows, stream, rows).map(drop)
     }
 
     fn has_kernel(&self) -> bool {

@@ -205,6 +205,7 @@ impl State {
     pub fn locate(&self, side: Side, len: u64) -> Option<Vec<(Span, Option<u8>)>> {
         match side {
             Side::Device(address) | Side::Managed(address) => self.memory.resolve(address, len),
+            Side::Mixed(_) => None,
             Side::Host(start) | Side::Pinned(start) => {
                 let span = Span { start, len };
                 (!self.memory.arena().overlaps(span)).then(|| vec![(span, None)])

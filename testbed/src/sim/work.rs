@@ -1,4 +1,4 @@
-//! The library's copy kernel.
+//! The library's kernels.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use super::streams::Mark;
 use crate::{Result, lock};
 
 pub(super) fn ends(copy: &CopyOp) -> (Side, Side, u64) {
+    assert!(copy.is_contiguous(), "a copy with a layout took a route for contiguous ones");
     (copy.to, copy.from, copy.len)
 }
 
@@ -37,6 +38,18 @@ impl CopyKernel for Kernel {
             copies.iter().map(ends),
         )?);
         Ok(copies.len())
+    }
+
+    unsafe fn scatter(&mut self, stream: Stream, copy: &CopyOp, counted: bool) -> Result<bool> {
+        let mut state = lock(&self.sim.state);
+        if [copy.to, copy.from].iter().any(|side| matches!(side, Side::Host(_))) {
+            return Err(state.misuse(Call::Launch));
+        }
+        let row = |[to, from]: [u64; 2], width| (copy.to.at(to), copy.from.at(from), width);
+        let rows = copy.blocks().flat_map(|it| it.each_row().map(move |at| row(at, it.width)));
+        let mark = state.enqueue(Call::Launch, stream, rows.collect::<Vec<_>>().into_iter())?;
+        self.running.extend(counted.then_some(mark));
+        Ok(true)
     }
 
     fn finished(&mut self) -> u64 {

@@ -113,7 +113,7 @@ impl Rig {
         let place = self.place();
         for (token, &(to, from, len)) in (0..).zip(copies) {
             // SAFETY: every token is waited for below.
-            unsafe { self.copier.push(CopyOp { to, from, len, place, token }) };
+            unsafe { self.copier.push(CopyOp::contiguous([to, from], len, place, token)) };
         }
         self.copier.flush();
         let mut outcomes = vec![None; copies.len()];

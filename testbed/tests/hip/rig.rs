@@ -89,7 +89,7 @@ pub fn fence(buffer: &Buffer, after: After) -> Option<Arc<Fence>> {
 pub fn copy(copier: &mut Copier, to: Side, from: Side, len: u64) -> Result<(), Error> {
     let place = Gpus::system().place(0).unwrap();
     // SAFETY: the caller's buffers outlive the wait below.
-    unsafe { copier.push(CopyOp { to, from, len, place, token: 0 }) };
+    unsafe { copier.push(CopyOp::contiguous([to, from], len, place, 0)) };
     copier.flush();
     std::iter::repeat_with(|| copier.poll()).flatten().next().unwrap().1
 }

@@ -89,7 +89,7 @@ fn push(
     for token in 0..parts {
         // SAFETY: see above.
         unsafe {
-            copier.push(CopyOp { to: to(token * len), from: from(token * len), len, place, token })
+            copier.push(CopyOp::contiguous([to(token * len), from(token * len)], len, place, token))
         };
     }
 }

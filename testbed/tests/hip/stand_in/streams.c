@@ -203,6 +203,16 @@ hipError_t hipMemcpyAsync(void *to, const void *from, size_t len, hipMemcpyKind 
     return enqueue(stream, (struct task){.polls = 3, .to = to, .from = from, .len = len});
 }
 
+hipError_t hipMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
+                            hipMemcpyKind kind, hipStream_t stream) {
+    require(width <= to_pitch && width <= from_pitch && height > 0, "a 2D copy's pitches");
+    require(real(to, (height - 1) * to_pitch + width) && real(from, (height - 1) * from_pitch + width), "a 2D copy across pieces");
+    hipError_t code = hipSuccess;
+    for (size_t row = 0; row < height && !code; row++)
+        code = hipMemcpyAsync((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width, kind, stream);
+    return code;
+}
+
 /* A copy within the device returns at once. */
 hipError_t hipMemcpy(void *to, const void *from, size_t len, hipMemcpyKind kind) {
     return hipMemcpyAsync(to, from, len, kind, NULL) ?: is_on_device(to) && is_on_device(from) ? hipSuccess : hipStreamSynchronize(NULL);
