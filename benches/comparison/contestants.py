@@ -16,7 +16,7 @@ _BIND = (
 )
 
 
-_MPIBENCH_MODES = {"lat", "work", "bw", "halo"}
+_MPIBENCH_MODES = {"lat", "work", "bw", "halo", "column"}
 
 
 def _as_peer(case: Case) -> Case | None:

@@ -97,6 +97,7 @@ _HOST = _rows(
         Case("heap", "lat"): {64 * KIB: 3, MIB: 3},
         Case("heap", "work"): {MIB: 2.2},
         Case("host", "halo", 8): {8: 1},
+        Case("host", "column"): {4 * KIB: 1.2, 64 * KIB: 1.2, MIB: 1.2},
         Case("host", "touch"): _TOUCHED,
         Case("heap", "touch"): {size: None for size in _TOUCHED if size >= 64 * KIB},
     }
@@ -116,6 +117,7 @@ _GPU = _rows(
         Case("device", "work"): {8: 1, 4 * KIB: 1, 64 * KIB: 1, MIB: 1, 16 * MIB: 1},
         Case("device", "halo"): {64 * KIB: 1.6, MIB: 1.6},
         Case("device", "halo", 8): {64 * KIB: 1.5},
+        Case("device", "column"): {4 * KIB: 500, 64 * KIB: 4000},
         Case("pool", "lat"): {8: 6, 4 * KIB: 6, 64 * KIB: 1.1, MIB: 1.1, 16 * MIB: 2.5},
         Case("vmm", "lat"): {4 * KIB: 6, MIB: 6, 16 * MIB: 6},
         Case("managed", "lat"): {4 * KIB: 1, MIB: 1},

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use nearwire::{Builder, Endpoint, RawBuffer};
+use nearwire::{Builder, Endpoint, Layout, RawBuffer};
 use nearwire_testbed::app::{self, Allocator, App};
 use nearwire_testbed::sim::SimDriver;
 
@@ -117,10 +117,23 @@ impl Memory {
     pub fn raw(&self, range: Range<usize>) -> RawBuffer {
         assert!(range.end <= self.len, "a view runs past its buffer");
         // SAFETY: the memory is never freed, and callers touch it only between operations.
-        unsafe {
-            let raw = RawBuffer::new((self.address + range.start as u64) as _, range.len());
-            if self.gpu.is_none() { raw.host() } else { raw }
-        }
+        self.stated(unsafe {
+            RawBuffer::new((self.address + range.start as u64) as _, range.len())
+        })
+    }
+
+    /// The same for the bytes that a layout puts at their offsets from its start.
+    pub fn laid_out(&self, layout: Layout) -> RawBuffer {
+        let Range { start, end } = layout.bounds();
+        assert!(start >= 0 && end as usize <= self.len, "a view runs past its buffer");
+        let layout = Box::leak(Box::new(layout));
+        // SAFETY: as in `raw`, and the layout is never freed either.
+        self.stated(unsafe { RawBuffer::with_layout(self.address as _, layout) })
+    }
+
+    fn stated(&self, view: RawBuffer) -> RawBuffer {
+        // SAFETY: what no GPU driver allocated is host memory.
+        if self.gpu.is_none() { unsafe { view.host() } } else { view }
     }
 
     /// The start of host memory.

@@ -42,6 +42,10 @@ fn every_mode_prints_the_line_of_the_yardstick() {
         ("heap work", "heap work (us):"),
         ("host bw", "host bw (MB/s):"),
         ("-n 3 host halo", "host halo (us):"),
+        ("host column", "host column (us):"),
+        ("heap column", "heap column (us):"),
+        ("--simulate device column", "device column (us):"),
+        ("--simulate pool column", "pool column (us):"),
         ("--simulate device bw", "device bw (MB/s):"),
         ("--simulate --stage-by-hand pool halo", "pool halo (us):"),
     ] {
@@ -71,6 +75,8 @@ fn bad_arguments_are_named() {
         ("bench host fast 8", "lat, work, bw, halo"),
         ("bench host lat 0", "above zero"),
         ("bench host lat 64m", "33554432 bytes at most"),
+        ("bench host column 9m", "8388608 bytes at most"),
+        ("bench host column 12", "a multiple of 8 bytes, not 12"),
         ("bench -n 3 host lat 8", "not 3"),
         ("bench --stage-by-hand host lat 8", "GPU kinds"),
     ] {

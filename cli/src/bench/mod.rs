@@ -1,5 +1,6 @@
 //! `nearwire bench`: the work of `benches/mpibench.c`, through the public API.
 
+mod column;
 mod rounds;
 
 use std::io::Write;
@@ -28,7 +29,7 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware
-    /// transport (not in bw)
+    /// transport (not in bw or column)
     #[arg(long)]
     stage_by_hand: bool,
     /// Use the simulated GPU driver, whose times say nothing of a real one
@@ -42,7 +43,8 @@ pub struct Bench {
     /// The pattern of traffic
     #[arg(ignore_case = true)]
     mode: Mode,
-    /// Bytes in each message, as in 8, 4096, 4k or 1m; 32m at most, or 2m if managed
+    /// Bytes in each message, as in 8, 4096, 4k or 1m; 32m at most, or 2m if managed, and
+    /// a quarter of that in a column
     #[arg(value_name = "SIZE", required = true, value_parser = parse_size)]
     sizes: Vec<usize>,
 }
@@ -65,14 +67,20 @@ impl Bench {
         if self.as_rank {
             return self.measure().map(|()| ExitCode::SUCCESS);
         }
-        let most = self.capacity() / 2;
+        let most = self.capacity() / if self.mode == Mode::Column { column::SPREAD } else { 2 };
         if let Some(size) = self.sizes.iter().find(|size| **size > most) {
             bail!("a {} message may have {most} bytes at most, not {size}", self.kind);
+        }
+        let ragged = self.sizes.iter().find(|size| **size % column::PIECE != 0);
+        if let (Mode::Column, Some(size)) = (self.mode, ragged) {
+            bail!("a column has a multiple of {} bytes, not {size}", column::PIECE);
         }
         if self.ranks < 2 || (self.ranks > 2 && self.mode != Mode::Halo) {
             bail!("halo takes two ranks or more, and the other modes two, not {}", self.ranks);
         }
-        if self.stage_by_hand && (!self.kind.is_gpu() || self.mode == Mode::Bw) {
+        if self.stage_by_hand
+            && (!self.kind.is_gpu() || matches!(self.mode, Mode::Bw | Mode::Column))
+        {
             bail!("--stage-by-hand is for GPU kinds, in the modes lat, work and halo");
         }
         // A bad setting is then reported once, and not by every rank.
@@ -103,9 +111,12 @@ impl Bench {
             write!(out, "{} {} ({unit}):", self.kind, self.mode.name())?;
         }
         for &len in &self.sizes {
-            let rung = check(&mut endpoint, &mut buffers, len)?;
+            let rung = match self.mode {
+                Mode::Column => Some(column::check(&mut endpoint, &mut buffers, len)?),
+                _ => check(&mut endpoint, &mut buffers, len)?,
+            };
             let mut rounds =
-                Rounds::new(self.mode, &mut buffers, len, self.capacity(), self.stage_by_hand);
+                Rounds::new(self.mode, &mut buffers, len, self.capacity(), self.stage_by_hand)?;
             let samples = time(&mut endpoint, &mut rounds)?.map(|seconds| match self.mode {
                 Mode::Bw => len as f64 / seconds / 1e6,
                 _ => seconds * 1e6,

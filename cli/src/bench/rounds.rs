@@ -3,6 +3,7 @@
 use anyhow::Result;
 use nearwire::{Endpoint, RawBuffer, from, to};
 
+use super::column;
 use crate::memory::Memory;
 
 const WINDOW: usize = 64;
@@ -18,6 +19,8 @@ pub enum Mode {
     Bw,
     /// One step in which every rank writes its buffer and swaps with both neighbours in a ring
     Halo,
+    /// Half a round trip of 8-byte pieces that lie 64 bytes apart on both sides
+    Column,
 }
 
 impl Mode {
@@ -28,6 +31,7 @@ impl Mode {
             Self::Work => "work",
             Self::Bw => "bw",
             Self::Halo => "halo",
+            Self::Column => "column",
         }
     }
 }
@@ -53,24 +57,25 @@ impl<'a> Rounds<'a> {
         len: usize,
         capacity: usize,
         by_hand: bool,
-    ) -> Self {
+    ) -> Result<Self> {
         let messages = match mode {
-            Mode::Lat | Mode::Work => 1,
+            Mode::Lat | Mode::Work | Mode::Column => 1,
             Mode::Halo => 2,
             Mode::Bw => WINDOW.min(capacity / len),
         };
         let copies = by_hand.then(|| [(); 2].map(|()| Memory::host(messages * len)));
-        let parts = |memory: &Memory| {
-            (0..messages).map(|at| memory.raw(at * len..(at + 1) * len)).collect()
+        let parts = |memory: &Memory| match mode {
+            Mode::Column => column::of(memory, len).map(|it| vec![it]),
+            _ => Ok((0..messages).map(|at| memory.raw(at * len..(at + 1) * len)).collect()),
         };
         let [outgoing, incoming] = copies.as_ref().unwrap_or(buffers).each_ref().map(parts);
-        Self { mode, len, buffers, copies, outgoing, incoming }
+        Ok(Self { mode, len, buffers, copies, outgoing: outgoing?, incoming: incoming? })
     }
 
     /// Runs this many rounds, and returns the number of messages in a row that they took.
     pub fn run(&mut self, endpoint: &mut Endpoint, count: u64) -> Result<u64> {
         match self.mode {
-            Mode::Lat | Mode::Work => {
+            Mode::Lat | Mode::Work | Mode::Column => {
                 (0..count).try_for_each(|round| self.ping_pong(endpoint, round)).map(|()| 2 * count)
             }
             Mode::Halo => {
@@ -85,7 +90,7 @@ impl<'a> Rounds<'a> {
     #[inline]
     fn before_sending(&mut self, round: u64) -> Result<()> {
         let len = self.len * self.outgoing.len();
-        if self.mode != Mode::Lat {
+        if matches!(self.mode, Mode::Work | Mode::Halo) {
             self.buffers[0].produce(len, round)?;
         }
         self.copies
