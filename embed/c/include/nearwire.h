@@ -16,7 +16,7 @@
 #include <stdint.h>
 
 // Every option at its default: `nw_options options = NW_OPTIONS_INIT;`
-#define NW_OPTIONS_INIT {sizeof(nw_options), 0, 0, 0, 0, 0, NULL, NULL}
+#define NW_OPTIONS_INIT {sizeof(nw_options), 0, 0, 0, 0, 0, NULL, NULL, NULL}
 
 // In no job, and with the settings of the environment: `nw_config config = NW_CONFIG_INIT;`
 #define NW_CONFIG_INIT {sizeof(nw_config), 0, NULL, 0, 0, NULL}
@@ -162,6 +162,11 @@
 // Sends and receives tagged messages, by MPI's point-to-point rules.
 typedef struct nw_endpoint nw_endpoint;
 
+// Where the bytes of a message lie, counted from a buffer's pointer; see nw_options.layout. The
+// two sides' layouts are independent. One that overlaps itself can only be read from. It never
+// changes, so any number of operations and threads may share it.
+typedef struct nw_layout nw_layout;
+
 // Records, put and get, for embedders who do their own matching. Its peers must be links too.
 typedef struct nw_link nw_link;
 
@@ -227,6 +232,9 @@ typedef struct nw_options {
     void *stream;
     // If not null, a receive takes this message, whatever its peer, tag and space say.
     const struct nw_claim *claim;
+    // If not null, where the buffer's bytes lie. A call's `len` and `offset` then count bytes of
+    // the message, and `len` is at most nw_layout_len(). It is in use for as long as the buffer.
+    const struct nw_layout *layout;
 } nw_options;
 
 // A message that was sent, received or found. After a failure it has what is known, if anything.
@@ -256,6 +264,14 @@ typedef struct nw_completion {
     // Its message.
     struct nw_status status;
 } nw_completion;
+
+// Part of a buffer.
+typedef struct nw_piece {
+    // The bytes from the buffer's pointer to its start.
+    ptrdiff_t offset;
+    // Its bytes.
+    size_t len;
+} nw_piece;
 
 // What a link has found. Skip a kind that you do not know.
 typedef struct nw_event {
@@ -515,6 +531,26 @@ int nw_make_pool_exportable(struct nw_endpoint *endpoint, uint32_t gpu);
 // Has peers close, at once, what they keep open of the GPU allocation at `start`, which may be
 // null, and of those that have been freed. Without this they do so shortly after each free.
 int nw_release_device(struct nw_endpoint *endpoint, const void *start);
+
+// Describes an array of elements of `item` bytes, whose first lies at the buffer's pointer. The
+// last dimension is the innermost, and `strides` count bytes, with any sign. At most 8 dimensions
+// may be left once those that are contiguous have been merged.
+int nw_layout_strided(size_t item,
+                      size_t dimensions,
+                      const size_t *shape,
+                      const ptrdiff_t *strides,
+                      struct nw_layout **layout);
+
+// Describes a list of pieces, in the message's order. They may lie in different allocations, and
+// in both host and GPU memory.
+int nw_layout_pieces(const struct nw_piece *pieces, size_t count, struct nw_layout **layout);
+
+// Gives the bytes of its whole message.
+int nw_layout_len(const struct nw_layout *layout, size_t *len);
+
+// Frees a layout. It must outlive every operation and exposure that it was given to, as their
+// buffers must.
+int nw_layout_free(struct nw_layout *layout);
 
 // As nw_open().
 int nw_link_open(const struct nw_config *config, struct nw_link **link);

@@ -85,7 +85,9 @@ pub(crate) unsafe fn close<T>(handle: *mut T, name: &str) -> c_int {
 pub(crate) unsafe fn builder(config: *const nw_config) -> Result<Builder> {
     let mut builder = Builder::new();
     // SAFETY: the caller's promise.
-    let Some(config) = unsafe { sized(config, "nw_config") }? else { return Ok(builder) };
+    let Some(config) = unsafe { sized(config, size_of::<nw_config>(), "nw_config") }? else {
+        return Ok(builder);
+    };
     let mut next = config.settings;
     // SAFETY: the list ends in a null, and we stop there.
     while let Some(setting) = unsafe { next.as_ref() }.filter(|it| !it.is_null()) {

@@ -18,6 +18,8 @@ mod messages;
 
 mod memory;
 
+mod layout;
+
 mod link;
 
 mod transfers;

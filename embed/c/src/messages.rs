@@ -9,7 +9,7 @@ use nearwire::{Completion, Endpoint, Status};
 use crate::endpoint::nw_endpoint;
 use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
 use crate::memory::nw_memory;
-use crate::opaque::{Seal, check_range};
+use crate::opaque::{Seal, list};
 use crate::options::{Options, nw_claim, nw_options, timeout};
 use crate::status::nw_status;
 
@@ -199,8 +199,9 @@ pub unsafe extern "C" fn nw_wait_any(
     completion: Option<&mut MaybeUninit<nw_completion>>,
 ) -> c_int {
     nw_endpoint::call(endpoint, |endpoint, _| {
+        let out = given(completion, "completion")?;
         // SAFETY: C's promise.
-        let (out, contexts) = (given(completion, "completion")?, unsafe { list(contexts, count) }?);
+        let contexts = unsafe { list(contexts, count, "contexts") }?;
         let next = endpoint.poll_any(contexts, timeout(timeout_ns))?;
         Ok(ok_if(next.map(|next| out.write(nw_completion::of(next))).is_some()))
     })
@@ -220,7 +221,7 @@ pub unsafe extern "C" fn nw_wait_all(
 ) -> c_int {
     nw_endpoint::call(endpoint, |endpoint, _| {
         // SAFETY: C's promise.
-        let contexts = unsafe { list(contexts, count) }?;
+        let contexts = unsafe { list(contexts, count, "contexts") }?;
         let Some(all) = endpoint.poll_all(contexts, timeout(timeout_ns))? else {
             return Ok(NW_AGAIN);
         };
@@ -234,18 +235,6 @@ pub unsafe extern "C" fn nw_wait_all(
         }
         failure.map_or(Ok(NW_OK), |why| Err(why.into()))
     })
-}
-
-/// # Safety
-/// `contexts` is null, or has `count` values for `'a`.
-unsafe fn list<'a>(contexts: *const u64, count: usize) -> Result<&'a [u64]> {
-    if count == 0 {
-        return Ok(&[]);
-    }
-    given((!contexts.is_null()).then_some(()), "contexts")?;
-    check_range(contexts.cast(), count.saturating_mul(size_of::<u64>()))?;
-    // SAFETY: the caller's promise, and it is not null.
-    Ok(unsafe { std::slice::from_raw_parts(contexts, count) })
 }
 
 /// Cancels the pending operations that have this context; NW_AGAIN if there are none. Their

@@ -3,18 +3,19 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use crate::error::{NW_ERROR_BAD_BUFFER, Result, fail, invalid};
+use crate::error::{NW_ERROR_BAD_BUFFER, Result, fail, given, invalid};
 
 /// No struct of any release is larger.
 const MOST_STRUCT_BYTES: usize = 4096;
 
-/// Views a struct that starts with its size in a `u32`. One from a later release is accepted if
-/// all that we do not know of it is zero.
+/// Reads a struct that starts with its size in a `u32`, and had `first` bytes in the first release.
+/// What that one lacks is zero. One from a later release is accepted if all that we do not know of
+/// it is zero.
 ///
 /// # Safety
-/// `pointer` is null, or has as many bytes as it says, for `'a`.
+/// `pointer` is null, or has as many bytes as it says. Zero is a value of each field past `first`.
 #[inline(always)]
-pub(crate) unsafe fn sized<'a, T>(pointer: *const T, name: &str) -> Result<Option<&'a T>> {
+pub(crate) unsafe fn sized<T>(pointer: *const T, first: usize, name: &str) -> Result<Option<T>> {
     #[cold]
     unsafe fn check(start: *const u8, size: usize, known: usize, name: &str) -> Result<()> {
         if !(known..=MOST_STRUCT_BYTES).contains(&size) {
@@ -30,13 +31,18 @@ pub(crate) unsafe fn sized<'a, T>(pointer: *const T, name: &str) -> Result<Optio
     if pointer.is_null() {
         return Ok(None);
     }
-    // SAFETY: the caller's promise; the whole is viewed only once its size has been checked.
+    // SAFETY: the caller's promise; only bytes within its size are read.
     unsafe {
         let size = pointer.cast::<u32>().read() as usize;
         if size != size_of::<T>() {
+            if size == first {
+                let mut whole = MaybeUninit::<T>::zeroed();
+                whole.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(pointer.cast(), first);
+                return Ok(Some(whole.assume_init()));
+            }
             check(pointer.cast(), size, size_of::<T>(), name)?;
         }
-        Ok(Some(&*pointer))
+        Ok(Some(pointer.read()))
     }
 }
 
@@ -62,6 +68,20 @@ pub(crate) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [
     check_range(start, len)?;
     // SAFETY: the caller's promise, and it is not null.
     Ok(if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), len) } })
+}
+
+/// The array that is the argument called `name`.
+///
+/// # Safety
+/// `start` is null, or has `count` values for `'a`.
+pub(crate) unsafe fn list<'a, T>(start: *const T, count: usize, name: &str) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    given((!start.is_null()).then_some(()), name)?;
+    check_range(start.cast(), count.saturating_mul(size_of::<T>()))?;
+    // SAFETY: the caller's promise, and it is not null.
+    Ok(unsafe { std::slice::from_raw_parts(start, count) })
 }
 
 /// Marks the values that one endpoint or link has given to C. Its address makes it random.

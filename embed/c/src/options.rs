@@ -1,12 +1,13 @@
 //! The options of one operation, and their translation.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::time::Duration;
 
 use nearwire::{Match, Message, RawBuffer, To};
 
 use crate::error::{Failure, Result, invalid};
+use crate::layout::nw_layout;
 use crate::opaque::{Seal, check_range, sized};
 
 /// As the peer of a receive or a probe: any.
@@ -37,7 +38,7 @@ pub struct nw_claim {
 
 /// The options of one operation, which reads those that apply to it, during the call. Zero is the
 /// default of every field but `size`.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct nw_options {
     /// sizeof(nw_options).
@@ -56,6 +57,9 @@ pub struct nw_options {
     pub stream: *mut c_void,
     /// If not null, a receive takes this message, whatever its peer, tag and space say.
     pub claim: *const nw_claim,
+    /// If not null, where the buffer's bytes lie. A call's `len` and `offset` then count bytes of
+    /// the message, and `len` is at most nw_layout_len(). It is in use for as long as the buffer.
+    pub layout: *const nw_layout,
 }
 
 #[inline(always)]
@@ -74,10 +78,10 @@ pub(crate) fn peer_number(peer: i64) -> Result<usize> {
 
 /// Options whose pointers C has vouched for.
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a>(&'a nw_options);
+pub(crate) struct Options(nw_options);
 
-impl Options<'_> {
-    const DEFAULT: Self = Self(&nw_options {
+impl Options {
+    const DEFAULT: Self = Self(nw_options {
         size: 0,
         flags: 0,
         space: 0,
@@ -86,6 +90,7 @@ impl Options<'_> {
         timeout_ns: 0,
         stream: std::ptr::null_mut(),
         claim: std::ptr::null(),
+        layout: std::ptr::null(),
     });
 
     /// # Safety
@@ -94,8 +99,9 @@ impl Options<'_> {
     pub unsafe fn new(options: *const nw_options) -> Result<Self> {
         const KNOWN: u32 =
             NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE | NW_READY;
-        // SAFETY: the caller's promise.
-        let this = unsafe { sized(options, "nw_options") }?.map_or(Self::DEFAULT, Self);
+        const FIRST: usize = offset_of!(nw_options, layout);
+        // SAFETY: the caller's promise, and a layout may be null.
+        let this = unsafe { sized(options, FIRST, "nw_options") }?.map_or(Self::DEFAULT, Self);
         if this.0.flags & !KNOWN != 0 {
             return Err(invalid("nw_options.flags has bits that this nearwire does not know"));
         }
@@ -108,13 +114,17 @@ impl Options<'_> {
     }
 
     /// # Safety
-    /// That of [`RawBuffer::new`], and the flags are true of the buffer.
+    /// That of [`RawBuffer::new`] or, with a layout, [`RawBuffer::with_layout`], and
+    /// the flags are true of the buffer.
     #[inline(always)]
     pub unsafe fn buffer(self, start: *const c_void, len: usize) -> Result<RawBuffer> {
         check_range(start, len)?;
-        // SAFETY: the caller's promise, and that of `new` for the stream.
+        // SAFETY: the caller's promise, and that of `new` for the layout and the stream.
         unsafe {
-            let raw = RawBuffer::new(start, len);
+            let raw = match self.0.layout.as_ref() {
+                None => RawBuffer::new(start, len),
+                Some(layout) => layout.buffer(start, len)?,
+            };
             let raw = match self.0.flags & (NW_HOST | NW_GPU) {
                 NW_HOST => raw.host(),
                 NW_GPU => raw.gpu(),
