@@ -4,17 +4,16 @@
 use std::ffi::c_void;
 
 use libc::iovec;
-use nearwire::{Endpoint, RawBuffer, from, to};
+use nearwire::{Endpoint, Layout, RawBuffer, from, to};
 use rustc_hash::FxHashMap;
 
 use crate::abi::*;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, code};
 use crate::space;
 
 /// The most pieces in one operation.
 pub const IOV_LIMIT: usize = 8;
 pub const MAX_LEN: usize = isize::MAX as usize;
-const NO_MEMORY: Failure = Failure::new(FI_ENOMEM, "there was no memory for a message's pieces");
 
 /// Bytes that are ours to use until the operation that has them completes.
 #[derive(Clone, Copy, Debug)]
@@ -54,136 +53,117 @@ impl Span {
         unsafe { RawBuffer::new(self.address as *const c_void, self.len) }
     }
 
-    #[inline(always)]
-    fn is_host(self, endpoint: &Endpoint) -> bool {
-        endpoint.is_host_memory(self.raw()).unwrap_or(false)
-    }
-
-    /// Describes it to nearwire, which need not then ask about host memory again.
+    /// See [`stated`].
     #[inline(always)]
     pub fn buffer(self, endpoint: &Endpoint) -> (RawBuffer, bool) {
-        match self.is_host(endpoint) {
-            // SAFETY: no driver knows it.
-            true => (unsafe { self.raw().host() }, true),
-            false => (self.raw(), self.len == 0),
-        }
+        stated(self.raw(), endpoint)
     }
 }
 
-/// An operation's buffer. Nearly all are in one piece.
+/// A buffer of which nearwire need not ask again if it is host memory, and whether it is.
+#[inline(always)]
+fn stated(raw: RawBuffer, endpoint: &Endpoint) -> (RawBuffer, bool) {
+    match endpoint.is_host_memory(raw).unwrap_or(false) {
+        // SAFETY: it is host memory.
+        true => (unsafe { raw.host() }, true),
+        false => (raw, raw.is_empty()),
+    }
+}
+
+/// An operation's buffer. Whoever starts the operation keeps this until that ends.
 #[derive(Debug)]
-pub enum Pieces {
-    One(Span),
-    Many(Vec<Span>),
+pub struct Pieces {
+    /// The address of the first, and the length of all.
+    pub span: Span,
+    /// Their addresses, if there are several.
+    pub layout: Option<Layout>,
 }
 
 impl Pieces {
+    #[inline(always)]
+    pub fn one(span: Span) -> Self {
+        Self { span, layout: None }
+    }
+
     /// # Safety
     /// `iov` must point at `count` entries, each of which is as [`Span::new`] asks.
     #[inline(always)]
     pub unsafe fn new(iov: *const iovec, count: usize) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let span = |at| unsafe { Span::new((*iov.add(at)).iov_base, (*iov.add(at)).iov_len) };
         match count {
-            0 => Ok(Self::One(Span::EMPTY)),
+            0 => Ok(Self::one(Span::EMPTY)),
             _ if iov.is_null() || count > IOV_LIMIT => Err(FI_EINVAL),
-            1 => Ok(Self::One(span(0))),
-            _ => Ok(Self::Many((0..count).map(span).collect())),
+            // SAFETY: the caller's promise.
+            1 => Ok(Self::one(unsafe { Span::new((*iov).iov_base, (*iov).iov_len) })),
+            // SAFETY: the same.
+            _ => Self::many(unsafe { std::slice::from_raw_parts(iov, count) }),
         }
     }
 
-    pub fn spans(&self) -> &[Span] {
-        match self {
-            Self::One(span) => std::slice::from_ref(span),
-            Self::Many(spans) => spans,
-        }
+    #[inline(never)]
+    fn many(iov: &[iovec]) -> Result<Self> {
+        let layout = Layout::pieces(iov.iter().map(|it| (it.iov_base as isize, it.iov_len)));
+        let layout = layout.map_err(|why| code(why.into()))?;
+        let span = Span { address: iov[0].iov_base as usize, len: layout.len() };
+        Ok(Self { span, layout: Some(layout) })
     }
 
-    pub fn len(&self) -> usize {
-        self.spans().iter().fold(0, |sum, span| sum.saturating_add(span.len))
+    /// See [`stated`].
+    #[inline(always)]
+    pub fn buffer(&self, endpoint: &Endpoint) -> (RawBuffer, bool) {
+        let raw = match &self.layout {
+            None => self.span.raw(),
+            // SAFETY: as its maker promised, and the layout is kept with the operation.
+            Some(layout) => unsafe { RawBuffer::with_layout(std::ptr::null(), layout) },
+        };
+        stated(raw, endpoint)
     }
 }
 
-/// Host memory of the provider's own. Whoever starts an operation on it keeps it until that ends.
+/// A few bytes of the provider's own. Whoever starts an operation on them keeps them until it ends.
 #[derive(Debug, Default)]
-pub struct Scratch(Vec<u8>, usize);
+pub struct Scratch(Vec<u8>);
 
 impl Scratch {
-    pub fn new(len: usize) -> std::result::Result<Self, Failure> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| NO_MEMORY)?;
-        Ok(Self(bytes, len))
-    }
-
     pub fn of(bytes: &[u8]) -> Self {
-        Self(bytes.to_vec(), bytes.len())
+        Self(bytes.to_vec())
     }
 
-    /// What is now in one that `of` made.
+    /// A copy of an injected buffer. What the CPU may not touch goes as a message to ourselves.
+    pub fn injected(
+        endpoint: &mut Endpoint,
+        pieces: &Pieces,
+    ) -> std::result::Result<Self, Failure> {
+        let mut copy = Self(vec![0; pieces.span.len]);
+        let (mut target, (source, is_host)) = (copy.buffer(), pieces.buffer(endpoint));
+        if source.is_empty() {
+            return Ok(copy);
+        }
+        if is_host {
+            // SAFETY: both are host memory, and the target is new.
+            unsafe { target.copy_from(&source) };
+            return Ok(copy);
+        }
+        let own = endpoint.rank();
+        let copied = endpoint.scope(|scope| {
+            scope.irecv(&mut target, from(own).space(space::COPY));
+            scope.isend(&source, to(own).space(space::COPY));
+            Ok(())
+        });
+        // A message that a bad buffer left behind must not be taken for the next copy.
+        if copied.is_err() && endpoint.try_peek(from(own).space(space::COPY))?.is_some() {
+            drop(endpoint.recv(&mut [0_u8; 0], from(own).space(space::COPY)));
+        }
+        Ok(copied.map(|()| copy)?)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
-    fn span(&mut self) -> Span {
-        Span { address: self.0.as_mut_ptr() as usize, len: self.1 }
-    }
-
     pub fn buffer(&mut self) -> RawBuffer {
-        // SAFETY: it is on the heap.
-        unsafe { self.span().raw().host() }
+        // SAFETY: it is on the heap, and is kept with the operation.
+        unsafe { RawBuffer::new(self.0.as_mut_ptr().cast(), self.0.len()).host() }
     }
-}
-
-/// Copies the pieces into one.
-pub fn gather(endpoint: &mut Endpoint, pieces: &Pieces) -> std::result::Result<Scratch, Failure> {
-    let mut scratch = Scratch::new(pieces.len())?;
-    let mut rest = scratch.span();
-    for piece in pieces.spans() {
-        let host = piece.is_host(endpoint);
-        copy(endpoint, [rest.first(piece.len), *piece], host)?;
-        rest = rest.after(piece.len);
-    }
-    Ok(scratch)
-}
-
-/// Spreads the first `len` bytes, which a receive has written, over the pieces.
-pub fn scatter(
-    endpoint: &mut Endpoint,
-    (scratch, len): (&mut Scratch, usize),
-    pieces: &[Span],
-) -> nearwire::Result<()> {
-    let mut rest = scratch.span().first(len);
-    for piece in pieces {
-        let piece = piece.first(rest.len);
-        let host = piece.is_host(endpoint);
-        copy(endpoint, [piece, rest.first(piece.len)], host)?;
-        rest = rest.after(piece.len);
-    }
-    Ok(())
-}
-
-/// Copies between spans of one length. What the CPU may not touch goes as a message to ourselves.
-fn copy(endpoint: &mut Endpoint, [target, source]: [Span; 2], host: bool) -> nearwire::Result<()> {
-    if source.len == 0 {
-        return Ok(());
-    }
-    if host {
-        let (source, target, len) = (source.address as *const u8, target.address as _, source.len);
-        // SAFETY: both are host memory of that length, and one is a scratch buffer of our own.
-        unsafe { std::ptr::copy_nonoverlapping(source, target, len) };
-        return Ok(());
-    }
-    let (own, mut target, source) = (endpoint.rank(), target.raw(), source.raw());
-    let copied = endpoint.scope(|scope| {
-        scope.irecv(&mut target, from(own).space(space::COPY));
-        scope.isend(&source, to(own).space(space::COPY));
-        Ok(())
-    });
-    // A message that a bad buffer left behind must not be taken for the next copy.
-    if copied.is_err() && endpoint.try_peek(from(own).space(space::COPY))?.is_some() {
-        drop(endpoint.recv(&mut [0_u8; 0], from(own).space(space::COPY)));
-    }
-    copied
 }
 
 #[derive(Debug)]

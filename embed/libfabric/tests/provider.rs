@@ -19,8 +19,16 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     // Both are made aside and then renamed, since another run may be using the folder.
     let aside = tempfile::tempdir_in(&folder).unwrap();
     std::os::unix::fs::symlink(library(), aside.path().join("libnearwire-fi.so")).unwrap();
-    let sources =
-        ["rig.c", "messages.c", "matching.c", "leaving.c", "rma.c", "failures.c", "gpu.c"];
+    let sources = [
+        "rig.c",
+        "messages.c",
+        "matching.c",
+        "leaving.c",
+        "rma.c",
+        "vectors.c",
+        "failures.c",
+        "gpu.c",
+    ];
     let mut cc = Command::new("cc");
     cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c")).args(sources);
     cc.args(["-O1", "-Wall", "-pthread", "-lfabric", "-o"]).arg(aside.path().join("cases"));
@@ -93,6 +101,8 @@ macro_rules! cases {
 cases! {
     remote_data: 4, [];
     iovecs: 4, [], [STAGED];
+    short_vectors: 7, [], [STAGED], [NEVER_EAGER];
+    injected_vectors: 3, [], [NEVER_EAGER];
     injects: 3000, [], [NEVER_EAGER], [FLOODED];
     sends_outlast_close: 202, [], [STAGED], [NEVER_EAGER];
     selective_completion_and_counters: 3, [];
@@ -121,6 +131,21 @@ fn every_size() {
     assert_eq!(run("every_size", &[]).received(&HOST), 40);
     let said = run("every_size", &[STAGED]);
     assert!(said.received(&["inline"]) == 16 && said.received(&["staged"]) == 24, "{}", said.0);
+}
+
+#[test]
+fn long_vectors_are_copied_once_where_a_contiguous_message_is() {
+    let once = [("NEARWIRE_KERNEL_COPY_MIN", "64k")];
+    let is_allowed = run("every_size", &once).received(&["kernel-copy"]) != 0;
+    let rung = if is_allowed { "kernel-copy" } else { "staged" };
+    assert_eq!(run("long_vectors", &once).received(&[rung]), 6);
+    assert_eq!(run("long_vectors", &[]).received(&[rung]), 6);
+    assert_eq!(run("long_vectors", &[STAGED]).received(&["staged"]), 6);
+}
+
+#[test]
+fn senseless_vectors_are_errors() {
+    assert!(run("wrong_vectors", &[]).0.contains("overflows"));
 }
 
 #[test]
@@ -172,8 +197,9 @@ fn device_buffers_take_the_ladder_untouched() {
     assert_eq!(run("gpu_device", &[]).received(&["gpu-ipc"]), 4);
     assert_eq!(run("gpu_device", &[("NEARWIRE_RUNGS", "staged")]).received(&["staged"]), 4);
     assert_eq!(run("gpu_rma", &[]).received(&["gpu-ipc"]), 1);
+    assert_eq!(run("gpu_iovecs_in_one_allocation", &[]).received(&["gpu-ipc"]), 1);
     assert_eq!(run("gpu_inject", &[]).received(&["inline"]), 199);
-    for case in ["gpu_every_kind", "gpu_iovecs"] {
+    for case in ["gpu_every_kind", "gpu_iovecs", "gpu_injected_iovecs"] {
         assert_eq!(run(case, &[]).complaints(), [""; 0]);
     }
 }

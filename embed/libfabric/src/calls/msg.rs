@@ -32,7 +32,7 @@ unsafe extern "C" fn recv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            let room = Pieces::One(Span::new(at, len));
+            let room = Pieces::one(Span::new(at, len));
             ep.receive_untagged(shared, room, address, (context, ep.rx_defaults))
         })
     }
@@ -78,7 +78,7 @@ macro_rules! sends {
             // SAFETY: the contract.
             unsafe {
                 operate(ep, |ep, shared| {
-                    let pieces = Pieces::One(Span::new(at, len));
+                    let pieces = Pieces::one(Span::new(at, len));
                     ep.send(shared, pieces, send, (context, ep.tx_defaults))
                 })
             }
@@ -92,7 +92,7 @@ macro_rules! sends {
             // SAFETY: the contract.
             unsafe {
                 operate(ep, |ep, shared| {
-                    let pieces = Pieces::One(Span::new(at, len));
+                    let pieces = Pieces::one(Span::new(at, len));
                     ep.send(shared, pieces, send, (context, ep.tx_defaults))
                 })
             }

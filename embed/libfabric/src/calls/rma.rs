@@ -5,6 +5,7 @@ use libc::iovec;
 use super::operate;
 use crate::abi::*;
 use crate::endpoint::{Ep, Remote};
+use crate::failure::Result;
 use crate::memory::Pieces;
 use crate::shared::Shared;
 
@@ -24,15 +25,14 @@ pub static OPS: fi_ops_rma = fi_ops_rma {
 /// `flags` is given the endpoint, and says how this operation reports.
 unsafe fn start<const WAY: u64>(
     ep: Object,
-    (iov, count): (*const iovec, usize),
+    pieces: Result<Pieces>,
     remote: Remote,
     context: Context,
     flags: impl FnOnce(&Ep) -> u64,
 ) -> isize {
     let start = |ep: &mut Ep, shared: &mut Shared| {
         let flags = flags(ep) & !(FI_READ | FI_WRITE) | WAY;
-        // SAFETY: the contract.
-        ep.transfer(shared, unsafe { Pieces::new(iov, count) }?, remote, (context, flags))
+        ep.transfer(shared, pieces?, remote, (context, flags))
     };
     // SAFETY: the contract.
     unsafe { operate(ep, start) }
@@ -68,7 +68,13 @@ unsafe extern "C" fn vector<const WAY: u64>(
 ) -> isize {
     // SAFETY: the contract.
     unsafe {
-        start::<WAY>(ep, (iov, count), Remote { address, at, key, data: None }, context, by_default)
+        start::<WAY>(
+            ep,
+            Pieces::new(iov, count),
+            Remote { address, at, key, data: None },
+            context,
+            by_default,
+        )
     }
 }
 
@@ -83,10 +89,8 @@ unsafe extern "C" fn message<const WAY: u64>(
         let Some((msg, far)) = msg.and_then(|msg| Some((msg, msg.rma_iov.as_ref()?))) else {
             return -FI_EINVAL as isize;
         };
-        let near = (msg.msg_iov, msg.iov_count);
-        if !Pieces::new(near.0, near.1).is_ok_and(|pieces| pieces.len() <= far.len) {
-            return -FI_EINVAL as isize;
-        }
+        let near = Pieces::new(msg.msg_iov, msg.iov_count);
+        let near = near.and_then(|it| if it.span.len <= far.len { Ok(it) } else { Err(FI_EINVAL) });
         let data = (WAY == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
         let remote = Remote { address: msg.addr, at: far.addr, key: far.key, data };
         start::<WAY>(ep, near, remote, msg.context, |ep| flags | ep.tx_forced())
@@ -106,7 +110,15 @@ unsafe extern "C" fn writedata(
 ) -> isize {
     let remote = Remote { address, at, key, data: Some(data) };
     // SAFETY: the contract.
-    unsafe { start::<FI_WRITE>(ep, (&iovec { iov_base, iov_len }, 1), remote, context, by_default) }
+    unsafe {
+        start::<FI_WRITE>(
+            ep,
+            Pieces::new(&iovec { iov_base, iov_len }, 1),
+            remote,
+            context,
+            by_default,
+        )
+    }
 }
 
 unsafe extern "C" fn inject(
@@ -119,7 +131,11 @@ unsafe extern "C" fn inject(
 ) -> isize {
     let remote = Remote { address, at, key, data: None };
     // SAFETY: the contract.
-    unsafe { start::<FI_WRITE>(ep, (&iovec { iov_base, iov_len }, 1), remote, 0, |_| FI_INJECT) }
+    unsafe {
+        start::<FI_WRITE>(ep, Pieces::new(&iovec { iov_base, iov_len }, 1), remote, 0, |_| {
+            FI_INJECT
+        })
+    }
 }
 
 unsafe extern "C" fn injectdata(
@@ -133,5 +149,9 @@ unsafe extern "C" fn injectdata(
 ) -> isize {
     let remote = Remote { address, at, key, data: Some(data) };
     // SAFETY: the contract.
-    unsafe { start::<FI_WRITE>(ep, (&iovec { iov_base, iov_len }, 1), remote, 0, |_| FI_INJECT) }
+    unsafe {
+        start::<FI_WRITE>(ep, Pieces::new(&iovec { iov_base, iov_len }, 1), remote, 0, |_| {
+            FI_INJECT
+        })
+    }
 }

@@ -35,7 +35,7 @@ unsafe extern "C" fn recv(
     // SAFETY: the contract.
     unsafe {
         operate(ep, |ep, shared| {
-            ep.receive(shared, Pieces::One(Span::new(at, len)), receive, (context, ep.rx_defaults))
+            ep.receive(shared, Pieces::one(Span::new(at, len)), receive, (context, ep.rx_defaults))
         })
     }
 }

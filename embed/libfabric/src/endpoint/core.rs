@@ -9,8 +9,8 @@ use super::report::{Ended, Report, Reporter, entry_of};
 use super::rma::{Answer, Request, Rma};
 use super::untagged::{Post, Untagged, Waiting};
 use crate::abi::*;
-use crate::failure::{Failure, Result, code};
-use crate::memory::{Pieces, Scratch, Span, scatter};
+use crate::failure::{Result, code};
+use crate::memory::{Pieces, Scratch, Span};
 use crate::name::Name;
 use crate::queue::Entry;
 use crate::shared::Shared;
@@ -138,26 +138,9 @@ impl Ep {
         pieces: Pieces,
         from: Match,
         report: Report,
-    ) -> Result {
-        let Pieces::One(span) = pieces else {
-            return self.receive_pieces(shared, &pieces, from, report);
-        };
-        self.start_receive(shared, span.buffer(&self.endpoint).0, from, Op::Receive(report, span));
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn receive_pieces(
-        &mut self,
-        shared: &mut Shared,
-        pieces: &Pieces,
-        from: Match,
-        report: Report,
-    ) -> Result {
-        let scratch = Scratch::new(pieces.len()).map_err(|failure| failure.code)?;
-        let mut into = Box::new((scratch, pieces.spans().to_vec()));
-        self.start_receive(shared, into.0.buffer(), from, Op::Scatter(report, into));
-        Ok(())
+    ) {
+        let into = pieces.buffer(&self.endpoint).0;
+        self.start_receive(shared, into, from, Op::Receive(report, pieces));
     }
 
     #[inline(always)]
@@ -166,7 +149,8 @@ impl Ep {
         if !matches!(op, Op::Kept(_) | Op::Owed(_)) {
             shared.yielding.note_work();
         }
-        if let (&Op::Receive(report, span), &Ok(status)) = (&op, &completion.result)
+        if let (&Op::Receive(report, Pieces { span, layout: None }), &Ok(status)) =
+            (&op, &completion.result)
             && report.flags & FI_TAGGED != 0
         {
             // Neither owns anything, which their drop code would take a call to find out.
@@ -181,7 +165,7 @@ impl Ep {
     #[inline(never)]
     fn finish(&mut self, shared: &mut Shared, op: Op, ended: Ended) {
         match op {
-            Op::Send(report) | Op::SendCopy(report, _) => match ended {
+            Op::Send(report, _) | Op::SendCopy(report, _) => match ended {
                 Ok(_) => self.reporter.succeed(shared, report.entry()),
                 Err(error) => self.reporter.fail(shared, report.entry(), error.into(), 0),
             },
@@ -196,18 +180,7 @@ impl Ep {
                 }
             }
             Op::Owed(_) => {}
-            Op::Receive(report, span) => self.reporter.received(shared, report, span, ended),
-            Op::Scatter(report, into) => {
-                let (mut scratch, pieces) = *into;
-                let room = Span { len: scratch.buffer().len(), ..pieces[0] };
-                let written = match &ended {
-                    Ok(status) => status.len(),
-                    Err(error) if error.kind() == ErrorKind::Truncated => room.len,
-                    Err(_) => 0,
-                };
-                let copied = scatter(&mut self.endpoint, (&mut scratch, written), &pieces);
-                self.reporter.received(shared, report, room, copied.and(ended));
-            }
+            Op::Receive(report, into) => self.reporter.received(shared, report, into.span, ended),
             Op::Discard(report) => {
                 let ended = ended.or_else(|error| {
                     error.status().filter(|_| error.kind() == ErrorKind::Truncated).ok_or(error)
@@ -247,10 +220,7 @@ impl Ep {
                     self.start_receive(shared, room.buffer(&self.endpoint).0, from, Op::Multi);
                 }
                 Post::Single(Waiting { report, from, room }) => {
-                    if let Err(code) = self.receive_into(shared, room, from, report) {
-                        let failure = Failure::new(code, "there was no memory");
-                        self.reporter.fail(shared, report.entry(), failure, 0);
-                    }
+                    self.receive_into(shared, room, from, report);
                 }
             }
         }

@@ -8,29 +8,27 @@ use slab::Slab;
 use super::report::{Ended, Report};
 use super::rma::Request;
 use crate::abi::*;
-use crate::memory::{Scratch, Span};
+use crate::memory::{Pieces, Scratch};
 
 /// A send or a receive of nearwire's.
 #[derive(Debug)]
 pub enum Op {
-    Send(Report),
+    Send(Report, #[expect(dead_code, reason = "nearwire reads its layout")] Pieces),
     /// A receive or a read.
-    Receive(Report, Span),
+    Receive(Report, Pieces),
     /// A send from a copy of the caller's buffer.
     SendCopy(Report, #[expect(dead_code, reason = "nearwire reads it")] Scratch),
     /// An inject, which the caller takes to have ended.
     Kept(#[expect(dead_code, reason = "nearwire reads it")] Scratch),
     /// A send that the caller knows nothing of.
     Owed(#[expect(dead_code, reason = "nearwire reads it")] Scratch),
-    /// A receive or a read into several pieces: where its message arrives, and the pieces.
-    Scatter(Report, Box<(Scratch, Vec<Span>)>),
     Discard(Report),
     /// The next message for the first multi-receive buffer.
     Multi,
     /// The next request to read or write.
     Listen,
     /// The bytes of a write, with the receive that will bring its end.
-    Write(Report, Box<(Match, Scratch)>),
+    Write(Report, Box<(Match, Pieces, Scratch)>),
     WriteEnd(Report),
     /// The bytes of a peer's read or write.
     Serve(Box<Request>),
@@ -38,16 +36,15 @@ pub enum Op {
 
 impl Op {
     pub fn is_tagged_receive(&self) -> bool {
-        matches!(self, Self::Receive(it, _) | Self::Scatter(it, _) if it.flags & FI_TAGGED != 0)
+        matches!(self, Self::Receive(it, _) if it.flags & FI_TAGGED != 0)
     }
 
     /// The caller's context, if it can be cancelled by that.
     fn name(&self) -> Option<usize> {
         match self {
-            Self::Send(it)
-            | Self::SendCopy(it, _)
-            | Self::Receive(it, _)
-            | Self::Scatter(it, _) => (it.flags & FI_RMA == 0).then_some(it.context),
+            Self::Send(it, _) | Self::SendCopy(it, _) | Self::Receive(it, _) => {
+                (it.flags & FI_RMA == 0).then_some(it.context)
+            }
             _ => None,
         }
     }

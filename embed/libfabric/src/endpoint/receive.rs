@@ -46,8 +46,9 @@ impl Ep {
         };
         match flags & (FI_PEEK | FI_DISCARD | FI_TRIGGER) {
             0 => self.receive_into(shared, pieces, from, report),
-            _ => self.peek(shared, from, report, flags),
+            _ => self.peek(shared, from, report, flags)?,
         }
+        Ok(())
     }
 
     /// A peek ends at once, and always has a completion.
@@ -97,7 +98,7 @@ impl Ep {
     ) -> Result {
         let from = self.claims.get(&report.context).ok_or(FI_EINVAL)?.claimed();
         match flags & FI_DISCARD {
-            0 => self.receive_into(shared, pieces, from, report)?,
+            0 => self.receive_into(shared, pieces, from, report),
             _ => self.discard(shared, from, report),
         }
         self.claims.remove(&report.context);
@@ -118,7 +119,7 @@ impl Ep {
         if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_TRIGGER) != 0 {
             return Err(FI_EBADFLAGS);
         }
-        if flags & FI_MULTI_RECV != 0 && room.spans().len() > 1 {
+        if flags & FI_MULTI_RECV != 0 && room.layout.is_some() {
             return Err(FI_EINVAL);
         }
         let report =
@@ -164,8 +165,7 @@ impl Ep {
     /// it, it calls `fi_cancel`, reads the queue once, and takes the receive for cancelled unless
     /// that read has brought its end. So the receive is finished first, and is the next one read.
     pub fn report_next(&self, shared: &mut Shared, context: usize, op: Option<u64>) -> Result {
-        if let Some(Op::Receive(report, _) | Op::Scatter(report, _)) =
-            op.and_then(|index| self.ops.get(index))
+        if let Some(Op::Receive(report, _)) = op.and_then(|index| self.ops.get(index))
             && report.context == context
             && report.flags & FROM_ANY != 0
         {

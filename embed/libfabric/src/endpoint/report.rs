@@ -157,7 +157,7 @@ impl Reporter {
     /// Ends an operation that could not start: a wrong call fails, and the rest is a completion.
     #[cold]
     pub fn refuse(&self, shared: &mut Shared, report: Report, failure: Failure) -> Result {
-        if matches!(failure.code, FI_EINVAL | FI_EOPBADSTATE | FI_ENOMEM) {
+        if matches!(failure.code, FI_EINVAL | FI_EOPBADSTATE) {
             return Err(failure.code);
         }
         self.fail(shared, report.entry(), failure, 0);

@@ -8,7 +8,7 @@ use super::report::Report;
 use super::rma::Remote;
 use crate::abi::*;
 use crate::failure::{Result, code};
-use crate::memory::{Pieces, Scratch, Span, gather};
+use crate::memory::{Pieces, Scratch, Span};
 use crate::shared::Shared;
 use crate::space;
 
@@ -63,14 +63,14 @@ impl Ep {
             Err(failure) => return self.reporter.refuse(shared, report, failure),
         };
         const UNUSUAL: u64 = FI_INJECT | AWAITS_RECEIVE | UNSUPPORTED;
-        let (&Pieces::One(span), 0) = (&pieces, flags & UNUSUAL) else {
+        if flags & UNUSUAL != 0 {
             return self.send_unusual(shared, pieces, to, report, flags);
-        };
-        let (buffer, is_host) = span.buffer(&self.endpoint);
+        }
+        let (buffer, is_host) = pieces.buffer(&self.endpoint);
         if is_host && self.endpoint.try_send(buffer, to).is_some() {
             self.reporter.succeed(shared, report.entry());
         } else {
-            self.start_send(shared, buffer, to, Op::Send(report));
+            self.start_send(shared, buffer, to, Op::Send(report, pieces));
         }
         Ok(())
     }
@@ -86,11 +86,11 @@ impl Ep {
     ) -> Result {
         check(flags, &pieces)?;
         let to = if flags & AWAITS_RECEIVE != 0 { to.synchronous() } else { to };
-        if let (&Pieces::One(span), 0) = (&pieces, flags & FI_INJECT) {
-            self.start_send(shared, span.buffer(&self.endpoint).0, to, Op::Send(report));
+        if flags & FI_INJECT == 0 {
+            self.start_send(shared, pieces.buffer(&self.endpoint).0, to, Op::Send(report, pieces));
             return Ok(());
         }
-        match gather(&mut self.endpoint, &pieces) {
+        match Scratch::injected(&mut self.endpoint, &pieces) {
             Ok(mut copy) => self.start_send(shared, copy.buffer(), to, Op::SendCopy(report, copy)),
             Err(failure) => return self.reporter.refuse(shared, report, failure),
         }
@@ -127,7 +127,8 @@ impl Ep {
             std::thread::yield_now();
             self.progress(shared);
         }
-        let mut copy = gather(&mut self.endpoint, &Pieces::One(span)).map_err(|it| it.code)?;
+        let mut copy =
+            Scratch::injected(&mut self.endpoint, &Pieces::one(span)).map_err(|it| it.code)?;
         let (index, buffer, op) = (self.ops.next(), copy.buffer(), Op::Kept(copy));
         if let Some((_, ended)) = self.ops.send(&mut self.endpoint, buffer, to, op) {
             return ended.map(|_| false).map_err(code);
@@ -156,25 +157,30 @@ impl Ep {
             return Err(FI_EAGAIN);
         }
         let report = Report { context, flags: FI_RMA | flags & kept };
-        let is_copied = is_write && (flags & FI_INJECT != 0 || pieces.spans().len() > 1);
         let prepared =
             self.peers.get(&mut self.endpoint, shared, remote.address).and_then(|peer| {
-                let copy = is_copied.then(|| gather(&mut self.endpoint, &pieces));
+                let copy = (flags & FI_INJECT != 0)
+                    .then(|| Scratch::injected(&mut self.endpoint, &pieces));
                 Ok((peer, copy.transpose()?))
             });
         let (peer, mut copy) = match prepared {
             Ok(prepared) => prepared,
             Err(failure) => return self.reporter.refuse(shared, report, failure),
         };
-        let (name, mut request) = self.rma.begin(remote, pieces.len() as u64, is_write);
+        let (name, mut request) = self.rma.begin(remote, pieces.span.len as u64, is_write);
         let reply = from(peer).space(space::REPLY).tag(name);
         if is_write {
             let buffer = copy.as_mut().map(Scratch::buffer);
-            let buffer = buffer.unwrap_or_else(|| pieces.spans()[0].buffer(&self.endpoint).0);
-            let op = Op::Write(report, Box::new((reply, copy.unwrap_or_default())));
+            let buffer = buffer.unwrap_or_else(|| pieces.buffer(&self.endpoint).0);
+            let op = Op::Write(report, Box::new((reply, pieces, copy.unwrap_or_default())));
             self.start_send(shared, buffer, to(peer).space(space::WRITTEN).tag(name), op);
         } else {
-            self.receive_into(shared, pieces, reply, report)?;
+            let index = self.ops.next();
+            self.receive_into(shared, pieces, reply, report);
+            // Its buffer was refused, so nothing would take the peer's bytes.
+            if self.ops.get(index).is_none() {
+                return Ok(());
+            }
         }
         // If this cannot be sent the peer is lost, which also ends the operation above.
         let to = to(peer).space(space::REQUEST).tag(name).data(remote.data.unwrap_or(0) as u32);
@@ -187,7 +193,7 @@ impl Ep {
 fn check(flags: u64, pieces: &Pieces) -> Result {
     match flags {
         _ if flags & UNSUPPORTED != 0 => Err(FI_EBADFLAGS),
-        _ if flags & FI_INJECT != 0 && pieces.len() > INJECT_SIZE => Err(FI_EMSGSIZE),
+        _ if flags & FI_INJECT != 0 && pieces.span.len > INJECT_SIZE => Err(FI_EMSGSIZE),
         _ => Ok(()),
     }
 }

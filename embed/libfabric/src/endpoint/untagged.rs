@@ -44,7 +44,7 @@ impl Untagged {
         let first = self.waiting.front().filter(|_| !self.posted)?;
         self.posted = first.report.flags & FI_MULTI_RECV != 0;
         match self.posted {
-            true => Some(Post::Multi(first.room.spans()[0], first.from)),
+            true => Some(Post::Multi(first.room.span, first.from)),
             false => self.waiting.pop_front().map(Post::Single),
         }
     }
@@ -54,7 +54,7 @@ impl Untagged {
         self.posted = false;
         let cancelled = std::mem::take(&mut self.cancelled);
         let first = self.waiting.front_mut()?;
-        let (mut report, room) = (first.report, first.room.spans()[0]);
+        let (mut report, room) = (first.report, first.room.span);
         let left: Span = match ended {
             Ok(status) => room.after(status.len()),
             // One sender's failure is no reason to give up the buffer.
@@ -67,7 +67,7 @@ impl Untagged {
             self.waiting.pop_front();
         } else {
             report.flags &= !FI_MULTI_RECV;
-            first.room = Pieces::One(left);
+            first.room = Pieces::one(left);
         }
         Some((report, room))
     }

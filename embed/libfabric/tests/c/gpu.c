@@ -76,6 +76,36 @@ CASE(gpu_iovecs) {
     CHECK(matches(head, 24, 1) && gpu_matches(body, 50000, 2));
 }
 
+CASE(gpu_injected_iovecs) {
+    start_on_gpu();
+    char *head = pattern(24, rank ? 0 : 1), *body = on_gpu(DEVICE, 200, rank ? 0 : 2);
+    struct fi_msg msg = {(struct iovec[]){{head, 24}, {body, 200}}, NULL, 2, peer, ID(1), 0};
+    if (rank == 0) {
+        OK(fi_sendmsg(ep, &msg, FI_INJECT | FI_MATCH_COMPLETE));
+        memset(head, 0, 24);
+        OK(gpu->write(body, blank(200), 200));
+    }
+    meet();
+    OK(rank ? fi_recvmsg(ep, &msg, 0) : 0);
+    done(1);
+    CHECK(rank == 0 || (matches(head, 24, 1) && gpu_matches(body, 200, 2)));
+}
+
+CASE(gpu_iovecs_in_one_allocation) {
+    enum { LEN = 300000, PIECE = 100000 };
+    start_on_gpu();
+    char *bytes = on_gpu(DEVICE, LEN, rank), *wanted = pattern(LEN, rank), *found = blank(LEN);
+    struct iovec iov[] = {{bytes + 2 * PIECE - 1, PIECE}, {bytes + 3, PIECE}};
+    OK(rank ? fi_recvv(ep, iov, NULL, 2, peer, ID(1)) : fi_sendv(ep, iov, NULL, 2, peer, ID(1)));
+    done(1);
+    for (int at = 0; at < 2; at++) {
+        size_t offset = (char *)iov[at].iov_base - bytes;
+        memcpy(wanted + offset, pattern(LEN, 0) + offset, PIECE);
+    }
+    OK(gpu->read(bytes, found, LEN));
+    OK(memcmp(found, wanted, LEN));
+}
+
 CASE(gpu_rma) {
     start_on_gpu();
     char *first = on_gpu(DEVICE, LARGE, rank), *second = on_gpu(DEVICE, LARGE, 9);
