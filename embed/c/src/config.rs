@@ -85,7 +85,7 @@ pub(crate) unsafe fn close<T>(handle: *mut T, name: &str) -> c_int {
 pub(crate) unsafe fn builder(config: *const nw_config) -> Result<Builder> {
     let mut builder = Builder::new();
     // SAFETY: the caller's promise.
-    let Some(config) = unsafe { sized(config, size_of::<nw_config>(), "nw_config") }? else {
+    let Some(config) = unsafe { sized::<_, nw_config>(config, "nw_config") }? else {
         return Ok(builder);
     };
     let mut next = config.settings;

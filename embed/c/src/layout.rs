@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use nearwire::{Layout, RawBuffer};
 
 use crate::config::{close, open};
-use crate::error::{NW_OK, Result, given, guard, invalid};
+use crate::error::{Failure, NW_OK, Result, given, guard, invalid};
 use crate::opaque::{check_range, list};
 
 /// Where the bytes of a message lie, counted from a buffer's pointer; see nw_options.layout. The
@@ -32,13 +32,15 @@ impl nw_layout {
     ///
     /// # Safety
     /// That of [`RawBuffer::with_layout`].
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) unsafe fn buffer(&self, start: *const c_void, len: usize) -> Result<RawBuffer> {
+        #[cold]
+        fn too_long(len: usize, most: usize) -> Failure {
+            invalid(format!("`len` is {len}, but the layout has only {most} bytes"))
+        }
         // SAFETY: the caller's promise.
         let whole = unsafe { RawBuffer::with_layout(start, &self.inner) };
-        let part = whole.slice(0..len).ok_or_else(|| {
-            invalid(format!("`len` is {len}, but the layout has only {} bytes", whole.len()))
-        })?;
+        let part = whole.slice(0..len).ok_or_else(|| too_long(len, whole.len()))?;
         check_range(part.as_ptr(), len).map(|()| part)
     }
 }

@@ -8,14 +8,16 @@ use crate::error::{NW_ERROR_BAD_BUFFER, Result, fail, given, invalid};
 /// No struct of any release is larger.
 const MOST_STRUCT_BYTES: usize = 4096;
 
-/// Reads a struct that starts with its size in a `u32`, and had `first` bytes in the first release.
-/// What that one lacks is zero. One from a later release is accepted if all that we do not know of
-/// it is zero.
+/// Views the start of a `T`, which starts with its size in a `u32`, as the `First` that it was in the
+/// first release. One from a later release is accepted if all that we do not know of it is zero.
 ///
 /// # Safety
-/// `pointer` is null, or has as many bytes as it says. Zero is a value of each field past `first`.
+/// `pointer` is null, or has as many bytes as it says, for `'a`.
 #[inline(always)]
-pub(crate) unsafe fn sized<T>(pointer: *const T, first: usize, name: &str) -> Result<Option<T>> {
+pub(crate) unsafe fn sized<'a, T, First>(
+    pointer: *const T,
+    name: &str,
+) -> Result<Option<&'a First>> {
     #[cold]
     unsafe fn check(start: *const u8, size: usize, known: usize, name: &str) -> Result<()> {
         if !(known..=MOST_STRUCT_BYTES).contains(&size) {
@@ -31,18 +33,13 @@ pub(crate) unsafe fn sized<T>(pointer: *const T, first: usize, name: &str) -> Re
     if pointer.is_null() {
         return Ok(None);
     }
-    // SAFETY: the caller's promise; only bytes within its size are read.
+    // SAFETY: the caller's promise; it is viewed only once its size has been checked.
     unsafe {
         let size = pointer.cast::<u32>().read() as usize;
-        if size != size_of::<T>() {
-            if size == first {
-                let mut whole = MaybeUninit::<T>::zeroed();
-                whole.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(pointer.cast(), first);
-                return Ok(Some(whole.assume_init()));
-            }
+        if size != size_of::<T>() && size != size_of::<First>() {
             check(pointer.cast(), size, size_of::<T>(), name)?;
         }
-        Ok(Some(pointer.read()))
+        Ok(Some(&*pointer.cast()))
     }
 }
 

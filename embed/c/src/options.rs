@@ -38,7 +38,7 @@ pub struct nw_claim {
 
 /// The options of one operation, which reads those that apply to it, during the call. Zero is the
 /// default of every field but `size`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 #[repr(C)]
 pub struct nw_options {
     /// sizeof(nw_options).
@@ -76,22 +76,27 @@ pub(crate) fn peer_number(peer: i64) -> Result<usize> {
     usize::try_from(peer).map_err(|_| negative(peer))
 }
 
+/// The fields that every caller's options have: those of the first release.
+#[repr(C)]
+struct First {
+    size: u32,
+    flags: u32,
+    space: u32,
+    data: u32,
+    ignore: u64,
+    timeout_ns: i64,
+    stream: *mut c_void,
+    claim: *const nw_claim,
+}
+const _: () = assert!(size_of::<First>() == offset_of!(nw_options, layout));
+
 /// Options whose pointers C has vouched for.
 #[derive(Clone, Copy)]
-pub(crate) struct Options(nw_options);
+pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>);
 
-impl Options {
-    const DEFAULT: Self = Self(nw_options {
-        size: 0,
-        flags: 0,
-        space: 0,
-        data: 0,
-        ignore: 0,
-        timeout_ns: 0,
-        stream: std::ptr::null_mut(),
-        claim: std::ptr::null(),
-        layout: std::ptr::null(),
-    });
+impl Options<'_> {
+    // SAFETY: zero is a value of every field.
+    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None);
 
     /// # Safety
     /// `options` is null, or is as its fields describe for as long as the result lives.
@@ -99,9 +104,13 @@ impl Options {
     pub unsafe fn new(options: *const nw_options) -> Result<Self> {
         const KNOWN: u32 =
             NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE | NW_READY;
-        const FIRST: usize = offset_of!(nw_options, layout);
-        // SAFETY: the caller's promise, and a layout may be null.
-        let this = unsafe { sized(options, FIRST, "nw_options") }?.map_or(Self::DEFAULT, Self);
+        // SAFETY: the caller's promise; the layout is read only from options that have one.
+        let this = unsafe {
+            sized(options, "nw_options")?.map_or(Self::DEFAULT, |first: &First| {
+                let has_layout = first.size as usize > size_of::<First>();
+                Self(first, if has_layout { (*options).layout.as_ref() } else { None })
+            })
+        };
         if this.0.flags & !KNOWN != 0 {
             return Err(invalid("nw_options.flags has bits that this nearwire does not know"));
         }
@@ -121,7 +130,7 @@ impl Options {
         check_range(start, len)?;
         // SAFETY: the caller's promise, and that of `new` for the layout and the stream.
         unsafe {
-            let raw = match self.0.layout.as_ref() {
+            let raw = match self.1 {
                 None => RawBuffer::new(start, len),
                 Some(layout) => layout.buffer(start, len)?,
             };
