@@ -1,6 +1,7 @@
 """Times the Python module against its peers, interleaved, and prints a table."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from comparison.results import US, Cell
 
 MIB = 1 << 20
 SECONDS = 180
-# Bytes, or a case of values.py.
+# Bytes, or a case of values.py or views.py.
 Size = int | str
 VALUES: dict[Size, float] = {
     "array-dict-of-2": 3,
@@ -17,10 +18,17 @@ VALUES: dict[Size, float] = {
     "object-small-dict": 2,
     "object-16MiB": 10,
 }
+VIEWS: dict[Size, float] = {
+    f"{view}-{item}B-{kib}KiB": 1
+    for view in ("face0", "face1", "face2", "transpose", "reversed", "column")
+    for item in (1, 2, 4, 8, 16)
+    for kib in (4, 256, 16384)
+}
 # For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
 SUITES: dict[str, tuple[list[Size], dict[str, dict[Size, float]]]] = {
     "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}, "pipe-bytes": {MIB: 10}}),
     "values": ([*VALUES], {"pipe": VALUES}),
+    "views": ([*VIEWS], {"ascontiguousarray": VIEWS}),
     "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
     "loader": ([4 * MIB], {"queue": {4 * MIB: 2}}),
     "echo": ([64], {"pipe": {64: 0.5}}),
@@ -34,9 +42,8 @@ MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yi
 
 
 def launch(suite: str, name: str, cells: dict[Size, Cell]) -> None:
-    script = (
-        "servers.py" if suite in SERVERS else "values.py" if suite == "values" else "pingpong.py"
-    )
+    scripts = {"values": "values.py", "views": "views.py"} | dict.fromkeys(SERVERS, "servers.py")
+    script = scripts.get(suite, "pingpong.py")
     program = [sys.executable, str(Path(__file__).with_name(script)), suite, name]
     command = [*(MPIRUN if name == "mpi4py" else []), *program, *map(str, cells)]
     ended = process.run(command, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, SECONDS)
@@ -66,8 +73,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--launches", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the messages that match")
     options = parser.parse_args()
     sizes, peers = SUITES[options.suite]
+    sizes = [size for size in sizes if re.search(options.only, str(size))]
+    if not sizes:
+        parser.error(f"no message matches {options.only}")
     names = [US, *([HEAP] if options.suite == "host" else []), *peers]
     cells = {name: {size: Cell() for size in sizes} for name in names}
     for turn in range(options.launches):

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from pingpong import TIMING_SECONDS, TIMINGS, bind, numpy, with_objects
+from pingpong import TIMING_SECONDS, TIMINGS, Rounds, bind, numpy, with_objects
 
 CASES: dict[str, Callable[[], object]] = {
     "array-dict-of-2": lambda: {"x": numpy.arange(4, dtype="f4"), "y": numpy.arange(2)},
@@ -23,26 +23,30 @@ CASES: dict[str, Callable[[], object]] = {
 }
 
 
-def measure(rank: int, case: str, put: Any, get: Any) -> None:
-    value, rounds = CASES[case](), with_objects(rank, put, get)
+def report(rank: int, case: str, rounds: Callable[[int], object], swap: Rounds) -> None:
+    """Times rounds. Both ranks take rank 0's count of them, which `swap` carries."""
 
     def time_one_way(count: int) -> float:
         start = time.perf_counter()
-        rounds(count, value, None)
+        rounds(count)
         return (time.perf_counter() - start) / count / 2
 
+    time_one_way(5)
+    count = max(5, int(TIMING_SECONDS / 2 / time_one_way(5)))
+    heard = swap(1, count, None)
+    times = [time_one_way(heard if rank else count) for _ in range(TIMINGS)]
+    if rank == 0:
+        print(f"time {case} {statistics.median(times) * 1e6}", flush=True)
+
+
+def measure(rank: int, case: str, put: Any, get: Any) -> None:
+    value, rounds = CASES[case](), with_objects(rank, put, get)
     got = rounds(1, value, None)
     if repr(got) != repr(value) or not numpy.array_equal(
         *(getattr(it, "data", 0) for it in (got, value))
     ):
         sys.exit(f"wrong data in {case}")
-    time_one_way(5)
-    # Both take rank 0's count.
-    count = max(5, int(TIMING_SECONDS / 2 / time_one_way(5)))
-    heard = rounds(1, count, None)
-    times = [time_one_way(heard if rank else count) for _ in range(TIMINGS)]
-    if rank == 0:
-        print(f"time {case} {statistics.median(times) * 1e6}", flush=True)
+    report(rank, case, lambda count: rounds(count, value, None), rounds)
 
 
 def play(rank: int, name: str, link: Any, cases: list[str]) -> None:
@@ -57,7 +61,7 @@ def play(rank: int, name: str, link: Any, cases: list[str]) -> None:
             measure(rank, case, lambda value, send=send: send(value, 1 - rank), receive)
 
 
-def main(name: str, cases: list[str]) -> None:
+def main(play: Callable[[int, str, Any, list[str]], None], name: str, cases: list[str]) -> None:
     context = multiprocessing.get_context("fork")
     link = context.Pipe() if name == "pipe" else f"values-{os.getpid()}"
     other = context.Process(target=play, args=(1, name, link, cases), daemon=True)
@@ -68,4 +72,4 @@ def main(name: str, cases: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[2], sys.argv[3:])
+    main(play, sys.argv[2], sys.argv[3:])

@@ -1,5 +1,4 @@
 //! A send or a receive in progress, with the buffers that it keeps alive.
-#![allow(unsafe_code, reason = "reads back the buffer of a receive that has ended")]
 
 use nearwire::{ErrorKind, RawBuffer, Request, SharedEndpoint, To, from, to};
 use pyo3::prelude::*;
@@ -229,16 +228,12 @@ fn copy_of(
     mut bytes: Vec<u8>,
     len: usize,
 ) -> Option<Vec<u8>> {
-    if let Some(landed) = view.bytes() {
-        bytes.extend_from_slice(&landed[..len]);
+    if view.append_to(&mut bytes, len) {
         return Some(bytes);
     }
     bytes.resize(len, 0);
-    let landed = match view.stream() {
-        // SAFETY: the view holds the message. Its stream is left out, as that may be gone.
-        Some(_) => unsafe { RawBuffer::new(view.raw().as_ptr(), len) },
-        None => view.raw().slice(0..len)?,
-    };
+    // Its stream is left out, as that may be gone.
+    let landed = if view.stream().is_some() { view.bare() } else { view.raw() }.slice(0..len)?;
     let mut copy = endpoint.irecv(bytes, from(rank).space(OWN_SPACE).tag(tag));
     endpoint.send(&landed, to(rank).space(OWN_SPACE).tag(tag)).ok()?;
     endpoint.wait(&mut copy).ok()?;

@@ -37,7 +37,8 @@ impl StreamWork {
         let (mut readiness, mut seen) = (Readiness::new(Arc::clone(core.gpus())), Vec::new());
         for view in views {
             let Some(stream) = view.stream() else { continue };
-            let buffer = core.gpus().classify(view.raw().as_ptr() as u64, view.len() as u64)?;
+            let (lowest, span) = view.span();
+            let buffer = core.gpus().classify(lowest as u64, span as u64)?;
             let key = (stream, buffer.place(), buffer.kind());
             let at = seen.iter().position(|(other, _)| *other == key).unwrap_or(seen.len());
             if at == seen.len() {

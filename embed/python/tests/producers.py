@@ -4,6 +4,11 @@ import ctypes
 import struct
 
 
+def address_in(capsule):
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+
+
 class DLPack:
     """A NumPy array behind DLPack alone."""
 
@@ -38,8 +43,7 @@ class DeviceDLPack(DLPack):
     def __dlpack__(self, *, stream, max_version, copy):
         self.streams.append(stream)
         capsule = self.array.__dlpack__(max_version=max_version, copy=copy)
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        at = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        at = address_in(capsule)
         ctypes.c_uint64.from_address(at + 24).value = self.flags
         ctypes.c_uint64.from_address(at + 32).value = self.address - 16
         ctypes.c_int32.from_address(at + 40).value = self.device_type

@@ -78,8 +78,8 @@ def stand_in_for_cupy(gpu, stream=1):
     class Array(CudaArray):
         device = Device()
 
-        def __init__(self, shape, dtype, memory):
-            super().__init__(memory, shape, dtype.str, stream=stream)
+        def __init__(self, shape, dtype, memory, strides=None):
+            super().__init__(memory, shape, dtype.str, stream=stream, strides=strides)
             self.address, self.dtype = memory, dtype
 
     runtime = types.SimpleNamespace(getDevice=lambda: 0)

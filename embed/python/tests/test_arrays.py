@@ -216,7 +216,8 @@ def test_what_is_no_array_is_refused_with_its_place(ep):
     endless.append(endless)
     for value, error, words in [
         ({"a": [np.ones(1), {3}]}, TypeError, r"(?s)set is not an array.*value\['a'\]\[1\]"),
-        ({"a": np.ones(4)[::2]}, ValueError, r"(?s)non-contiguous.*value\['a'\]"),
+        ({"a": np.array([None])}, TypeError, r"(?s)object array.*value\['a'\]"),
+        ([np.broadcast_to(np.uint8(0), 2**62) for _ in range(2)], ValueError, "overflows"),
         ({1.5: np.ones(1)}, TypeError, "keys"),
         (np.ma.array([1]), TypeError, "mask"),
         (endless, ValueError, "32 deep"),

@@ -201,8 +201,7 @@ def mixed_rank(job, rank):
             ep.send_array({"x": halves, "y": halves[7]}, 1)
             ep.send_array(managed, 1)
             ep.send_array(halves[:9].float(), 1)
-            with pytest.raises(ValueError, match="non-contiguous"):
-                ep.send(managed[::2], 1)
+            ep.send(managed[::2], 1)
         else:
             ep.recv(pinned)
             same(pinned.numpy(), values)
@@ -213,6 +212,7 @@ def mixed_rank(job, rank):
             assert torch.equal(got["x"], halves) and torch.equal(got["y"], halves[7])
             same(ep.recv_array(device=torch.device("cuda", 0)).cpu().numpy(), values)
             same(ep.recv_array(device=cupy.cuda.Device(0)).get(), np.arange(9, dtype="f4"))
+            assert ep.recv_bytes() == values[::2].tobytes()
         ep.barrier()
 
 

@@ -16,6 +16,7 @@ from ranks import DEADLINE, LONG, die, pattern, run, same
 
 import nearwire
 
+STENCIL = Path(__file__).parents[3] / "examples" / "python" / "stencil.py"
 MANUAL = Path(__file__).parents[3] / "docs" / "python.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 RING = """
@@ -202,6 +203,12 @@ def test_disconnecting_fails_both_sides(ep):
             request.wait(DEADLINE)
     with pytest.raises(nearwire.PeerLost):
         nearwire.open().connect(other.address)
+
+
+@pytest.mark.parametrize(("ranks", "blocks"), [(3, "1 x 1 x 3"), (8, "2 x 2 x 2")])
+def test_the_stencil(ranks, blocks, tmp_path):
+    printed = launch([*launcher("nearwire", ranks), sys.executable], STENCIL.read_text(), tmp_path)
+    assert printed.startswith(f"{blocks} blocks agree")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import pickle
-import types
 
 import ml_dtypes
 import numpy as np
@@ -98,7 +97,6 @@ def test_gpu_arrays_stay_on_the_gpu():
     def sender(ep, gpu):
         cupy = simulated.stand_in_for_cupy(gpu)
         array = cupy.ndarray((LONG,), np.dtype("u1"), simulated.holding(gpu, pattern(LONG)))
-        array.flags = types.SimpleNamespace(c_contiguous=True)
         assert ep.send_object(Sample(pattern(8192), [array, array]), 1).rung == "gpu-ipc"
 
     def receiver(ep, gpu):

@@ -6,7 +6,8 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from ranks import DEADLINE, LONG, pattern, run, same
+import views
+from ranks import DEADLINE, LONG, STAGED, pattern, run, same
 
 import nearwire
 
@@ -124,8 +125,6 @@ def test_every_dtype_arrives_and_crosses_to_numpy_where_that_has_it(torch, ep):
 def test_tensors_that_are_not_their_bytes_are_refused(torch, ep):
     values = torch.ones(2, 3, dtype=torch.complex64)
     for tensor, words in [
-        (values.T, "non-contiguous"),
-        (torch.ones(1).expand(4), "non-contiguous"),
         (values.conj(), "conjugate view"),
         (torch._neg_view(values), "negative view"),
         (values.to_sparse(), "sparse"),
@@ -134,6 +133,29 @@ def test_tensors_that_are_not_their_bytes_are_refused(torch, ep):
         for call in (ep.send, ep.recv, ep.send_array):
             with pytest.raises(ValueError, match=words):
                 call(tensor, 0)
+
+
+def test_views(torch):
+    def rank(ep):
+        place, rungs = views.in_torch("cpu"), {views.SHORT: "inline", views.LONG: "staged"}
+        views.check_views(ep, place, rungs, steps=(1, 2))
+        views.check_orders(ep, place, views.from_torch)
+        views.check_orders(ep, views.in_place(np.asarray), views.from_torch, torch.device("cpu"))
+
+    run(rank, rank, **STAGED)
+
+
+def test_a_view_is_a_target_only_within_its_storage_and_without_overlap(torch, ep):
+    ep.send(torch.ones(1).expand(4), 0)
+    column = torch.zeros(4, 4)[:, 0]
+    column.untyped_storage().resize_(48)
+    for tensor, words in [(torch.zeros(1).expand(4), "overlaps"), (column, "outside its storage")]:
+        with pytest.raises(ValueError, match=words):
+            ep.recv(tensor)
+        assert tensor._version == 0
+    column.untyped_storage().resize_(52)
+    ep.recv(column, timeout=0)
+    assert column.tolist() == [1] * 4
 
 
 def test_a_pending_request_keeps_the_storage(torch, ep):

@@ -221,13 +221,13 @@ def test_sends_that_time_out_leave_nothing_at_the_receiver():
 def header(description, *arrays):
     entries = [len(array) | 1 << 63 for array in arrays]
     numbers = struct.pack(f"<{2 + len(arrays)}Q", len(arrays), len(description), *entries)
-    return b"nwarray2" + numbers + description + b"".join(arrays)
+    return b"nwarray3" + numbers + description + b"".join(arrays)
 
 
 @simulated.needs_simulator
 def test_a_malformed_header_drops_that_message_alone(ep):
     huge = b"\xff" * 8 + b"\x7f"
-    good = header(b"\0\5uint8\1\2" + b"\x0b\2\7\1a\x08\0\3\1\x09\2\4\2ff\5\0", b"xy")
+    good = header(b"\0\5uint8\1\2\0" + b"\x0b\2\7\1a\x08\0\3\1\x09\2\4\2ff\5\0", b"xy")
     ep._send_header(good)
     assert repr(ep.recv_array()) == repr({"a": np.frombuffer(b"xy", "u1"), 1: [255, 0.0]})
     for bad, words in [
@@ -240,10 +240,15 @@ def test_a_malformed_header_drops_that_message_alone(ep):
         (header(b"\x04\1z"), "malformed"),
         (header(b"\x0b\1\x09\0\0"), "malformed"),
         (header(b"\x0b\2\1\0\1\0"), "malformed"),
-        (header(b"\0\5uint8\3\0" + huge * 2 + b"\x08\0", b""), "malformed"),
-        (header(b"\0\5uint8\1" + huge + b"\x08\0", b"x"), "shapes do not fit"),
-        (header(b"\0\6object\0\x08\0", bytes(8)), "dtype object is unknown"),
-        (header(b"\4\x10__import__('os')\0\x08\0", b"x"), "is unknown"),
+        (header(b"\0\5uint8\3\0" + huge * 2 + b"\0\x08\0", b""), "malformed"),
+        (header(b"\0\5uint8\1" + huge + b"\0\x08\0", b"x"), "shapes do not fit"),
+        *(
+            (header(b"\0\5uint8\2\1\2" + order + b"\x08\0", b"xy"), "malformed")
+            for order in (b"\2\1\1", b"\2\0\2", b"\1\1", b"\3\2\1\0", b"\1" + huge)
+        ),
+        (header(b"\0\5int64\2\0" + huge + b"\2\1\0\x08\0", b""), "malformed"),
+        (header(b"\0\6object\0\0\x08\0", bytes(8)), "dtype object is unknown"),
+        (header(b"\4\x10__import__('os')\0\0\x08\0", b"x"), "is unknown"),
     ]:
         for keywords in ({}, {"device": "cpu"}):
             ep._send_header(bad)

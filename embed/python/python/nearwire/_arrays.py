@@ -21,6 +21,8 @@ class Slot(NamedTuple):
     form: int
     dtype: str
     shape: list[int]
+    # In elements, unless it is in C order.
+    strides: list[int] | None
     nbytes: int
 
 
@@ -69,9 +71,8 @@ def allocate(slots: list[Slot], device: object, is_object: bool) -> list[Any] | 
         makers = []
         for slot in slots:
             library = "torch" if slot.form & _TENSOR else "numpy"
-            size, make = maker(
-                Kind(library, bool(slot.form & _ON_GPU), slot.dtype, slot.shape), device
-            )
+            kind = Kind(library, bool(slot.form & _ON_GPU), slot.dtype, slot.shape)
+            size, make = maker(kind, slot.strides, device)
             if math.prod(slot.shape) * size != slot.nbytes:
                 return "its shapes do not fit its bytes"
             makers.append(make)

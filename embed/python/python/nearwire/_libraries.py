@@ -143,13 +143,14 @@ def _choose(kind: Kind, device: Any) -> tuple[str, bool, int | None]:
     )
 
 
-def maker(kind: Kind, device: Any) -> tuple[int, Callable[[], Any]]:
+def maker(kind: Kind, strides: list[int] | None, device: Any) -> tuple[int, Callable[[], Any]]:
     """The bytes of an element, and what makes an empty array of this kind on `device`."""
     library, on_gpu, gpu = _choose(kind, device)
     if library == "torch" and (dtype := _torch_dtype(kind.dtype)) is not None:
         torch = importlib.import_module("torch")
         where = torch.device("cuda", gpu) if on_gpu else "cpu"
-        return dtype.itemsize, lambda: torch.empty(kind.shape, dtype=dtype, device=where)
+        empty = functools.partial(torch.empty_strided, stride=strides) if strides else torch.empty
+        return dtype.itemsize, lambda: empty(kind.shape, dtype=dtype, device=where)
     dtype = _numpy().dtype_of(kind.dtype)
     if dtype is None:
         if library == "cupy" and _has("torch") and _knows("torch", kind.dtype):
@@ -159,15 +160,16 @@ def maker(kind: Kind, device: Any) -> tuple[int, Callable[[], Any]]:
         raise Unusable(f"its dtype {kind.dtype} is unknown here; PyTorch or ml_dtypes may have it")
     if library == "torch":
         raise TypeError(f'PyTorch has no dtype {dtype}; device="cpu" gives a NumPy array')
+    steps = strides and tuple(stride * dtype.itemsize for stride in strides)
     if library == "numpy":
         # `numpy.empty` would give a string of no characters room for one.
-        return dtype.itemsize, lambda: _numpy().numpy.ndarray(kind.shape, dtype)
+        return dtype.itemsize, lambda: _numpy().numpy.ndarray(kind.shape, dtype, strides=steps)
     cupy = importlib.import_module("cupy")
 
     def make() -> Any:
         with cupy.cuda.Device(gpu):
             # CuPy allocates only for the dtypes that it computes with, but holds any.
             memory = cupy.cuda.alloc(math.prod(kind.shape) * dtype.itemsize)
-            return cupy.ndarray(kind.shape, dtype, memory)
+            return cupy.ndarray(kind.shape, dtype, memory, steps)
 
     return dtype.itemsize, make

@@ -19,8 +19,8 @@ __all__ = [
 
 __version__: str
 
-# An object with the buffer protocol, DLPack or `__cuda_array_interface__`. Before Python 3.12 no
-# type can name the first of those.
+# An object with the buffer protocol, DLPack or `__cuda_array_interface__`, and any strides. Before
+# Python 3.12 no type can name the first of those.
 _Buffer: TypeAlias = object
 # A handle, a stream of PyTorch, CuPy or Numba, or an object with `__cuda_stream__`.
 _Stream: TypeAlias = object

@@ -13,6 +13,8 @@ from ._native import Status
 _STAND_IN = pickle.PickleBuffer(bytearray())
 # Up to this many bytes cost less in the pickle than beside it.
 _SMALL = 4096
+# A layout holds any strides of this many axes.
+_AXES = 8
 
 
 class _Arrays(list[object]):
@@ -34,14 +36,29 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
-            self.arrays.append(value if value.flags.c_contiguous else value.copy(order="C"))
+            self.arrays.append(value)
             return _same, (_STAND_IN,)
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            return self._reduce_view(value)
         # A tensor pickles as its storage and all else, so only the storage need be replaced.
         if is_instance(value, "torch", "TypedStorage"):
             return self._reduce_storage(value._untyped_storage, value.dtype)
         if is_instance(value, "torch", "UntypedStorage"):
             return self._reduce_storage(value, sys.modules["torch"].uint8)
         return NotImplemented
+
+    def _reduce_view(self, array: Any) -> Any:
+        """NumPy would copy one that is not contiguous into the pickle."""
+        if (
+            array.nbytes <= _SMALL
+            or array.flags.forc
+            or array.dtype.hasobject
+            or array.ndim > _AXES
+        ):
+            return NotImplemented
+        # As bytes, since a pickle says more of a dtype than a description does.
+        self.arrays.append(array[..., None].view("u1"))
+        return _elements, (_STAND_IN, array.dtype)
 
     def _reduce_storage(self, storage: Any, dtype: object) -> Any:
         if storage.device.type not in ("cpu", "cuda"):
@@ -54,6 +71,10 @@ class _Pickler(pickle.Pickler):
 
 def _same(array: object) -> object:
     return array
+
+
+def _elements(array: Any, dtype: object) -> object:
+    return array.view(dtype)[..., 0]
 
 
 def _storage(tensor: Any, dtype: object) -> object:

@@ -1,8 +1,10 @@
 //! Taking a value apart into its description and its arrays.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use nearwire::LayoutError;
 use nearwire_ipc::Gpus;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
@@ -14,7 +16,7 @@ use pyo3::types::{
 
 use super::description::{MAX_DEPTH, Writer, form, node};
 use super::{Helper, LOCATE};
-use crate::view::{Access, Readiness, Terms, View, dlpack, is_ndarray};
+use crate::view::{Access, Readiness, Terms, View, dlpack, is_ndarray, refusal};
 
 static NAME_OF: Helper = Helper::new("nearwire._numpy", "name_of");
 static KIND_OF: Helper = Helper::new("nearwire._arrays", "kind_of");
@@ -57,6 +59,9 @@ pub fn describe(value: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<(Vec<u8>
         LOCATE.get(value.py())?.call1((error.value(value.py()), "value", walk.place))?;
         return Err(error);
     }
+    // Broadcasts can be longer than any memory.
+    let add = |all: isize, array: &View| all.checked_add_unsigned(array.len());
+    walk.arrays.iter().try_fold(0, add).ok_or_else(|| refusal(LayoutError::Overflow))?;
     walk.kinds.0.extend(walk.tree.0);
     Ok((walk.kinds.0, walk.arrays))
 }
@@ -140,7 +145,9 @@ impl<'py> Walk<'_, 'py> {
         self.tree.code(node::ARRAY).number(index);
         if index == next {
             self.kind(array)?;
-            self.arrays.push(View::of(array, Access::Read, self.terms)?);
+            let order = Cell::default();
+            self.arrays.push(View::of(array, Access::ReadAsStored(&order), self.terms)?);
+            self.kinds.numbers(order.into_inner().into_iter().map(|axis| axis as u64));
         }
         Ok(())
     }

@@ -3,8 +3,10 @@
 //! A node of the tree is one of the codes in [`node`], followed by what that code names. Numbers
 //! take seven bits a byte, lowest first, and a run of bytes starts with its length.
 
+use crate::view::dense_strides;
+
 pub const MAX_DEPTH: usize = 32;
-const MAX_AXES: u64 = 64;
+const MAX_AXES: usize = 64;
 
 pub mod node {
     pub const NONE: u8 = 0;
@@ -60,9 +62,14 @@ impl Writer {
         self
     }
 
+    pub fn numbers(&mut self, numbers: impl ExactSizeIterator<Item = u64>) {
+        self.number(numbers.len() as u64);
+        numbers.for_each(|number| _ = self.number(number));
+    }
+
+    /// A kind up to its order, whose [`numbers`](Self::numbers) must follow.
     pub fn kind(&mut self, form: u8, dtype: &str, shape: &[i64]) {
-        self.code(form).bytes(dtype.as_bytes()).number(shape.len() as u64);
-        shape.iter().for_each(|extent| _ = self.number(*extent as u64));
+        self.code(form).bytes(dtype.as_bytes()).numbers(shape.iter().map(|it| *it as u64));
     }
 }
 
@@ -70,7 +77,16 @@ impl Writer {
 pub struct Kind<'a> {
     pub form: u8,
     pub dtype: &'a str,
-    pub shape: Vec<u64>,
+    pub shape: Vec<usize>,
+    /// The axes of its bytes from the outermost, or none for C order.
+    pub order: Vec<usize>,
+}
+
+impl Kind<'_> {
+    /// Those of a new array with elements of `item` bytes, unless it is in C order.
+    pub fn strides(&self, item: usize) -> Option<Vec<isize>> {
+        (!self.order.is_empty()).then(|| dense_strides(item, &self.shape, &self.order))
+    }
 }
 
 /// Each method gives `None` for what is malformed.
@@ -99,14 +115,20 @@ impl<'a> Reader<'a> {
         self.0.split_off(..len)
     }
 
+    fn numbers(&mut self, most: usize) -> Option<Vec<usize>> {
+        let count = self.number().filter(|count| *count <= most as u64)?;
+        (0..count).map(|_| Some(self.number()? as usize)).collect()
+    }
+
     pub fn kind(&mut self) -> Option<Kind<'a>> {
         let form = self.code().filter(|form| *form <= form::BYTES)?;
         let dtype = str::from_utf8(self.bytes()?).ok()?;
-        let most = if form <= form::GPU_TENSOR { MAX_AXES } else { 0 };
-        let axes = self.number().filter(|axes| *axes <= most)?;
-        let shape: Vec<_> = (0..axes).map(|_| self.number()).collect::<Option<_>>()?;
+        let shape = self.numbers(if form <= form::GPU_TENSOR { MAX_AXES } else { 0 })?;
+        let order = self.numbers(if shape.contains(&0) { 0 } else { shape.len() })?;
         // No library makes even an empty array whose other extents overflow.
-        let product = |all: i64, extent: &u64| all.checked_mul(i64::try_from(*extent).ok()?.max(1));
-        shape.iter().try_fold(1, product).map(|_| Kind { form, dtype, shape })
+        let product = |all: i64, it: &usize| all.checked_mul(i64::try_from(*it).ok()?.max(1));
+        shape.iter().try_fold(1, product)?;
+        let is_permutation = (0..order.len()).all(|axis| order.contains(&axis));
+        is_permutation.then_some(Kind { form, dtype, shape, order })
     }
 }

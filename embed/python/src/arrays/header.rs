@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::view::{View, reserve};
 
-const MAGIC: [u8; 8] = *b"nwarray2";
+const MAGIC: [u8; 8] = *b"nwarray3";
 const PACKED: u64 = 1 << 63;
 /// Host arrays are packed while the header stays within the default eager limit.
 pub const EAGER: usize = 64 << 10;
@@ -20,7 +20,7 @@ const SMALL: usize = 4 << 10;
 /// The header, and the arrays that it does not hold.
 pub fn write(description: &[u8], arrays: Vec<View>) -> PyResult<(Vec<u8>, Vec<View>)> {
     let mut len = MAGIC.len() + 8 * (2 + arrays.len()) + description.len();
-    let unpackable = arrays.iter().filter(|array| array.bytes().is_none()).count();
+    let unpackable = arrays.iter().filter(|array| !array.is_at_hand()).count();
     let mut spare_parts = (MAX_PARTS - 1).checked_sub(unpackable).ok_or_else(|| {
         PyValueError::new_err(format!(
             "a message holds at most {} arrays that are on a GPU or wait for a stream, and this \
@@ -29,7 +29,7 @@ pub fn write(description: &[u8], arrays: Vec<View>) -> PyResult<(Vec<u8>, Vec<Vi
         ))
     })?;
     let mut packs = |array: &View| {
-        let is_plain = array.bytes().is_some();
+        let is_plain = array.is_at_hand();
         let packed =
             is_plain && (array.len() <= SMALL || len + array.len() <= EAGER || spare_parts == 0);
         spare_parts -= usize::from(is_plain && !packed);
@@ -43,9 +43,8 @@ pub fn write(description: &[u8], arrays: Vec<View>) -> PyResult<(Vec<u8>, Vec<Vi
     header.extend(counts.iter().chain(&entries).flat_map(|number| number.to_le_bytes()));
     header.extend_from_slice(description);
     for (array, entry) in arrays.into_iter().zip(entries) {
-        match array.bytes().filter(|_| entry & PACKED != 0) {
-            Some(bytes) => header.extend_from_slice(bytes),
-            None => parts.push(array),
+        if entry & PACKED == 0 || !array.append_to(&mut header, array.len()) {
+            parts.push(array);
         }
     }
     Ok((header, parts))

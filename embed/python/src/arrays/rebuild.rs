@@ -103,8 +103,11 @@ impl Tree {
         let mut views = Vec::with_capacity(targets.len());
         for (at, (index, array)) in targets.iter().enumerate() {
             // Nobody else has a new `bytes` yet, so it may still be written.
-            let is_bytes = kinds[*index].form == form::BYTES;
-            let view = View::of(array, if is_bytes { Access::Read } else { Access::Write }, terms);
+            let access = match &kinds[*index] {
+                Kind { form: form::BYTES, .. } => Access::Read,
+                kind => Access::WriteInOrder(&kind.order),
+            };
+            let view = View::of(array, access, terms);
             if let (Err(error), Some(place)) = (&view, places.get(at)) {
                 LOCATE.get(py)?.call1((error.value(py), "out", place))?;
             }
@@ -156,7 +159,7 @@ struct Maker<'a, 'py> {
     header: &'a Header<'a>,
     kinds: &'a [Kind<'a>],
     /// Its name, itself and the bytes of an element.
-    last_dtype: Option<(&'a str, Bound<'py, PyAny>, u64)>,
+    last_dtype: Option<(&'a str, Bound<'py, PyAny>, usize)>,
 }
 
 impl<'py> Maker<'_, 'py> {
@@ -207,10 +210,15 @@ impl<'py> Maker<'_, 'py> {
                 self.last_dtype.insert((kind.dtype, dtype, item))
             }
         };
-        if kind.shape.iter().product::<u64>().checked_mul(*item) != Some(len as u64) {
+        if kind.shape.iter().product::<usize>().checked_mul(*item) != Some(len) {
             return Err(misfit());
         }
-        match NDARRAY.get(py)?.call1((PyTuple::new(py, &kind.shape)?, &*dtype)) {
+        let (ndarray, shape) = (NDARRAY.get(py)?, PyTuple::new(py, &kind.shape)?);
+        let made = match kind.strides(*item) {
+            None => ndarray.call1((shape, &*dtype)),
+            Some(strides) => ndarray.call1((shape, &*dtype, py.None(), 0, strides)),
+        };
+        match made {
             Err(error) if error.is_instance_of::<PyValueError>(py) => Err(malformed()),
             made => Ok(Some(made?)),
         }
@@ -218,8 +226,9 @@ impl<'py> Maker<'_, 'py> {
 
     /// What the Python half knows of an array.
     fn slot(&self, index: usize) -> Result<Bound<'py, PyAny>, Fault> {
-        let Kind { form, dtype, shape } = self.kinds.get(index).ok_or_else(malformed)?;
-        Ok(SLOT.get(self.py)?.call1((index, form, dtype, shape, self.header.arrays[index].0))?)
+        let kind = self.kinds.get(index).ok_or_else(malformed)?;
+        let (shape, len) = (&kind.shape, self.header.arrays[index].0);
+        Ok(SLOT.get(self.py)?.call1((index, kind.form, kind.dtype, shape, kind.strides(1), len))?)
     }
 
     /// For each leaf that is an array, the one of `out` to fill, and its place there.

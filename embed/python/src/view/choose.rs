@@ -14,7 +14,7 @@ impl View {
     #[inline(always)]
     pub fn of(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
         if terms.readiness == Readiness::Implied
-            && let Some(view) = numpy::view(object, access)
+            && let Some(view) = numpy::contiguous(object, access)
         {
             return Ok(view);
         }
@@ -52,6 +52,9 @@ impl Refusal {
 #[inline]
 pub(super) fn view(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<View> {
     numpy::learn(object.py());
+    if let Some(view) = numpy::strided(object, access) {
+        return view;
+    }
     if is_plain(object)
         && let Ok(view) = protocol::view(object, access)
     {
@@ -67,7 +70,7 @@ fn of_array(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyRe
         return Ok(view);
     }
     if jax::is_array(object) {
-        if access == Access::Write {
+        if access.writes() {
             return Err(read_only());
         }
         if let Some(copy) = jax::unpacked(object)? {
@@ -139,12 +142,12 @@ fn of_subclass(array: &Bound<'_, PyAny>, mut view: View) -> PyResult<View> {
     })
 }
 
-/// An address, or that of a buffer's first byte. It waits for nothing.
+/// An address, or that of a buffer's lowest byte. It waits for nothing.
 pub fn address_of(object: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<usize> {
     if is_integer(object)? {
         return object.extract();
     }
-    Ok(view(object, Access::Read, terms)?.raw.as_ptr() as usize)
+    Ok(view(object, Access::Read, terms)?.span().0)
 }
 
 fn no_buffer(object: &Bound<'_, PyAny>) -> PyResult<PyErr> {

@@ -1,12 +1,14 @@
 //! `__cuda_array_interface__`, up to version 3.
 
-use pyo3::exceptions::PyValueError;
+use nearwire::LayoutError;
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::readiness::DEFAULT_STREAM;
-use super::{Access, Owner, Place, View, dense_len, holds_objects, numpy, read_only};
+use super::{Access, Grid, Owner, Place, View};
+use super::{dense_strides, holds_objects, numpy, read_only, refusal};
 
 pub(super) struct Interface<'py>(Bound<'py, PyDict>);
 
@@ -68,24 +70,34 @@ impl<'py> Interface<'py> {
         }
         let (address, is_read_only): (usize, Bound<'_, PyAny>) =
             self.needed(intern!(py, "data"))?.extract()?;
-        if access == Access::Write && is_read_only.is_truthy()? {
+        if access.writes() && is_read_only.is_truthy()? {
             return Err(read_only());
         }
-        let shape: Vec<i64> = self.needed(intern!(py, "shape"))?.extract()?;
-        let strides = self.given(intern!(py, "strides"))?;
-        let strides = strides.map(|it| it.extract::<Vec<i64>>()).transpose()?;
-        let len = dense_len(&shape, strides.as_deref(), item, 1)?;
+        let shape = numbers(&self.needed(intern!(py, "shape"))?)?;
+        let shape: Vec<_> = shape.into_iter().map(isize::cast_unsigned).collect();
+        let strides = match self.given(intern!(py, "strides"))? {
+            Some(strides) => numbers(&strides)?,
+            None => dense_strides(item, &shape, &[]),
+        };
+        let extent = Grid { item, shape: &shape, strides: &strides }.extent(access)?;
         // Numba's mapped and managed arrays are NumPy arrays too.
         let place = if numpy::lies_at(object, address) { Place::Host } else { Place::Gpu };
         let owner = Owner::Objects(object.clone().unbind(), None);
         // SAFETY: the interface has its producer keep the memory while the object lives.
-        let view = unsafe { View::new(address, len, place, owner) };
+        let view = unsafe { View::new(address, extent, place, owner) };
         Ok(view.after(self.stream()?.unwrap_or(DEFAULT_STREAM)))
     }
 }
 
+fn numbers(tuple: &Bound<'_, PyAny>) -> PyResult<Vec<isize>> {
+    tuple.extract().map_err(|why: PyErr| match why.is_instance_of::<PyOverflowError>(tuple.py()) {
+        true => refusal(LayoutError::Overflow),
+        false => why,
+    })
+}
+
 /// As in `<f4`, `<M8[ns]` and `<U3`, which counts characters of four bytes.
-fn item_size(typestr: &str) -> Option<i64> {
+fn item_size(typestr: &str) -> Option<usize> {
     let count: u32 = typestr.get(2..)?.split('[').next()?.parse().ok()?;
-    Some(i64::from(count) * if typestr.get(1..2)? == "U" { 4 } else { 1 })
+    Some(count as usize * if typestr.get(1..2)? == "U" { 4 } else { 1 })
 }

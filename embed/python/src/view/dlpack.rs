@@ -12,7 +12,8 @@ use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 
 use super::readiness::DEFAULT_STREAM;
-use super::{Access, Owner, Place, Readiness, Terms, View, dense_len, jax, read_only};
+use super::{Access, Grid, Owner, Place, Readiness, Terms, View};
+use super::{dense_strides, jax, per_axis, read_only};
 use crate::failure::Failure;
 
 const CPU: i32 = 1;
@@ -40,8 +41,8 @@ struct Tensor {
     code: u8,
     bits: u8,
     lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
+    shape: *const usize,
+    strides: *const isize,
     byte_offset: u64,
 }
 
@@ -163,15 +164,11 @@ impl<'py> Export<'py> {
         Ok(Self { capsule, device, tensor, flags })
     }
 
-    fn axes(&self, numbers: *const i64) -> Option<&[i64]> {
-        let ndim = self.tensor.ndim as usize;
-        // SAFETY: the shape and the strides have a number for each axis while the capsule lives.
-        (!numbers.is_null() && ndim > 0)
-            .then(|| unsafe { std::slice::from_raw_parts(numbers, ndim) })
-    }
-
-    fn shape(&self) -> &[i64] {
-        self.axes(self.tensor.shape).unwrap_or_default()
+    /// The shape and the strides.
+    fn axes(&self) -> (&[usize], &[isize]) {
+        let Tensor { ndim, shape, strides, .. } = self.tensor;
+        // SAFETY: they have a number for each axis while the capsule lives.
+        unsafe { (per_axis(shape, ndim), per_axis(strides, ndim)) }
     }
 
     fn place(&self) -> PyResult<Place> {
@@ -184,8 +181,8 @@ impl<'py> Export<'py> {
         }
     }
 
-    fn item_size(&self) -> PyResult<i64> {
-        let (bits, lanes) = (i64::from(self.tensor.bits), i64::from(self.tensor.lanes));
+    fn item_size(&self) -> PyResult<usize> {
+        let (bits, lanes) = (usize::from(self.tensor.bits), usize::from(self.tensor.lanes));
         let bits = lanes * if self.flags & IS_PADDED != 0 { bits.max(8) } else { bits };
         if bits % 8 != 0 {
             return Err(refuse(&format!(
@@ -201,20 +198,31 @@ impl<'py> Export<'py> {
 
     pub fn view(self, object: &Bound<'_, PyAny>, access: Access) -> PyResult<View> {
         let (tensor, place, item) = (self.tensor, self.place()?, self.item_size()?);
-        if access == Access::Write && self.flags & READ_ONLY != 0 {
+        if access.writes() && self.flags & READ_ONLY != 0 {
             return Err(read_only());
         }
-        if access == Access::Write && self.flags & IS_COPIED != 0 {
+        if access.writes() && self.flags & IS_COPIED != 0 {
             return Err(refuse("gave a copy, so nothing can be received into the array"));
         }
-        let len = dense_len(self.shape(), self.axes(tensor.strides), item, item)?;
+        let (shape, strides) = match self.axes() {
+            (shape, []) => (shape, dense_strides(item, shape, &[])),
+            (shape, strides) => (shape, strides.iter().map(|it| in_bytes(*it, item)).collect()),
+        };
+        let extent = Grid { item, shape, strides: &strides }.extent(access)?;
         let address = (tensor.data as usize).wrapping_add(tensor.byte_offset as usize);
         // PyTorch's capsule calls a pinned tensor CPU memory.
         let is_plain = tensor.device_type == CPU && self.device.is_cpu();
         // SAFETY: the capsule keeps the bytes.
-        let view = unsafe { View::new(address, len, place, self.into_owner(object)) };
+        let view = unsafe { View::new(address, extent, place, self.into_owner(object)) };
         Ok(if is_plain { view } else { view.after(DEFAULT_STREAM) })
     }
+}
+
+/// CuPy divides a negative stride as an unsigned number, which this undoes. A stride that overflows
+/// even so does it again in any layout that uses it.
+fn in_bytes(stride: isize, item: usize) -> isize {
+    let unsigned = stride.cast_unsigned().checked_mul(item);
+    unsigned.map_or(stride.saturating_mul(item.cast_signed()), usize::cast_signed)
 }
 
 /// The producer will record an event on its own stream and have ours wait for it, which spoils a
@@ -242,11 +250,11 @@ fn refuse(why: &str) -> PyErr {
 }
 
 /// An array's shape, its type's code, bits and lanes, and whether it is on a GPU.
-pub type Description = (Vec<i64>, (u8, u8, u16), bool);
+pub type Description = (Vec<usize>, (u8, u8, u16), bool);
 
 pub fn describe(array: &Bound<'_, PyAny>, terms: Terms<'_>) -> PyResult<Description> {
     let device = Device::of(array)?.ok_or_else(|| refuse("has no __dlpack_device__"))?;
     let export = Export::of(array, device, terms)??;
     let Tensor { code, bits, lanes, .. } = export.tensor;
-    Ok((export.shape().to_vec(), (code, bits, lanes), matches!(export.place()?, Place::Gpu)))
+    Ok((export.axes().0.to_vec(), (code, bits, lanes), matches!(export.place()?, Place::Gpu)))
 }

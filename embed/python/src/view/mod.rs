@@ -4,16 +4,18 @@
 mod choose;
 mod cuda_array;
 pub mod dlpack;
+mod grid;
 mod jax;
 mod numpy;
 mod protocol;
 mod readiness;
 mod torch;
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use nearwire::RawBuffer;
+use nearwire::{Layout, RawBuffer};
 use nearwire_ipc::{Gpus, Stream};
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::ffi;
@@ -22,13 +24,32 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
 pub use choose::address_of;
+use grid::{Extent, Grid};
+pub use grid::{dense_strides, refusal};
 pub use numpy::is_exact as is_ndarray;
 pub use readiness::Readiness;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+/// What a view is for. Its message is in C order, unless this gives another [order](grid).
+#[derive(Clone, Copy)]
+pub enum Access<'a> {
     Read,
     Write,
+    /// An array that is dense in another order is read in that one, which is left here.
+    ReadAsStored(&'a Cell<Vec<usize>>),
+    WriteInOrder(&'a [usize]),
+}
+
+impl<'a> Access<'a> {
+    #[inline(always)]
+    fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::WriteInOrder(_))
+    }
+
+    /// The order that the message must have.
+    #[inline(always)]
+    fn order(self) -> &'a [usize] {
+        if let Self::WriteInOrder(order) = self { order } else { &[] }
+    }
 }
 
 /// The GPUs that a buffer may be on, and what the call says of it.
@@ -84,9 +105,11 @@ enum Place {
     Gpu,
 }
 
-/// Contiguous bytes that live as long as this does. Dropping it takes the GIL.
+/// Bytes that live as long as this does. Dropping it takes the GIL.
 pub struct View {
     raw: RawBuffer,
+    /// What `raw` refers to.
+    layout: Option<Layout>,
     on_host: bool,
     /// The stream that a transfer waits for.
     stream: Option<Stream>,
@@ -96,16 +119,32 @@ pub struct View {
 impl View {
     /// # Safety
     /// `owner` must keep the bytes allocated at `place`.
-    #[inline]
-    unsafe fn new(address: usize, len: usize, place: Place, owner: Owner) -> Self {
-        let on_host = len == 0 || matches!(place, Place::Host);
-        // SAFETY: the caller's promise. That Python code leaves the bytes alone during an
-        // operation is the rule that the manual gives.
-        let raw = unsafe {
-            let raw = RawBuffer::new(address as *const c_void, len);
-            if on_host { raw.host() } else { raw.gpu() }
-        };
-        Self { raw, on_host, stream: None, owner }
+    #[inline(always)]
+    unsafe fn new(address: usize, extent: Extent, place: Place, owner: Owner) -> Self {
+        let first = address as *const c_void;
+        // SAFETY: the caller's promise, and the view keeps the layout. That Python code leaves the
+        // bytes alone during an operation is the rule that the manual gives.
+        unsafe {
+            let (raw, layout) = match extent {
+                Extent::Dense(len) => (RawBuffer::new(first, len), None),
+                Extent::Strided(layout) => (RawBuffer::with_layout(first, &layout), Some(layout)),
+            };
+            let on_host = raw.is_empty() || matches!(place, Place::Host);
+            let raw = if on_host { raw.host() } else { raw.gpu() };
+            Self { raw, layout, on_host, stream: None, owner }
+        }
+    }
+
+    /// Its bytes, with no word on their kind or their stream.
+    pub fn bare(&self) -> RawBuffer {
+        let lowest = self.raw.as_ptr();
+        // SAFETY: they are the same bytes.
+        unsafe {
+            match &self.layout {
+                Some(it) => RawBuffer::with_layout(lowest.wrapping_offset(-it.bounds().start), it),
+                None => RawBuffer::new(lowest, self.len()),
+            }
+        }
     }
 
     /// Has a transfer wait for this stream, in place of any other.
@@ -127,15 +166,15 @@ impl View {
     /// Makes host memory plain, now that its stream's work has ended.
     pub fn settle(&mut self) {
         if self.on_host && self.stream.take().is_some() {
-            // SAFETY: they are the same bytes, in host memory.
-            self.raw = unsafe { RawBuffer::new(self.raw.as_ptr(), self.len()).host() };
+            // SAFETY: they are in host memory.
+            self.raw = unsafe { self.bare().host() };
         }
     }
 
     pub fn owning(mut bytes: Vec<u8>) -> Self {
         let (address, len) = (bytes.as_mut_ptr() as usize, bytes.len());
         // SAFETY: a vector's bytes stay where they are when it moves.
-        unsafe { Self::new(address, len, Place::Host, Owner::Bytes(bytes)) }
+        unsafe { Self::new(address, Extent::Dense(len), Place::Host, Owner::Bytes(bytes)) }
     }
 
     /// The vector that `owning` was given.
@@ -166,6 +205,12 @@ impl View {
     #[inline]
     pub fn len(&self) -> usize {
         self.raw.len()
+    }
+
+    /// The address of its lowest byte, and the bytes from there to its highest.
+    pub fn span(&self) -> (usize, usize) {
+        let len = self.layout.as_ref().map_or(self.len(), |layout| layout.bounds().len());
+        (self.raw.as_ptr() as usize, len)
     }
 
     /// Whether it is host memory that waits for no stream.
@@ -200,24 +245,56 @@ impl View {
         }
     }
 
-    /// Its bytes, if it is plain. No receive into them may be pending.
+    /// Whether the CPU may copy its bytes now.
+    pub fn is_at_hand(&self) -> bool {
+        self.len() == 0 || self.is_plain() && !self.raw.as_ptr().is_null()
+    }
+
+    /// Its bytes, if they are at hand and contiguous. No receive into them may be pending.
     pub fn bytes(&self) -> Option<&[u8]> {
         match self.len() {
             0 => Some(&[]),
-            _ if !self.is_plain() || self.raw.as_ptr().is_null() => None,
+            _ if !self.is_at_hand() || !self.raw.is_contiguous() => None,
             // SAFETY: they are host memory that the owner keeps.
             len => Some(unsafe { std::slice::from_raw_parts(self.raw.as_ptr().cast(), len) }),
         }
     }
 
-    /// Fills a view that was made for writing, if it is plain and of that length.
+    /// Appends up to `len` bytes of its message, if it is at hand. No receive may be pending.
+    pub fn append_to(&self, bytes: &mut Vec<u8>, len: usize) -> bool {
+        let len = len.min(self.len());
+        if self.is_at_hand() && len > 0 {
+            bytes.reserve(len);
+            // SAFETY: both are host memory, and the copy fills that much of the vector's room.
+            unsafe {
+                let room = bytes.spare_capacity_mut().as_mut_ptr();
+                RawBuffer::new(room.cast(), len).copy_from(&self.raw);
+                bytes.set_len(bytes.len() + len);
+            }
+        }
+        self.is_at_hand()
+    }
+
+    /// Fills a view that was made for writing, if it is at hand and of that length.
     pub fn fill(&mut self, bytes: &[u8]) -> bool {
-        let fits = self.bytes().is_some_and(|old| old.len() == bytes.len());
+        let fits = self.is_at_hand() && self.len() == bytes.len();
         if fits && !bytes.is_empty() {
-            // SAFETY: both are host memory of this length.
-            unsafe { self.raw.as_ptr().cast::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
+            // SAFETY: both are host memory, and a borrowed slice is no part of a target.
+            unsafe { self.raw.copy_from(&RawBuffer::new(bytes.as_ptr().cast(), bytes.len())) };
         }
         fits
+    }
+}
+
+/// A producer's shape or strides, which are none if it gives null.
+///
+/// # Safety
+/// Otherwise there must be a number for each axis, for as long as `'a`.
+unsafe fn per_axis<'a, T>(numbers: *const T, ndim: i32) -> &'a [T] {
+    match usize::try_from(ndim) {
+        // SAFETY: the caller's promise.
+        Ok(ndim) if !numbers.is_null() => unsafe { std::slice::from_raw_parts(numbers, ndim) },
+        _ => &[],
     }
 }
 
@@ -257,14 +334,6 @@ fn read_only() -> PyErr {
 }
 
 #[cold]
-fn not_contiguous() -> PyErr {
-    PyValueError::new_err(
-        "the array is not contiguous in C order (a non-contiguous view, or Fortran order); use \
-         numpy.ascontiguousarray(array) or tensor.contiguous()",
-    )
-}
-
-#[cold]
 fn holds_objects() -> PyErr {
     PyTypeError::new_err(
         "this is an object array: it holds pointers to Python objects, which mean nothing to \
@@ -276,23 +345,4 @@ fn holds_objects() -> PyErr {
 #[pyo3(name = "_refuse_objects")]
 pub fn refuse_objects() -> PyResult<()> {
     Err(holds_objects())
-}
-
-/// The bytes of an array in C order. `strides` count units of `unit` bytes, and `None` is C order.
-fn dense_len(shape: &[i64], strides: Option<&[i64]>, item: i64, unit: i64) -> PyResult<usize> {
-    let senseless = || PyValueError::new_err(format!("no array has the shape {shape:?}"));
-    if shape.iter().any(|extent| *extent < 0) || strides.is_some_and(|it| it.len() != shape.len()) {
-        return Err(senseless());
-    }
-    if shape.contains(&0) {
-        return Ok(0);
-    }
-    let mut len = item;
-    for (axis, &extent) in shape.iter().enumerate().rev() {
-        if extent != 1 && strides.is_some_and(|it| it[axis].checked_mul(unit) != Some(len)) {
-            return Err(not_contiguous());
-        }
-        len = len.checked_mul(extent).ok_or_else(senseless)?;
-    }
-    usize::try_from(len).map_err(|_| senseless())
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::{Access, Owner, Place, View};
+use super::{Access, Extent, Grid, Owner, Place, View, per_axis};
 
 const C_CONTIGUOUS: c_int = 0x1;
 const WRITEABLE: c_int = 0x400;
@@ -75,23 +75,41 @@ pub(super) fn is_subclass(object: &Bound<'_, PyAny>) -> bool {
     !class.is(ndarray) && class.is_subclass(ndarray).unwrap_or(false)
 }
 
+/// Its structure and the bytes of an element, if it is such an array and has these flags.
 #[inline(always)]
-pub(super) fn view(object: &Bound<'_, PyAny>, access: Access) -> Option<View> {
+fn usual(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> Option<(*const Array, usize)> {
     if object.get_type_ptr().cast() != NDARRAY.get()?.as_ref()?.as_ptr() {
         return None;
     }
-    let needed = C_CONTIGUOUS | if access == Access::Write { WRITEABLE } else { 0 };
-    // SAFETY: it is an array of NumPy 1 or 2, which have these structures, and the GIL holds it
-    // still. A reference keeps its memory just as an export does.
+    let (array, needed) =
+        (object.as_ptr().cast::<Array>(), flags | if access.writes() { WRITEABLE } else { 0 });
+    // SAFETY: it is an array of NumPy 1 or 2, which have these structures.
+    let (number, flags) = unsafe { ((*(*array).dtype).number, (*array).flags) };
+    let item = *ITEM_SIZES.get(number as usize)?;
+    (item != 0 && flags & (needed | WARN_ON_WRITE) == needed).then_some((array, item.into()))
+}
+
+#[inline(always)]
+pub(super) fn contiguous(object: &Bound<'_, PyAny>, access: Access) -> Option<View> {
+    let (array, item) =
+        usual(object, access, C_CONTIGUOUS).filter(|_| access.order().is_empty())?;
+    // SAFETY: the GIL holds it still. A reference keeps its memory just as an export does.
     unsafe {
-        let array = object.as_ptr().cast::<Array>();
-        let item = *ITEM_SIZES.get((*(*array).dtype).number as usize)?;
-        if item == 0 || (*array).flags & (needed | WARN_ON_WRITE) != needed {
-            return None;
-        }
         let extents = (0..(*array).ndim as usize).map(|axis| *(*array).shape.add(axis));
-        let len = extents.fold(usize::from(item), usize::wrapping_mul);
+        let extent = Extent::Dense(extents.fold(item, usize::wrapping_mul));
         let owner = Owner::Objects(object.clone().unbind(), None);
-        Some(View::new((*array).data as usize, len, Place::Host, owner))
+        Some(View::new((*array).data as usize, extent, Place::Host, owner))
+    }
+}
+
+#[inline]
+pub(super) fn strided(object: &Bound<'_, PyAny>, access: Access) -> Option<PyResult<View>> {
+    let (array, item) = usual(object, access, 0)?;
+    // SAFETY: as for a contiguous one.
+    unsafe {
+        let Array { data, ndim, shape, strides, .. } = *array;
+        let grid = Grid { item, shape: per_axis(shape, ndim), strides: per_axis(strides, ndim) };
+        let owner = Owner::Objects(object.clone().unbind(), None);
+        Some(grid.extent(access).map(|it| View::new(data as usize, it, Place::Host, owner)))
     }
 }

@@ -3,10 +3,12 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
-use super::{Access, Exported, Owner, Place, View, holds_objects, not_contiguous, read_only};
+use super::{Access, Exported, Extent, Grid, Owner, Place, View};
+use super::{dense_strides, holds_objects, per_axis, read_only};
 
 /// The outer error says that the object exports nothing, with its reason if it gave one.
 #[inline]
@@ -18,7 +20,7 @@ pub(super) fn view(
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Err(None);
     }
-    export(object, access, ffi::PyBUF_RECORDS_RO).or_else(|refusal| {
+    export(object, access, ffi::PyBUF_FULL_RO).or_else(|refusal| {
         // NumPy has no format for dates, bfloat16 or its variable strings.
         let py = object.py();
         let dtype = object.getattr(intern!(py, "dtype"));
@@ -39,19 +41,40 @@ fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<P
         if ffi::PyObject_GetBuffer(object.as_ptr(), place.as_mut_ptr(), flags) != 0 {
             return Err(PyErr::fetch(object.py()));
         }
-        let contiguous = ffi::PyBuffer_IsContiguous(place.as_ptr(), b'C' as c_char) != 0;
-        let exported = Exported(place.assume_init());
-        let ffi::Py_buffer { buf, len, readonly, format, .. } = exported.0;
-        Ok(if !format.is_null() && has_objects(CStr::from_ptr(format).to_bytes()) {
+        let exported = Exported(place.assume_init_read());
+        let buffer = place.assume_init_ref();
+        let ffi::Py_buffer { buf, len, readonly, format, .. } = *buffer;
+        let extent = if !format.is_null() && has_objects(CStr::from_ptr(format).to_bytes()) {
             Err(holds_objects())
-        } else if access == Access::Write && readonly != 0 {
+        } else if access.writes() && readonly != 0 {
             Err(read_only())
-        } else if !contiguous {
-            Err(not_contiguous())
+        } else if access.order().is_empty()
+            && ffi::PyBuffer_IsContiguous(buffer, b'C' as c_char) != 0
+        {
+            Ok(Extent::Dense(len as usize))
         } else {
-            Ok(View::new(buf as usize, len as usize, Place::Host, Owner::Exported(exported)))
-        })
+            extent_of(buffer, access)
+        };
+        Ok(extent.map(|it| View::new(buf as usize, it, Place::Host, Owner::Exported(exported))))
     }
+}
+
+/// # Safety
+/// An export that is still held must have filled it, in this place.
+unsafe fn extent_of(buffer: &ffi::Py_buffer, access: Access) -> PyResult<Extent> {
+    let ffi::Py_buffer { itemsize, ndim, shape, strides, suboffsets, .. } = *buffer;
+    // SAFETY: the caller's promise.
+    let (shape, strides, suboffsets) = unsafe {
+        (per_axis(shape.cast::<usize>(), ndim), per_axis(strides, ndim), per_axis(suboffsets, ndim))
+    };
+    if suboffsets.iter().any(|suboffset| *suboffset >= 0) {
+        return Err(PyValueError::new_err(
+            "the buffer has suboffsets: its rows lie behind pointers; use bytes(buffer)",
+        ));
+    }
+    let item = itemsize as usize;
+    let strides = if strides.is_empty() { &dense_strides(item, shape, &[]) } else { strides };
+    Grid { item, shape, strides }.extent(access)
 }
 
 /// The names of fields stand between colons.

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
-use super::{Access, Owner, Place, Readiness, Terms, View, data_ptr, not_contiguous};
+use super::{Access, Extent, Grid, Owner, Place, Readiness, Terms, View, data_ptr};
 use crate::failure::Failure;
 
 struct Torch {
@@ -68,13 +68,22 @@ impl Torch {
             return Ok(None);
         }
         // `is_pinned` would make a context if there were none.
-        let buffer = terms.gpus.classify(view.raw().as_ptr() as u64, 1);
+        let buffer = terms.gpus.classify(view.span().0 as u64, 1);
         if buffer.map_err(Failure::Gpu)?.kind() == Kind::Host {
             return Ok(None);
         }
         let cuda = self.module.bind(py).getattr(intern!(py, "cuda"))?;
         cuda.call_method0(intern!(py, "current_device")).map(Some)
     }
+}
+
+fn extent_of(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Extent> {
+    let py = tensor.py();
+    let item: isize = tensor.call_method0(intern!(py, "element_size"))?.extract()?;
+    let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+    let mut strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+    strides.iter_mut().for_each(|stride| *stride = stride.saturating_mul(item));
+    Grid { item: item.cast_unsigned(), shape: &shape, strides: &strides }.extent(access)
 }
 
 pub(super) fn view(
@@ -95,16 +104,13 @@ pub(super) fn view(
     if !layout.is(&torch.strided) {
         return refuse(&format!("has the layout {layout}; use tensor.to_dense()"));
     }
-    if !says(intern!(py, "is_contiguous"))? {
-        return Err(not_contiguous());
-    }
     if says(intern!(py, "is_conj"))? {
         return refuse("is a conjugate view of other values; use tensor.resolve_conj()");
     }
     if says(intern!(py, "is_neg"))? {
         return refuse("is a negative view of other values; use tensor.resolve_neg()");
     }
-    if access == Access::Write && has(intern!(py, "requires_grad"))? {
+    if access.writes() && has(intern!(py, "requires_grad"))? {
         return refuse("requires grad, and autograd would miss the write; use tensor.detach()");
     }
     let place = if has(intern!(py, "is_cuda"))? {
@@ -117,8 +123,11 @@ pub(super) fn view(
     // Assigning to `tensor.data` would otherwise free it under a pending request.
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
     let address = data_ptr(tensor)?;
-    let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-    if len == 0 {
+    let extent = match access.order().is_empty() && says(intern!(py, "is_contiguous"))? {
+        true => Extent::Dense(tensor.getattr(intern!(py, "nbytes"))?.extract()?),
+        false => extent_of(tensor, access)?,
+    };
+    if matches!(extent, Extent::Dense(0)) {
         return Ok(Some(View::empty()));
     }
     if address == 0 {
@@ -126,19 +135,20 @@ pub(super) fn view(
     }
     let start = data_ptr(&storage)?;
     let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
-    if address.checked_sub(start).is_none_or(|offset| offset.saturating_add(len) > room) {
+    let owner = Owner::Tensor(tensor.clone().unbind(), storage.unbind(), start);
+    // SAFETY: it is given out only if the bytes lie within the storage. PyTorch has no way to pin
+    // them, so the manual forbids the calls that move a storage under a request.
+    let view = unsafe { View::new(address, extent, place, owner) };
+    let (lowest, span) = view.span();
+    if lowest.checked_sub(start).is_none_or(|offset| offset.saturating_add(span) > room) {
         return refuse("lies outside its storage, which has been freed or shrunk");
     }
     if let Some(increment_version) = &torch.increment_version
-        && access == Access::Write
+        && access.writes()
         && !says(intern!(py, "is_inference"))?
     {
         increment_version.call1(py, (tensor,))?;
     }
-    let owner = Owner::Tensor(tensor.clone().unbind(), storage.unbind(), start);
-    // SAFETY: the bytes lie within the storage. PyTorch has no way to pin them, so the manual
-    // forbids the calls that move a storage under a request.
-    let view = unsafe { View::new(address, len, place, owner) };
     let gpu = match place {
         _ if terms.readiness != Readiness::Implied => None,
         Place::Gpu => Some(tensor.call_method0(intern!(py, "get_device"))?),
