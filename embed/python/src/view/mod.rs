@@ -74,9 +74,8 @@ enum Owner {
 
 /// An export, which also keeps a `bytearray` from growing and an `mmap` from closing.
 ///
-/// The protocol lets a consumer release a copy of the structure, so it may move. Its shape and
-/// strides may point into its old place, and are read only before that.
-struct Exported(ffi::Py_buffer);
+/// Its shape and strides may point into itself. Every view would be slower to move with it inline.
+struct Exported(Box<ffi::Py_buffer>);
 
 // SAFETY: it is used only to be released, which takes the GIL.
 unsafe impl Send for Exported {}
@@ -94,7 +93,7 @@ impl Drop for Exported {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: it was filled by an export, and is released once.
-        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
+        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
     }
 }
 

@@ -1,7 +1,6 @@
 //! The buffer protocol.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::mem::MaybeUninit;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -34,15 +33,15 @@ pub(super) fn view(
 
 #[inline]
 fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<PyResult<View>> {
-    let mut place = MaybeUninit::<ffi::Py_buffer>::zeroed();
+    let mut place = Box::<ffi::Py_buffer>::new_uninit();
     // SAFETY: a successful export fills the structure, whose format is then null or a C string.
     // The bytes are host memory, and stay until the export is released.
     unsafe {
         if ffi::PyObject_GetBuffer(object.as_ptr(), place.as_mut_ptr(), flags) != 0 {
             return Err(PyErr::fetch(object.py()));
         }
-        let exported = Exported(place.assume_init_read());
-        let buffer = place.assume_init_ref();
+        let exported = Exported(place.assume_init());
+        let buffer = &*exported.0;
         let ffi::Py_buffer { buf, len, readonly, format, .. } = *buffer;
         let extent = if !format.is_null() && has_objects(CStr::from_ptr(format).to_bytes()) {
             Err(holds_objects())
@@ -60,7 +59,7 @@ fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<P
 }
 
 /// # Safety
-/// An export that is still held must have filled it, in this place.
+/// An export that is still held must have filled it.
 unsafe fn extent_of(buffer: &ffi::Py_buffer, access: Access) -> PyResult<Extent> {
     let ffi::Py_buffer { itemsize, ndim, shape, strides, suboffsets, .. } = *buffer;
     // SAFETY: the caller's promise.
