@@ -1,7 +1,6 @@
 """Arrays with any strides on a real NVIDIA GPU."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 from cards import needs, run_on_card
@@ -10,6 +9,7 @@ from views import (
     LONG,
     MEDIUM,
     SHORT,
+    STENCIL,
     TIMEOUT,
     check_orders,
     check_views,
@@ -18,7 +18,6 @@ from views import (
     in_torch,
 )
 
-STENCIL = Path(__file__).parents[3] / "examples" / "python" / "stencil.py"
 RUNGS = dict.fromkeys([SHORT, MEDIUM, LONG], "gpu-ipc")
 
 

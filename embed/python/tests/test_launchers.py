@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from launchers import MPIS, installed, launch, launcher, output, start
 from ranks import DEADLINE, LONG, die, pattern, run, same
+from views import STENCIL
 
 import nearwire
 
-STENCIL = Path(__file__).parents[3] / "examples" / "python" / "stencil.py"
 MANUAL = Path(__file__).parents[3] / "docs" / "python.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 RING = """

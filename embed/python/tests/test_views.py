@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import runpy
 import tracemalloc
 
 import numpy as np
@@ -14,6 +15,7 @@ from views import (
     LONG,
     MEDIUM,
     SHORT,
+    STENCIL,
     after_receive,
     check_orders,
     check_views,
@@ -75,6 +77,31 @@ def test_random_views_from_the_host_to_a_gpu():
         lambda ep, gpu: check_views(ep, PLAIN, ON_HOST, rounds=1),
         lambda ep, gpu: check_views(ep, on_gpu(gpu), ON_HOST, rounds=1),
     )
+
+
+@simulated.needs_simulator
+def test_the_stencil_exchanges_its_faces_on_a_gpu():
+    def rank(ep, gpu):
+        whole = filled((6, 7, 16), "i8")
+        wanted = np.pad(whole, 1, "wrap")[..., 8 * ep.rank :][..., :10]
+        base = np.pad(wanted[1:-1, 1:-1, 1:-1], 1)
+        address = simulated.holding(gpu, base)
+
+        class Block:
+            def __getitem__(self, key):
+                face = base[key]
+                first = address + offset_of(face, base)
+                return CudaArray(first, face.shape, "<i8", strides=face.strides)
+
+        stencil = runpy.run_path(str(STENCIL))
+        stencil["exchange"](ep, Block(), [(ep.rank,) * 2] * 2 + [(1 - ep.rank,) * 2])
+        for axis in range(3):
+            stencil["along"](base, axis, slice(None))[...] = stencil["along"](
+                wanted, axis, slice(None)
+            )
+        assert gpu.read(address, base.nbytes) == base.tobytes()
+
+    simulated.run(rank, rank)
 
 
 @pytest.mark.parametrize("rung", ["kernel-copy", "shared-heap"])

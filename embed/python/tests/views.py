@@ -6,10 +6,12 @@ function that reads the whole copy back.
 
 import itertools
 import math
+from pathlib import Path
 
 import numpy as np
 from ranks import pattern, same
 
+STENCIL = Path(__file__).parents[3] / "examples" / "python" / "stencil.py"
 TIMEOUT = 20
 DTYPES = ["u1", "i2", "f4", "f8", "c16"]
 # Of 256 bytes at most, within the eager limit, and past it, whatever the dtype.
