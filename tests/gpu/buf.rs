@@ -7,12 +7,13 @@ use std::sync::Arc;
 use nearwire::RawBuffer;
 use nearwire::sim::Allocator;
 use nearwire_ipc::Stream;
+use nearwire_shm::linux::heap::Block;
 use nearwire_testbed::app::{App, VMM_GRANULE};
 
 use crate::support::pattern;
 
 const GUARD: usize = 64;
-const BLANK: u8 = 0xee;
+pub const BLANK: u8 = 0xee;
 
 /// Where a buffer comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,8 @@ pub enum Mem {
     PrivateVmm,
     /// The same, but on the host, with no access for the CPU. It is not among `ALL`.
     HostVmm,
+    /// The shared heap. Nor is that.
+    Heap,
 }
 
 impl Mem {
@@ -46,7 +49,7 @@ impl Mem {
     pub const EXPORTABLE: [Self; 4] = [Self::Device, Self::ExportablePool, Self::Vmm, Self::Pieces];
 
     pub fn is_host(self) -> bool {
-        matches!(self, Self::Host | Self::Pinned)
+        matches!(self, Self::Host | Self::Pinned | Self::Heap)
     }
 
     pub fn is_exportable(self) -> bool {
@@ -55,7 +58,7 @@ impl Mem {
 
     pub fn allocator(self) -> Option<Allocator> {
         Some(match self {
-            Self::Host => return None,
+            Self::Host | Self::Heap => return None,
             Self::Pinned => Allocator::Pinned,
             Self::Managed => Allocator::Managed,
             Self::Device => Allocator::Device,
@@ -80,6 +83,7 @@ pub struct Buf {
     start: u64,
     len: usize,
     _heap: Vec<u8>,
+    _shared: Option<Block>,
 }
 
 impl Buf {
@@ -87,7 +91,9 @@ impl Buf {
         let lead = if mem == Mem::Pieces { VMM_GRANULE - 20 } else { GUARD as u64 };
         let total = lead + (len + GUARD) as u64;
         let mut heap = Vec::new();
+        let shared = (mem == Mem::Heap).then(|| Block::new(total as usize).unwrap());
         let base = match mem.allocator() {
+            None if mem == Mem::Heap => shared.as_ref().unwrap().start().as_ptr() as u64,
             None => {
                 heap = vec![0; total as usize];
                 heap.as_mut_ptr() as u64
@@ -96,7 +102,7 @@ impl Buf {
             Some(_) if mem == Mem::HostVmm => app.alloc_host_vmm(total).unwrap(),
             Some(allocator) => app.alloc(allocator, total).unwrap(),
         };
-        Self { app: app.clone(), mem, base, start: base + lead, len, _heap: heap }
+        Self { app: app.clone(), mem, base, start: base + lead, len, _heap: heap, _shared: shared }
     }
 
     pub fn all(&self) -> Part<'_> {
@@ -112,7 +118,9 @@ impl Buf {
         match self.mem {
             _ if bytes.is_empty() => {}
             // SAFETY: parts and their guards lie within the heap block.
-            Mem::Host => unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) },
+            Mem::Host | Mem::Heap => unsafe {
+                (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len())
+            },
             _ => self.app.write(address, bytes).unwrap(),
         }
     }
@@ -120,7 +128,9 @@ impl Buf {
     fn read(&self, address: u64, len: usize) -> Vec<u8> {
         match self.mem {
             // SAFETY: as in `write`.
-            Mem::Host => unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec(),
+            Mem::Host | Mem::Heap => {
+                unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec()
+            }
             _ => self.app.read_vec(address, len).unwrap(),
         }
     }
@@ -131,7 +141,7 @@ impl Drop for Buf {
         // After a failure an operation may still be using it.
         if std::thread::panicking() {
             std::mem::forget(std::mem::take(&mut self._heap));
-        } else if self.mem != Mem::Host {
+        } else if self.mem.allocator().is_some() {
             // This fails in the tests that ruin or reset the GPU.
             let _ = self.app.free(self.base);
         }

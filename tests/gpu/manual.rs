@@ -18,7 +18,7 @@ fn table(corner: &str) -> Vec<Vec<&'static str>> {
 
 fn group(mem: Mem) -> &'static str {
     match mem {
-        Mem::Host => "host",
+        Mem::Host | Mem::Heap => "host",
         Mem::Pinned => "pinned",
         Mem::Device | Mem::ExportablePool | Mem::Vmm | Mem::Pieces => "exportable",
         Mem::Managed | Mem::Pool | Mem::PrivateVmm | Mem::HostVmm => "unexportable",

@@ -1,34 +1,34 @@
 //! Put and get between every pair of buffer kinds, at offsets in the exposed buffer.
 #![allow(unsafe_code, reason = "put and get take a key on trust")]
 
-use nearwire::Rung;
 use nearwire::link::{Access, Event, Key, Link};
+use nearwire::{RawBuffer, Rung};
 
-use crate::buf::{Buf, Mem, Part};
+use crate::buf::{Buf, Mem};
 use crate::rig::{Gpu, KIB, PATIENCE, Rig, Settings};
 use crate::rules::{LOW_LIMITS, Rules};
 
 const EXPOSED: usize = 103 * KIB;
 
-fn next(link: &mut Link) -> Event {
+pub fn next(link: &mut Link) -> Event {
     link.wait(Some(PATIENCE)).unwrap().expect("no event came")
 }
 
-fn tell(link: &mut Link, peer: usize, bytes: &[u8]) {
+pub fn tell(link: &mut Link, peer: usize, bytes: &[u8]) {
     assert!(link.send(peer, 0, bytes).unwrap());
 }
 
-fn hear(link: &mut Link) -> Vec<u8> {
+pub fn hear(link: &mut Link) -> Vec<u8> {
     let event = next(link);
     assert!(matches!(event, Event::Record { .. }), "{event:?}");
     link.payload().to_vec()
 }
 
 /// Runs a put or a get until its bytes have landed.
-fn transfer(link: &mut Link, key: &Key, offset: usize, part: Part, put: bool) -> Rung {
+pub fn transfer(link: &mut Link, key: &Key, offset: usize, raw: RawBuffer, put: bool) -> Rung {
     let start = if put { Link::put } else { Link::get };
-    // SAFETY: rank 0's link made the key, and the part outlives the events that are awaited here.
-    unsafe { start(link, 0, key, offset as u64, part.raw(), 7) }.unwrap();
+    // SAFETY: rank 0's link made the key, and the buffer outlives the events that are awaited here.
+    unsafe { start(link, 0, key, offset as u64, raw, 7) }.unwrap();
     let rung = match next(link) {
         Event::Transferred { context: 7, result, .. } => result.unwrap(),
         other => panic!("{other:?}"),
@@ -75,7 +75,7 @@ fn sweep(rig: &Rig, bufs: &[[Buf; 2]; 9], settings: Settings) {
                 }
                 hear(&mut link);
                 let (source, target) = if put { (near, far) } else { (far, near) };
-                let rung = transfer(&mut link, key, offset, ours, put);
+                let rung = transfer(&mut link, key, offset, ours.raw(), put);
                 let wanted = rules.transfer(source, target, len);
                 assert_eq!(rung, wanted, "put: {put}, {ours} and {theirs}, {settings:?}");
                 tell(&mut link, 0, &[]);

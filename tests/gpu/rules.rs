@@ -18,6 +18,22 @@ pub const LOW_LIMITS: [(&str, &str); 4] = [
 /// With managed memory at either end, `gpu-bounce` starts here at the latest.
 pub const MANAGED_BOUNCE_MIN: usize = 256 << 10;
 
+/// One buffer of a transfer.
+#[derive(Clone, Copy, Debug)]
+pub struct Side {
+    pub mem: Mem,
+    /// The mean length of its runs.
+    pub run: usize,
+    /// Whether a peer can be told its layout.
+    pub travels: bool,
+}
+
+impl Side {
+    fn contiguous(mem: Mem) -> Self {
+        Self { mem, run: usize::MAX, travels: true }
+    }
+}
+
 #[derive(Debug)]
 pub struct Rules {
     pub inline: usize,
@@ -67,8 +83,15 @@ impl Rules {
 
     /// The rung of a tagged message.
     pub fn message(&self, source: Mem, target: Mem, len: usize) -> Rung {
-        if len != 0 && (!source.is_host() || len > self.eager) {
-            self.transfer(source, target, len)
+        self.message_between([source, target].map(Side::contiguous), len, len)
+    }
+
+    /// The same for any layouts, where the target has `room`.
+    pub fn message_between(&self, sides @ [source, _]: [Side; 2], len: usize, room: usize) -> Rung {
+        let by_heap =
+            source.mem == Mem::Heap && source.run >= 256 && !self.off.contains(&Rung::SharedHeap);
+        if len != 0 && (!source.mem.is_host() || len > self.eager || by_heap && len > 16 << 10) {
+            self.transfer_between(sides, len.min(room))
         } else if len <= self.inline && !self.off.contains(&Rung::Inline) {
             Rung::Inline
         } else {
@@ -78,16 +101,39 @@ impl Rules {
 
     /// The rung of a put, a get, or a message that waited for its receive.
     pub fn transfer(&self, source: Mem, target: Mem, len: usize) -> Rung {
-        let (on, ends) = (|rung| !self.off.contains(&rung), [source, target]);
+        self.transfer_between([source, target].map(Side::contiguous), len)
+    }
+
+    /// The same for a source and a target with any layouts.
+    pub fn transfer_between(&self, sides: [Side; 2], len: usize) -> Rung {
+        let plain = |it: Side| it.mem == Mem::Heap || it.mem == Mem::Pinned && it.run != usize::MAX;
+        let (on, ends) = (
+            |rung| !self.off.contains(&rung),
+            sides.map(|it| if plain(it) { Mem::Host } else { it.mem }),
+        );
+        let run = sides[0].run.min(sides[1].run);
+        let opens = |is: fn(Mem) -> bool| sides.iter().any(|it| is(it.mem) && it.travels);
         let handles = on(Rung::GpuIpc) && !self.one_process && len <= self.ipc_limit;
         let on_host = ends.iter().filter(|mem| mem.is_host()).count();
-        let exportable = ends.iter().any(|mem| mem.is_exportable());
+        let exportable = opens(Mem::is_exportable);
+        let packs = run != usize::MAX && on_host == 1 && ends.contains(&Mem::Host);
         let managed_min =
             if ends.contains(&Mem::Managed) { MANAGED_BOUNCE_MIN } else { usize::MAX };
         let long = len >= self.bounce_min.min(managed_min);
-        if self.one_process && on(Rung::Local) {
+        if self.one_process && on(Rung::Local) && !packs && sides.iter().all(|it| it.travels) {
             Rung::Local
-        } else if on_host == 2 && len >= self.kernel_copy_min && on(Rung::KernelCopy) {
+        } else if on_host == 2
+            && opens(|mem| mem == Mem::Heap)
+            && run >= 256
+            && on(Rung::SharedHeap)
+        {
+            Rung::SharedHeap
+        } else if on_host == 2
+            && len >= self.kernel_copy_min
+            && run >= 16 << 10
+            && opens(|_| true)
+            && on(Rung::KernelCopy)
+        {
             Rung::KernelCopy
         } else if handles && exportable && !ends.contains(&Mem::Host) {
             Rung::GpuIpc

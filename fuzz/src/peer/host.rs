@@ -1,9 +1,10 @@
 //! One party's simulated process and GPU, and its buffers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use nearwire::sim::{Allocator, GpuRuntime, Machine, Process, SimDriver};
-use nearwire::{Builder, RawBuffer};
+use nearwire::{Builder, Layout, RawBuffer};
 use nearwire_shm::linux::heap;
 
 use crate::input::Input;
@@ -26,6 +27,7 @@ pub struct Extras {
     /// An eager limit so high that messages have previews.
     previews: bool,
     shared_heap: bool,
+    layouts: bool,
 }
 
 impl Extras {
@@ -34,6 +36,7 @@ impl Extras {
             shared_endpoint: byte & 1 != 0 && !is_corrupt,
             parts: byte & 32 != 0,
             promises: byte & 64 != 0,
+            layouts: byte & 128 != 0,
             previews: byte >> 1 & 3 == 3,
             // Simulated processes have one heap between them. If both sides used it, a damaged
             // address in the corrupt peer's heap could be that of a victim's buffer.
@@ -50,11 +53,13 @@ pub struct Host {
     blocks: Vec<Block>,
 }
 
-/// A buffer between two guards.
+/// A buffer with guards around it, and between its runs.
 struct Block {
     memory: Memory,
     base: u64,
-    len: usize,
+    span: usize,
+    runs: Vec<Range<usize>>,
+    _layout: Layout,
     /// What it must hold in the end, if that is known.
     outcome: Option<u8>,
 }
@@ -100,10 +105,10 @@ impl Host {
         byte: u8,
         outcome: Option<u8>,
     ) -> RawBuffer {
-        let mut bytes = vec![byte; len + 2 * GUARD];
-        for at in [0, GUARD + len] {
-            bytes[at..at + GUARD].copy_from_slice(&[BLANK; GUARD]);
-        }
+        let (layout, runs) = lay_out(len, if self.extras.layouts { input.below(6) } else { 0 });
+        let span = layout.bounds().len();
+        let mut bytes = vec![BLANK; span + 2 * GUARD];
+        runs.iter().for_each(|run| bytes[GUARD..][run.clone()].fill(byte));
         let allocator = Allocator::ALL.get(input.below(10).wrapping_sub(3)).copied();
         let (base, memory) = match allocator {
             None if self.extras.shared_heap => {
@@ -121,32 +126,54 @@ impl Host {
         };
         let start = base + GUARD as u64;
         if matches!(allocator, None | Some(Allocator::Pinned)) {
-            self.process.map(start..start + len as u64);
+            self.process.map(start..start + span as u64);
         }
-        self.blocks.push(Block { memory, base, len, outcome });
+        let origin = start as isize - layout.bounds().start;
         // SAFETY: the block outlives the parties, and is read only when their work has ended.
-        unsafe { RawBuffer::new(start as _, len) }
+        let raw = unsafe { RawBuffer::with_layout(origin as _, &layout) };
+        self.blocks.push(Block { memory, base, span, runs, _layout: layout, outcome });
+        raw.slice(0..len).unwrap()
     }
 
     pub fn check(&self) {
-        for Block { memory, base, len, outcome } in &self.blocks {
-            let whole = match memory {
-                Memory::Private(bytes) => bytes,
+        for Block { memory, base, span, runs, outcome, .. } in &self.blocks {
+            let mut whole = match memory {
+                Memory::Private(bytes) => bytes.clone(),
                 // SAFETY: the block is that long, and the operations on it have ended.
                 Memory::SharedHeap(block) => unsafe {
-                    std::slice::from_raw_parts(block.start().as_ptr(), len + 2 * GUARD)
+                    std::slice::from_raw_parts(block.start().as_ptr(), span + 2 * GUARD).to_vec()
                 },
-                Memory::Driver => &self.driver.read_vec(*base, len + 2 * GUARD).unwrap(),
+                Memory::Driver => self.driver.read_vec(*base, span + 2 * GUARD).unwrap(),
             };
-            let (before, rest) = whole.split_at(GUARD);
-            let (bytes, after) = rest.split_at(*len);
-            assert_eq!([before, after], [[BLANK; GUARD]; 2], "a write went outside a buffer");
-            let is_full_of = |byte| bytes.chunks(4096).all(|it| *it == [byte; 4096][..it.len()]);
-            assert!(outcome.is_none_or(is_full_of), "wrong bytes");
+            for run in runs {
+                let bytes = &mut whole[GUARD..][run.clone()];
+                assert!(outcome.is_none_or(|byte| is_full_of(bytes, byte)), "wrong bytes");
+                bytes.fill(BLANK);
+            }
+            assert!(is_full_of(&whole, BLANK), "a write went outside a buffer");
         }
     }
 
     pub fn check_driver(&self) {
         assert_eq!(self.driver.live().misuses, 0, "a call could have crashed a real driver");
     }
+}
+
+fn is_full_of(bytes: &[u8], byte: u8) -> bool {
+    bytes.chunks(256).all(|it| *it == [byte; 256][..it.len()])
+}
+
+/// A layout of one of six forms, and where its first `len` bytes lie from its lowest.
+fn lay_out(len: usize, form: usize) -> (Layout, Vec<Range<usize>>) {
+    let item = [len, 40, 300, len.div_ceil(2), len.div_ceil(3), len.div_ceil(20)][form].max(1);
+    let (count, pitch, is_reversed) = (len.div_ceil(item), item + 8, form == 2);
+    let start = |index| pitch * if is_reversed { count - 1 - index } else { index };
+    let layout = match form {
+        0..=3 => {
+            Layout::strided(item, &[count], &[pitch as isize * if is_reversed { -1 } else { 1 }])
+        }
+        _ => Layout::pieces((0..count).map(|index| (start(index) as isize, item))),
+    };
+    let run = |index| start(index)..start(index) + item.min(len - index * item);
+    (layout.unwrap(), (0..count).map(run).collect())
 }

@@ -1,6 +1,7 @@
 //! Buffers over several pieces of `hipMemMap`.
 
-use nearwire_ipc::{Copier, Kind, Side};
+use nearwire_ipc::{Copier, Kind, Operand, Side};
+use nearwire_layout::{Cursor, Layout};
 use nearwire_testbed::app::{Allocator, VMM_GRANULE as PIECE};
 
 use crate::rig::{Hip, classify, copy, major, on_new_thread};
@@ -40,6 +41,26 @@ fn a_range_stops_where_its_pieces_or_its_allocation_do() {
     assert_eq!(app.read_vec(first, 2).unwrap(), [7, 0]);
 }
 
+fn a_layout_goes_as_2d_copies_which_stop_at_the_end_of_a_piece() {
+    let app = Hip::load().start();
+    let (bytes, copier): (Vec<u8>, _) = ((0..160).collect(), &mut Copier::new(app.gpus()));
+    let straddling = app.alloc_pieces(2 * PIECE, PIECE).map(|start| start + PIECE - 100);
+    for start in [app.alloc(Allocator::Device, 640).unwrap()].into_iter().chain(straddling) {
+        for stride in [32, -32] {
+            let (column, mut back) = (Layout::strided(8, &[20], &[stride]).unwrap(), [0_u8; 160]);
+            // SAFETY: the layout outlives the copies.
+            let device = Operand(Side::Device(start), unsafe { Cursor::new(&column) });
+            app.write(start, &[0xee; 640]).unwrap();
+            copy(copier, device, Side::Host(bytes.as_ptr() as u64), 160).unwrap();
+            let mut rows: Vec<_> = bytes.chunks(8).map(|row| [row, &[0xee; 24]].concat()).collect();
+            (stride < 0).then(|| rows.reverse());
+            assert_eq!(app.read_vec(start, 640).unwrap(), rows.concat());
+            copy(copier, Side::Host(back.as_mut_ptr() as u64), device, 160).unwrap();
+            assert_eq!(back[..], bytes);
+        }
+    }
+}
+
 fn another_threads_pieces_are_known() {
     let hip = Hip::load();
     match on_new_thread(|| hip.start().alloc_pieces(2 * PIECE, PIECE)) {
@@ -51,5 +72,6 @@ fn another_threads_pieces_are_known() {
 cases!(
     a_buffer_over_pieces_is_staged,
     a_range_stops_where_its_pieces_or_its_allocation_do,
+    a_layout_goes_as_2d_copies_which_stop_at_the_end_of_a_piece,
     another_threads_pieces_are_known,
 );

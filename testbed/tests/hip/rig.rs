@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use libloading::Library;
-use nearwire_ipc::{After, Buffer, Copier, CopyOp, Error, Fence, Gpus, Readiness, Side};
+use nearwire_ipc::{After, Buffer, Copier, CopyOp, Error, Fence, Gpus, Operand, Readiness};
 use nearwire_testbed::app::App;
 
 const CHILD: &str = "HIP_TEST_CHILD";
@@ -86,10 +86,15 @@ pub fn fence(buffer: &Buffer, after: After) -> Option<Arc<Fence>> {
     Readiness::new(Gpus::system()).check(buffer, after).unwrap()
 }
 
-pub fn copy(copier: &mut Copier, to: Side, from: Side, len: u64) -> Result<(), Error> {
+pub fn copy(
+    copier: &mut Copier,
+    to: impl Into<Operand>,
+    from: impl Into<Operand>,
+    len: u64,
+) -> Result<(), Error> {
     let place = Gpus::system().place(0).unwrap();
     // SAFETY: the caller's buffers outlive the wait below.
-    unsafe { copier.push(CopyOp::contiguous([to, from], len, place, 0)) };
+    unsafe { copier.push(CopyOp::new([to.into(), from.into()], len, place, 0)) };
     copier.flush();
     std::iter::repeat_with(|| copier.poll()).flatten().next().unwrap().1
 }
