@@ -25,7 +25,7 @@ pub enum LayoutError {
 /// Where the bytes of a message lie, counted from a buffer's pointer.
 ///
 /// The message is those bytes in C order, so a sender's layout and a receiver's are independent.
-/// Dimensions and pieces that follow each other in memory are merged. A clone shares the
+/// Dimensions that follow each other in memory are merged. A clone shares the
 /// description, which stays in place while any of them lives.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout(pub(crate) Arc<Shape>);
@@ -163,17 +163,15 @@ impl Layout {
     }
 
     /// A list of pieces in the message's order, each an offset from the buffer's pointer and a
-    /// length. They may lie in different allocations, and in both host and GPU memory.
+    /// length. They may lie in different allocations, and in both host and GPU memory, so those
+    /// that touch are not merged.
     pub fn pieces(pieces: impl IntoIterator<Item = (isize, usize)>) -> Result<Self, LayoutError> {
         let (mut runs, mut len): (Vec<Range<i64>>, i64) = (Vec::new(), 0);
         for (offset, bytes) in pieces.into_iter().filter(|it| it.1 != 0) {
             let (start, bytes) = (offset as i64, bytes as u64);
             let end = checked(start.checked_add_unsigned(bytes))?;
             len = checked(len.checked_add_unsigned(bytes))?;
-            match runs.last_mut() {
-                Some(last) if last.end == start => last.end = end,
-                _ => runs.push(start..end),
-            }
+            runs.push(start..end);
         }
         let low = runs.iter().map(|run| run.start).min().unwrap_or(0);
         let span = checked(runs.iter().map(|run| run.end).max().unwrap_or(0).checked_sub(low))?;
@@ -205,7 +203,7 @@ impl Layout {
         self.0.len == 0
     }
 
-    /// Whether they follow each other in memory.
+    /// Whether they are one run of adjacent bytes.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.0.runs == 1

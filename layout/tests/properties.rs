@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use nearwire_layout::{Cursor, Layout, LayoutError, blocks};
+use nearwire_layout::{Cursor, Form, Layout, LayoutError, blocks};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -38,7 +38,10 @@ proptest! {
         let (low, high) = (offsets.iter().min(), offsets.iter().max());
         prop_assert_eq!(layout.bounds(), low.map_or(0, |it| *it)..high.map_or(0, |it| it + 1));
         prop_assert_eq!(layout.overlaps(), offsets.iter().collect::<HashSet<_>>().len() < offsets.len());
-        prop_assert_eq!(layout.is_contiguous(), offsets.windows(2).all(|it| it[1] == it[0] + 1));
+        // SAFETY: the layout outlives the test.
+        let is_list = unsafe { Cursor::new(&layout) }.shape().is_some_and(|it| matches!(it.form, Form::Pieces(_)));
+        let are_adjacent = offsets.windows(2).all(|it| it[1] == it[0] + 1);
+        prop_assert_eq!(layout.is_contiguous(), are_adjacent && !is_list);
     }
 
     #[test]
