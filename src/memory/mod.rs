@@ -21,4 +21,4 @@ pub use strided::Strided;
 pub(crate) use buffer::{source, target};
 pub(crate) use pack::copy;
 pub(crate) use raw::Stated;
-pub(crate) use region::{FenceId, HostBytes, Region, Span, copy_of};
+pub(crate) use region::{FenceId, HostBytes, Region, Span, Target, copy_of};

@@ -145,6 +145,13 @@ impl RawBuffer {
         (self.address, self.layout.into())
     }
 
+    /// Whether a process can have memory where it lies.
+    #[inline(always)]
+    pub(crate) fn is_sound(&self) -> bool {
+        let end = self.address.checked_add(self.end().1.span(self.len as u64));
+        self.address != 0 && end.is_some_and(|end| end <= isize::MAX as u64)
+    }
+
     /// Fails for a target that overlaps itself.
     #[inline(always)]
     pub(crate) fn check_target(&self) -> Result<()> {

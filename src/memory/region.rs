@@ -47,7 +47,23 @@ pub struct Span {
     len: usize,
 }
 
+/// Host memory that a receive fills.
+pub trait Target: Copy {
+    fn len(self) -> usize;
+
+    /// Copies in what fits of a message, but for the start that is there already. Returns how many
+    /// bytes of the message it then has.
+    fn fill(self, message: &Mapped, there: usize) -> usize;
+}
+
 impl RawBuffer {
+    /// Its bytes, if it is [plain](Self::is_plain) and may be written.
+    #[inline(always)]
+    pub(crate) fn target(&self) -> Option<HostBytes> {
+        (self.is_plain() && self.is_sound() && self.check_target().is_ok())
+            .then_some(HostBytes { end: self.end(), len: self.len })
+    }
+
     /// Its bytes, if it is [plain](Self::is_plain) and contiguous.
     #[inline(always)]
     pub(crate) fn span(&self) -> Option<Span> {
@@ -64,11 +80,6 @@ impl HostBytes {
         let end = (buffer.address().max(1), buffer.cursor());
         matches!(buffer.kind(), Kind::Host | Kind::Pinned)
             .then(|| Self { end, len: buffer.len() as usize })
-    }
-
-    #[inline(always)]
-    pub fn len(self) -> usize {
-        self.len
     }
 
     /// `None` if it has a layout.
@@ -105,15 +116,6 @@ impl HostBytes {
         };
     }
 
-    /// See [`Span::fill`].
-    #[inline]
-    pub fn fill(self, message: &Mapped, there: usize) -> usize {
-        let end = message.len().min(self.len);
-        let start = there.min(end);
-        self.write_at(start, &message.slice(start, end - start));
-        end
-    }
-
     /// Copies in what fits of some bytes.
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: both are at least that long, and nobody else touches the buffer.
@@ -125,6 +127,21 @@ impl HostBytes {
         // SAFETY: both are that long.
         unsafe { pack::copy([end_of(bytes.as_mut_ptr()), self.end], self.len as u64) };
         bytes
+    }
+}
+
+impl Target for HostBytes {
+    #[inline(always)]
+    fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    fn fill(self, message: &Mapped, there: usize) -> usize {
+        let end = message.len().min(self.len);
+        let start = there.min(end);
+        self.write_at(start, &message.slice(start, end - start));
+        end
     }
 }
 
@@ -142,11 +159,6 @@ impl From<Span> for HostBytes {
 
 impl Span {
     #[inline(always)]
-    pub fn len(self) -> usize {
-        self.len
-    }
-
-    #[inline(always)]
     pub fn region(self) -> Region {
         Region::host(self.address, self.len)
     }
@@ -156,11 +168,16 @@ impl Span {
         // SAFETY: nobody writes the buffer during a send.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
+}
 
-    /// Copies in what fits of a message, but for the start that is there already. Returns how many
-    /// bytes of the message it then has.
+impl Target for Span {
     #[inline(always)]
-    pub fn fill(self, message: &Mapped, there: usize) -> usize {
+    fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn fill(self, message: &Mapped, there: usize) -> usize {
         let end = message.len().min(self.len);
         let (start, len) = (there.min(end), end.saturating_sub(there));
         let first = (self.address as usize + start) as *mut u8;

@@ -259,8 +259,7 @@ fn random_messages_under_mps() {
 fn a_face_takes_one_launch_and_a_launch_that_fails_costs_nothing_else() {
     Gpu::Simulated.ranks(2, |rig| {
         let (mut endpoint, buf) = (rig.open(&[]), rig.alloc(Mem::Device, MIB));
-        let faces =
-            [View::grid(4, &[9, 9], &[62 * 62 * 4, 62 * 4]), View::grid(36, &[9], &[-248])];
+        let faces = [View::grid(4, &[9, 9], &[62 * 62 * 4, 62 * 4]), View::grid(36, &[9], &[-248])];
         let count = |call| {
             rig.gather(&rig.sim().calls(call).to_string())
                 .iter()

@@ -141,8 +141,8 @@ impl Gpu {
     #[inline]
     pub fn classify(&self, raw: &RawBuffer) -> Result<Buffer> {
         let ((address, cursor), len) = (raw.end(), raw.len as u64);
-        let span = cursor.span(len);
-        if address == 0 || address.checked_add(span).is_none_or(|end| end > isize::MAX as u64) {
+        if !raw.is_sound() {
+            let span = cursor.span(len);
             let text = format!("there can be no buffer of {span} bytes at {address:#x}");
             return Err(Error::new(ErrorKind::BadBuffer, text));
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Engine;
 use crate::link::lane_of;
-use crate::memory::Span;
+use crate::memory::Target;
 use crate::tagged::matching::Found;
 use crate::tagged::ops::{Held, Kind, Op, Started, State, UndoToken};
 use crate::tagged::receiving::{parts, taken};
@@ -80,7 +80,19 @@ impl Engine {
     /// operation to keep.
     #[inline(always)]
     pub fn receive_now(&mut self, raw: &RawBuffer, wanted: &Match) -> Option<Status> {
-        let span = raw.span()?;
+        match raw.span() {
+            Some(span) => self.receive_into(span, wanted),
+            None => self.receive_laid_out(*raw, *wanted),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_laid_out(&mut self, raw: RawBuffer, wanted: Match) -> Option<Status> {
+        self.receive_into(raw.target()?, &wanted)
+    }
+
+    #[inline(always)]
+    fn receive_into(&mut self, span: impl Target, wanted: &Match) -> Option<Status> {
         if self.matching.has_posted()
             || self.matching.may_have(wanted)
             || self.ops.orphans.has_any()
@@ -99,7 +111,7 @@ impl Engine {
     #[inline(never)]
     fn await_next(
         &mut self,
-        span: Span,
+        span: impl Target,
         wanted: Match,
         at: (usize, usize),
     ) -> Option<(usize, usize)> {

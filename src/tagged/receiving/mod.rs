@@ -14,6 +14,7 @@ use super::matching::{Arrived, Body, Found, Matching};
 use super::ops::{Held, Kind, Op, Ops, State};
 use crate::link::Core;
 use crate::link::wire::{self, Checked};
+use crate::memory::Target;
 use crate::{Error, ErrorKind, RawBuffer, Result};
 
 /// The parts that a receive goes through. Its own state is in its operation.

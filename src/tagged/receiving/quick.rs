@@ -13,7 +13,7 @@ use nearwire_shm::{Mapped, Memory, Record};
 use super::Receiving;
 use crate::link::Progress;
 use crate::link::wire::{self, Checked};
-use crate::memory::Span;
+use crate::memory::Target;
 use crate::tagged::envelope::{Envelope, Match, Status};
 use crate::tagged::ops::{Held, State};
 use crate::tagged::wire::kind;
@@ -22,7 +22,7 @@ use crate::tagged::wire::kind;
 #[inline(always)]
 fn takes(
     wanted: &Match,
-    span: Span,
+    span: impl Target,
     peer: usize,
     envelope: &Envelope,
     len: usize,
@@ -38,7 +38,7 @@ impl Receiving<'_> {
     #[inline(always)]
     pub fn take_next(
         &mut self,
-        span: Span,
+        span: impl Target,
         wanted: &Match,
         lane: usize,
         previewed: usize,
@@ -67,7 +67,7 @@ impl Receiving<'_> {
     #[inline(always)]
     pub fn await_next(
         &mut self,
-        span: Span,
+        span: impl Target,
         wanted: &Match,
         (lane, previewed): (usize, usize),
         may_spin: bool,

@@ -13,7 +13,7 @@ use super::envelope::{Envelope, Filter, Status, To};
 use super::ops::{Kind, Op, Ops, Started, State};
 use super::wire::{CLOSING, kind};
 use crate::link::{Body, Core, MAX_INLINE, Sent, lane_of};
-use crate::memory::Region;
+use crate::memory::{Region, Target};
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// From the shared heap, one copy beats two past this length.
