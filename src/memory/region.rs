@@ -49,7 +49,7 @@ pub struct Span {
 
 /// Host memory that a receive fills.
 pub trait Target: Copy {
-    fn len(self) -> usize;
+    fn room(self) -> usize;
 
     /// Copies in what fits of a message, but for the start that is there already. Returns how many
     /// bytes of the message it then has.
@@ -80,6 +80,11 @@ impl HostBytes {
         let end = (buffer.address().max(1), buffer.cursor());
         matches!(buffer.kind(), Kind::Host | Kind::Pinned)
             .then(|| Self { end, len: buffer.len() as usize })
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
     }
 
     /// `None` if it has a layout.
@@ -132,7 +137,7 @@ impl HostBytes {
 
 impl Target for HostBytes {
     #[inline(always)]
-    fn len(self) -> usize {
+    fn room(self) -> usize {
         self.len
     }
 
@@ -172,7 +177,7 @@ impl Span {
 
 impl Target for Span {
     #[inline(always)]
-    fn len(self) -> usize {
+    fn room(self) -> usize {
         self.len
     }
 

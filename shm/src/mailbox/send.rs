@@ -149,7 +149,11 @@ impl<M: Memory> Mailbox<M> {
         len: usize,
         mut pack: impl FnMut(&M, usize),
     ) -> Result<(), Full> {
-        self.stage_in_parts(lane, kinds, head, len, |_, to, at| pack(to, at))
+        self.stage_in_parts(lane, kinds, head, len, |_, to, at| {
+            // Narrow stores would fetch the lines from their last reader one after another.
+            (0..to.len()).step_by(64).for_each(|line| to.prefetch(line));
+            pack(to, at);
+        })
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use nearwire_shm::{Layout, Mapped, Memory, Pool, Run};
 
 use crate::link::env::{Env, Lanes};
 use crate::link::peers::Peer;
-use crate::memory::{HostBytes, Target};
+use crate::memory::HostBytes;
 use crate::{Error, Result, Rung};
 
 pub const WIDE_UNIT: u64 = Layout::STANDARD.wide_unit as u64;

@@ -2,7 +2,7 @@
 
 use nearwire_shm::{Full, Mailbox, Mapped};
 
-use crate::memory::{HostBytes, Target};
+use crate::memory::HostBytes;
 
 /// Bytes that go straight into the lane or the staging buffers.
 pub trait Body: Copy {
@@ -67,7 +67,7 @@ impl Body for &[u8] {
 impl Body for HostBytes {
     #[inline(always)]
     fn len(self) -> usize {
-        Target::len(self)
+        self.len()
     }
 
     fn first(self, len: usize) -> Self {
@@ -89,7 +89,7 @@ impl Body for HostBytes {
         if let Some(span) = self.span() {
             return mailbox.send(lane, kind, head, span.bytes());
         }
-        let space = mailbox.reserve(lane, head.len(), Body::len(self))?;
+        let space = mailbox.reserve(lane, head.len(), self.len())?;
         let is_staged = space.is_staged();
         self.read_at(0, space.body());
         mailbox.commit(space, kind, head);
@@ -106,8 +106,9 @@ impl Body for HostBytes {
     ) -> Result<(), Full> {
         match self.span() {
             Some(span) => mailbox.send_staged(lane, kinds, head, span.bytes()),
-            None => mailbox
-                .send_packed(lane, kinds, head, Body::len(self), |to, at| self.read_at(at, to)),
+            None => {
+                mailbox.send_packed(lane, kinds, head, self.len(), |to, at| self.read_at(at, to))
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ fn takes(
     len: usize,
     staged: bool,
 ) -> bool {
-    len <= span.len()
+    len <= span.room()
         && wanted.filter.takes(peer, envelope.space, envelope.tag)
         && wanted.takes.is_none_or(|takes| Status::new(peer, envelope, len, staged).passes(takes))
 }
@@ -118,7 +118,7 @@ impl Receiving<'_> {
                 let (op, status) =
                     (&mut ops[index], || Status::new(peer, &envelope, body.len(), staged));
                 let State::Posted(Held::Host(span)) = op.state else { return false };
-                if body.len() > span.len() || op.takes.is_some_and(|takes| !status().passes(takes))
+                if body.len() > span.room() || op.takes.is_some_and(|takes| !status().passes(takes))
                 {
                     return false;
                 }

@@ -13,7 +13,7 @@ use super::envelope::{Envelope, Filter, Status, To};
 use super::ops::{Kind, Op, Ops, Started, State};
 use super::wire::{CLOSING, kind};
 use crate::link::{Body, Core, MAX_INLINE, Sent, lane_of};
-use crate::memory::{Region, Target};
+use crate::memory::Region;
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// From the shared heap, one copy beats two past this length.
@@ -59,14 +59,14 @@ impl Sending {
     #[inline(always)]
     pub fn send_now(&self, core: &mut Core, raw: &RawBuffer, to: &To) -> Option<Status> {
         let (span, lane) = (raw.span()?, core.records.clear_lane(to.peer)?);
-        let is_sent = span.len() < self.inline_below
+        let is_sent = span.bytes().len() < self.inline_below
             && self.blocked.is_empty()
             && !to.synchronous
             && core.records.notice(lane) == 0
             && core.records.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), span.bytes());
         is_sent.then(|| {
             core.env.counters.count_sent(Rung::Inline);
-            Status::new(to.peer, &to.envelope, span.len(), false)
+            Status::new(to.peer, &to.envelope, span.bytes().len(), false)
         })
     }
 
