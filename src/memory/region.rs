@@ -1,11 +1,16 @@
 //! A buffer that an operation has been given, and the copies to and from it by the CPU.
 #![allow(unsafe_code, reason = "reads and writes the caller's buffer")]
 
+use std::mem::MaybeUninit;
+
 use nearwire_ipc::{Buffer, Kind};
 use nearwire_layout::{Cursor, End};
 use nearwire_shm::{Mapped, Memory};
 
 use super::{RawBuffer, pack};
+
+/// Stays in the first cache while it is packed and copied on.
+const TILE: usize = 16 << 10;
 
 /// Names some GPU work of the caller's that a link is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -109,7 +114,21 @@ impl HostBytes {
         };
     }
 
-    /// The reverse.
+    /// Shows its bytes a tile at a time, each with its offset.
+    #[inline(never)]
+    pub fn in_tiles(self, mut show: impl FnMut(usize, &[u8])) {
+        let mut tile = [MaybeUninit::<u8>::uninit(); TILE];
+        for at in (0..self.len).step_by(TILE) {
+            let (start, len) = (tile.as_mut_ptr().cast::<u8>(), TILE.min(self.len - at));
+            // SAFETY: as for `read_at`, and the copy fills what is shown.
+            unsafe {
+                pack::copy([end_of(start), self.slice(at, len).end], len as u64);
+                show(at, std::slice::from_raw_parts(start, len));
+            }
+        }
+    }
+
+    /// The reverse of [`read_at`](Self::read_at).
     #[inline]
     pub fn write_at(self, offset: usize, from: &Mapped) {
         // SAFETY: as above, and nobody else touches the buffer during a receive.

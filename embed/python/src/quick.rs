@@ -78,7 +78,6 @@ pub fn receive(
     state.reap(py);
     let (raw, from) = (view.raw(), wanted.within(None).only_if(is_plain));
     if view.is_plain()
-        && raw.is_contiguous()
         && let Some(request) = state.core().call_briefly(py, |it| it.try_recv(raw, from))?
         && let Some(Ok(status)) = request.result()
     {

@@ -91,7 +91,11 @@ impl Body for HostBytes {
         }
         let space = mailbox.reserve(lane, head.len(), self.len())?;
         let is_staged = space.is_staged();
-        self.read_at(0, space.body());
+        match is_staged {
+            // Only whole lines can pass the caches, which halves the time to a far core.
+            true => self.in_tiles(|at, tile| mailbox.fill(&space, at, tile)),
+            false => self.read_at(0, space.body()),
+        }
         mailbox.commit(space, kind, head);
         Ok(is_staged)
     }

@@ -69,7 +69,7 @@ calls! {
     WriteWord "cuStreamWriteValue32",
     Copy "cuMemcpyAsync" "hipMemcpyAsync",
     CopyList "cuMemcpyBatchAsync",
-    CopyRows "cuMemcpy2DAsync",
+    CopyRows "cuMemcpy2DAsync" "hipMemcpy2DAsync",
     LoadKernel "cuModuleLoadData",
     Launch "cuLaunchKernel",
 }
