@@ -10,7 +10,7 @@ from comparison.results import US, Cell
 
 MIB = 1 << 20
 SECONDS = 180
-# Bytes, or a case of values.py or views.py.
+# Bytes, or a case of values.py.
 Size = int | str
 VALUES: dict[Size, float] = {
     "array-dict-of-2": 3,
@@ -18,17 +18,10 @@ VALUES: dict[Size, float] = {
     "object-small-dict": 2,
     "object-16MiB": 10,
 }
-VIEWS: dict[Size, float] = {
-    f"{view}-{item}B-{kib}KiB": 1
-    for view in ("face0", "face1", "face2", "transpose", "reversed", "column")
-    for item in (1, 2, 4, 8, 16)
-    for kib in (4, 256, 16384)
-}
 # For each suite, its sizes, and its peers with the ratio to beat at each size that has one.
 SUITES: dict[str, tuple[list[Size], dict[str, dict[Size, float]]]] = {
     "host": ([8, MIB], {"mpi4py": {8: 1, MIB: 1}, "pipe": {MIB: 10}, "pipe-bytes": {MIB: 10}}),
     "values": ([*VALUES], {"pipe": VALUES}),
-    "views": ([*VIEWS], {"ascontiguousarray": VIEWS}),
     "cuda": ([8, MIB, 16 * MIB], {"queue": {8: 1, MIB: 1, 16 * MIB: 1}}),
     "loader": ([4 * MIB], {"queue": {4 * MIB: 2}}),
     "echo": ([64], {"pipe": {64: 0.5}}),
@@ -42,7 +35,7 @@ MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yi
 
 
 def launch(suite: str, name: str, cells: dict[Size, Cell]) -> None:
-    scripts = {"values": "values.py", "views": "views.py"} | dict.fromkeys(SERVERS, "servers.py")
+    scripts = {"values": "values.py"} | dict.fromkeys(SERVERS, "servers.py")
     script = scripts.get(suite, "pingpong.py")
     program = [sys.executable, str(Path(__file__).with_name(script)), suite, name]
     command = [*(MPIRUN if name == "mpi4py" else []), *program, *map(str, cells)]
