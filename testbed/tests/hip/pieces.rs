@@ -50,11 +50,14 @@ fn a_layout_goes_as_2d_copies_which_stop_at_the_end_of_a_piece() {
             let (column, mut back) = (Layout::strided(8, &[20], &[stride]).unwrap(), [0_u8; 160]);
             // SAFETY: the layout outlives the copies.
             let device = Operand(Side::Device(start), unsafe { Cursor::new(&column) });
-            app.write(start, &[0xee; 640]).unwrap();
+            // The application's own copies cannot cross pieces either.
+            let parts = [(start, 100), (start + 100, 540)];
+            parts.iter().for_each(|&(at, len)| app.write(at, &vec![0xee; len as usize]).unwrap());
             copy(copier, device, Side::Host(bytes.as_ptr() as u64), 160).unwrap();
             let mut rows: Vec<_> = bytes.chunks(8).map(|row| [row, &[0xee; 24]].concat()).collect();
             (stride < 0).then(|| rows.reverse());
-            assert_eq!(app.read_vec(start, 640).unwrap(), rows.concat());
+            let landed = parts.map(|(at, len)| app.read_vec(at, len).unwrap());
+            assert_eq!(landed.concat(), rows.concat());
             copy(copier, Side::Host(back.as_mut_ptr() as u64), device, 160).unwrap();
             assert_eq!(back[..], bytes);
         }
