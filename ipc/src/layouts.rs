@@ -26,7 +26,7 @@ impl Gpus {
             // A stride of the wrong sign puts the lowest byte below the allocation.
             Some(&Form::Strided { first, .. }) => whole
                 .and_then(|_| self.check_on_host(address, [first, span - 1]))
-                .map_err(|why| why.during("the layout leaves its allocation")),
+                .map_err(|why| blame("the layout", why)),
             None => Ok(None),
         };
         match found? {
@@ -45,7 +45,7 @@ impl Gpus {
             let byte = self.classify(lowest + offset, 1)?;
             if is_on_gpu(&byte) {
                 let (before, kind) = (byte.extent.start.saturating_sub(lowest), byte.kind);
-                let text = format!("its lowest byte lies {before} before its {kind} memory");
+                let text = format!("its lowest byte lies {before} bytes before its {kind} memory");
                 return Err(Error::bad_buffer(text));
             }
         }
@@ -58,7 +58,7 @@ impl Gpus {
         for piece in pieces {
             let len = piece.end - std::mem::replace(&mut start, piece.end);
             let found = self.classify(address + piece.limit - len, len);
-            let found = found.map_err(|why| why.during("a piece leaves its allocation"))?;
+            let found = found.map_err(|why| blame("a piece", why))?;
             if is_on_gpu(&found) && first.get_or_insert(found).place != found.place {
                 return Err(Error::bad_buffer(
                     "the pieces lie on several GPUs, or in several contexts".into(),
@@ -72,6 +72,11 @@ impl Gpus {
             ..it
         }))
     }
+}
+
+/// A failure of the driver's says nothing of where the bytes lie.
+fn blame(what: &str, why: Error) -> Error {
+    if why.is_bad_buffer() { why.during(format_args!("{what} leaves its allocation")) } else { why }
 }
 
 fn is_on_gpu(buffer: &Buffer) -> bool {

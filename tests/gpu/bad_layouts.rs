@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "hands raw pointers to the library")]
 
 use nearwire::link::Access;
+use nearwire::sim::Call;
 use nearwire::{Error, ErrorKind, Layout, RawBuffer, Strided, from, to};
 
 use crate::buf::Mem;
@@ -63,6 +64,26 @@ on_both_drivers!(
     a_target_that_overlaps_itself_leaves_its_message_waiting,
     a_layout_that_leaves_its_allocation_is_refused,
 );
+
+#[test]
+fn a_failing_driver_is_not_blamed_on_the_layout() {
+    Gpu::Simulated.ranks(1, |rig| {
+        let mut link = rig.solo(&[]).open_link().unwrap();
+        let buf = rig.alloc(Mem::Device, 4 * KIB);
+        rig.sim().fail_always(Call::Query, 999);
+        for layout in [Layout::strided(8, &[2], &[64]), Layout::pieces([(64, 8), (0, 8)])] {
+            let layout = layout.unwrap();
+            // SAFETY: the layout lies within the buffer, and no peer has a key.
+            let raw = unsafe { RawBuffer::with_layout(buf.base as _, &layout) };
+            let why = link.expose(raw, Access::Read, 0).unwrap_err();
+            assert!(
+                why.kind() == ErrorKind::Driver && !why.to_string().contains("leaves"),
+                "{why}"
+            );
+        }
+        rig.sim().clear_faults();
+    });
+}
 
 #[test]
 fn a_safe_view_stays_within_its_buffer() {
