@@ -206,6 +206,16 @@ fn long_rows_take_one_copy_and_short_ones_say_why_not(gpu: Gpu) {
     });
 }
 
+fn a_long_list_on_a_gpu_is_too_scattered_and_not_refused(gpu: Gpu) {
+    gpu.ranks(2, |rig| {
+        let (mut endpoint, buf) = (rig.open(&[]), rig.ends(Mem::Device, Mem::Managed, 4 * KIB));
+        let pieces: Vec<_> = (0..17).map(|index| (64 * index, 8)).collect();
+        let (list, whole) = (View::list(&pieces), View::grid(17 * 8, &[], &[]));
+        let status = pass(rig, &mut endpoint, &buf, [&list, &whole], 1);
+        assert!(status.passed_over().any(|it| it == (Rung::GpuIpc, Why::Scattered)), "{status:?}");
+    });
+}
+
 fn a_list_may_mix_allocations_and_kinds(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&LOW_LIMITS);
@@ -243,6 +253,7 @@ on_both_drivers!(
     random_layouts_within_one_process,
     with_no_kernel_2d_copies_serve,
     long_rows_take_one_copy_and_short_ones_say_why_not,
+    a_long_list_on_a_gpu_is_too_scattered_and_not_refused,
     a_list_may_mix_allocations_and_kinds,
 );
 

@@ -99,7 +99,11 @@ impl View {
             pieces[index] = (at, (1 + dice.below(2 * len / count)).next_multiple_of(unit));
             at += (pieces[index].1 + unit * (1 + dice.below(9))) as isize;
         }
-        Self::new(Layout::pieces(pieces.clone()).unwrap(), &pieces, true)
+        Self::list(&pieces)
+    }
+
+    pub fn list(pieces: &[(isize, usize)]) -> Self {
+        Self::new(Layout::pieces(pieces.iter().copied()).unwrap(), pieces, true)
     }
 
     fn new(layout: Layout, runs: &[(isize, usize)], is_list: bool) -> Self {

@@ -91,9 +91,11 @@ impl Cx<'_> {
         let (mut source, mut target) = if outbound { (ours, theirs) } else { (theirs, ours) };
         let mut refused = excluded | self.pair.refusals.between(outbound, source.1, target.1);
         if key.has(Key::REFUSED) {
-            // It is of a kind that can be exported, so the reason given is the refusal.
-            if outbound { &mut target } else { &mut source }.0.exportable = true;
-            refused.add(Route::of(Rung::GpuIpc, outbound));
+            // It is of a kind that can be exported, so the reason given is the refusal, or the
+            // layout if that kept its owner from asking.
+            let theirs = &mut if outbound { &mut target } else { &mut source }.0;
+            theirs.exportable = true;
+            refused.add(Route::of(Rung::GpuIpc, outbound).filter(|_| theirs.addressable));
         }
         let shared_gpu = key.handle.as_ref().zip(buffer.place()).is_some_and(|(handle, place)| {
             handle.gpu() == place.gpu() && self.gpu.driver().shares_by_time(place)
