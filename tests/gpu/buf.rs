@@ -127,8 +127,8 @@ impl Buf {
 
     fn read(&self, address: u64, len: usize) -> Vec<u8> {
         match self.mem {
-            // SAFETY: as in `write`.
             Mem::Host | Mem::Heap => {
+                // SAFETY: as in `write`.
                 unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec()
             }
             _ => self.app.read_vec(address, len).unwrap(),

@@ -52,7 +52,7 @@ fn a_layout_goes_as_2d_copies_which_stop_at_the_end_of_a_piece() {
             let device = Operand(Side::Device(start), unsafe { Cursor::new(&column) });
             // The application's own copies cannot cross pieces either.
             let parts = [(start, 100), (start + 100, 540)];
-            parts.iter().for_each(|&(at, len)| app.write(at, &vec![0xee; len as usize]).unwrap());
+            parts.iter().for_each(|&(at, len)| app.write(at, &vec![0xee; len]).unwrap());
             copy(copier, device, Side::Host(bytes.as_ptr() as u64), 160).unwrap();
             let mut rows: Vec<_> = bytes.chunks(8).map(|row| [row, &[0xee; 24]].concat()).collect();
             (stride < 0).then(|| rows.reverse());
