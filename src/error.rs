@@ -248,7 +248,8 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {}
 
 /// A number of bytes as people write it.
-pub(crate) struct Bytes(pub u64);
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

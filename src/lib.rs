@@ -32,6 +32,8 @@ mod builder;
 mod counters;
 mod endpoint;
 mod error;
+#[doc(hidden)]
+pub mod extension;
 mod guard;
 pub mod link;
 mod memory;

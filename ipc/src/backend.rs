@@ -104,9 +104,9 @@ pub(crate) fn context_gone() -> Error {
 /// A context between two resets. Streams, events, pins and mappings die with it, and passing a
 /// dead one to the driver can crash, so their owners hold this and enter through it.
 #[derive(Clone, Debug)]
-pub(crate) struct Life {
-    pub driver: Arc<dyn Driver>,
-    pub place: Place,
+pub struct Life {
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) place: Place,
     epoch: u64,
 }
 
@@ -117,10 +117,17 @@ impl PartialEq for Life {
 }
 
 impl Life {
+    /// See [`Driver::let_time_pass`].
+    pub fn let_time_pass(&self) {
+        self.driver.let_time_pass();
+    }
+
+    /// Whether the context has been reset or destroyed.
     pub fn is_over(&self) -> bool {
         self.driver.epoch(self.place.context) != Some(self.epoch)
     }
 
+    /// Makes the context current, for calls that no unrelated capture notices.
     pub fn enter(&self) -> Result<Entered<'_>> {
         if self.is_over() {
             return Err(context_gone());
@@ -141,6 +148,7 @@ impl Life {
 }
 
 /// A driver whose calls no graph capture notices. Dropping it restores the thread's capture mode.
+#[derive(Debug)]
 pub(crate) struct Relaxed<'a> {
     driver: &'a dyn Driver,
     previous: CaptureMode,
@@ -162,7 +170,8 @@ impl Drop for Relaxed<'_> {
 }
 
 /// The same with a context current. Dropping it restores the caller's.
-pub(crate) struct Entered<'a> {
+#[derive(Debug)]
+pub struct Entered<'a> {
     relaxed: Relaxed<'a>,
     previous: Option<Context>,
 }

@@ -72,6 +72,16 @@ impl Place {
     pub fn gpu(&self) -> GpuId {
         self.gpu
     }
+
+    /// Its number in this process.
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal
+    }
+
+    /// The context.
+    pub fn context(&self) -> Context {
+        self.context
+    }
 }
 
 impl Hash for Place {

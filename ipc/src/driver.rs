@@ -9,6 +9,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use crate::error::Result;
+use crate::program::Programs;
 use crate::{CopyOp, Error, GpuId, Kind, Side, Stream};
 
 /// A driver's context. Zero means none.
@@ -317,5 +318,9 @@ pub unsafe trait Driver: Send + Sync + Debug {
     /// Loads the copy kernel. This waits for running kernels, and holds up other threads' copies.
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {
         lacks("copy kernel")
+    }
+    /// The part that runs other crates' kernels, if it has one.
+    fn programs(&self) -> Option<&dyn Programs> {
+        None
     }
 }

@@ -53,8 +53,8 @@ impl Error {
 
     pub(crate) fn capturing(stream: Stream) -> Error {
         let text = format!(
-            "{stream} is being captured into a graph, which cannot hold a transfer; make the call \
-             before or after the capture"
+            "{stream} is being captured into a graph, which cannot hold this call; use a channel, \
+             or make the call before or after the capture"
         );
         Error(Arc::new(Cause { text, capturing: true, ..Cause::default() }))
     }

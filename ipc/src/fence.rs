@@ -141,7 +141,7 @@ impl fmt::Display for Fence {
 impl Life {
     /// A fence behind the default stream, if that has work that lasts. No call that spares graph
     /// captures can see the other streams.
-    pub fn lasting_work(&self) -> Option<Fence> {
+    pub(crate) fn lasting_work(&self) -> Option<Fence> {
         let mut fence = Fence::default();
         fence.follow_default(self, &*self.enter().ok()?).ok()?;
         let time = QUIET_WITHIN.min(self.driver.patience().time);

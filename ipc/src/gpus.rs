@@ -1,7 +1,7 @@
 //! A process's view of its GPU drivers, and classification.
 
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nearwire_layout::Cursor;
@@ -28,6 +28,19 @@ pub struct Gpus {
     pub(crate) schedule: Mutex<Schedule>,
     /// Whether a kernel may be spinning until a message lands.
     pub(crate) spinning: AtomicBool,
+    spinners: AtomicUsize,
+}
+
+/// Stands for kernels of the library's own that may spin. While it lives, mappings whose leases
+/// have ended wait for [`Gpus::close_retired`], and no kernel loads unasked.
+#[derive(Debug)]
+pub struct Spinner(Arc<Gpus>);
+
+impl Drop for Spinner {
+    fn drop(&mut self) {
+        // Relaxed: it guards no data.
+        self.0.spinners.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// The sizes of the tables, and their history.
@@ -95,6 +108,7 @@ impl Gpus {
             proofs: Proofs::default(),
             schedule: Mutex::default(),
             spinning: AtomicBool::new(false),
+            spinners: AtomicUsize::new(0),
         }
     }
 
@@ -173,9 +187,15 @@ impl Gpus {
         self.spinning.store(true, Ordering::Relaxed);
     }
 
-    /// Whether that has been said.
+    /// Says the same for as long as the result is kept.
+    pub fn spinner(self: &Arc<Self>) -> Spinner {
+        self.spinners.fetch_add(1, Ordering::Relaxed);
+        Spinner(Arc::clone(self))
+    }
+
+    /// Whether either holds.
     pub fn expects_spinning(&self) -> bool {
-        self.spinning.load(Ordering::Relaxed)
+        self.spinning.load(Ordering::Relaxed) || self.spinners.load(Ordering::Relaxed) > 0
     }
 
     /// Runs another library's calls so that, like ours, they spoil no unrelated graph capture.
@@ -206,14 +226,15 @@ impl Gpus {
     }
 
     /// The place of a stream, of the same driver as `beside` or else of the one that is running.
-    pub(crate) fn place_of(&self, stream: Stream, beside: Option<Place>) -> Result<Option<Place>> {
+    pub fn place_of(&self, stream: Stream, beside: Option<Place>) -> Result<Option<Place>> {
         if let Some(place) = beside {
             return self.backend(place)?.place_of(stream);
         }
         self.backends.iter().find_map(|backend| backend.place_of(stream).transpose()).transpose()
     }
 
-    pub(crate) fn life(&self, place: Place) -> Result<Life> {
+    /// The present life of a place's context.
+    pub fn life(&self, place: Place) -> Result<Life> {
         self.backend(place)?.life(place)
     }
 

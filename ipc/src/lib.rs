@@ -15,6 +15,7 @@
 //! ```
 
 pub mod driver;
+pub mod program;
 
 // The drivers' function tables, which the application in `nearwire-testbed` loads too.
 #[doc(hidden)]
@@ -40,6 +41,7 @@ mod proof;
 mod readiness;
 mod upkeep;
 
+pub use backend::{Entered, Life};
 pub use buffer::{After, Buffer, GpuId, Kind, Place, Stream};
 pub use copier::{Copier, CopyOp, Operand, Routes, Side};
 #[cfg(feature = "cudarc")]
@@ -48,7 +50,7 @@ pub use driver::Driver;
 pub use error::{Error, Extent};
 pub use exports::Hold;
 pub use fence::{Fence, Pass};
-pub use gpus::{Counts, Gpus};
+pub use gpus::{Counts, Gpus, Spinner};
 pub use handle::Handle;
 pub use imports::{Import, ImportOptions};
 pub use memory::{DeviceMemory, Pin};

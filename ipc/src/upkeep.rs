@@ -104,8 +104,13 @@ impl Gpus {
         }
     }
 
+    fn leases_run(&self) -> bool {
+        // Relaxed: it guards no data.
+        !self.spinning.load(Relaxed)
+    }
+
     fn needs_upkeep(&self) -> bool {
-        self.exports.len() > 0 || self.imports.needs_upkeep(!self.expects_spinning())
+        self.exports.len() > 0 || self.imports.needs_upkeep(self.leases_run())
     }
 
     /// Does what is due at `now`, on any steady clock. Returns how soon to call again, or `None` if
@@ -135,8 +140,10 @@ impl Gpus {
             self.exports.age();
             self.imports.drop_abandoned(false);
         }
-        if !self.expects_spinning() {
+        if self.leases_run() {
             self.imports.expire(now);
+        }
+        if !self.expects_spinning() {
             let lives = self.imports.unused_lives();
             lulls.retain(|lull| lives.contains(&lull.life));
             for life in lives {

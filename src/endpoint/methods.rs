@@ -18,6 +18,7 @@ macro_rules! endpoint_methods {
 
         use super::calls::Calls;
         use super::methods::call_inline;
+        use crate::extension::Inside;
         use crate::memory::{source, target};
         use crate::{Address, Buffer, BufferMut, Error, ErrorKind, Match, Message, OwnedBuffer};
         use crate::{Parts, PeerEvent, Pod, RawBuffer, Request, Result, Status, To};
@@ -28,6 +29,11 @@ macro_rules! endpoint_methods {
             #[inline]
             fn briefly<T>(self: $this, action: impl FnOnce(&mut Engine) -> T) -> Result<T> {
                 self.call(|it| Ok(it?.with(action)))
+            }
+
+            #[doc(hidden)]
+            pub fn inside<T>(self: $this, call: impl FnOnce(Inside<'_>) -> Result<T>) -> Result<T> {
+                self.briefly(|engine| call(Inside(&mut engine.core)))?
             }
 
             /// Connects, unless that is done already, and returns the peer's number. The other side need

@@ -21,6 +21,7 @@ use super::peers::{Dials, Peers, abilities};
 use super::records::Records;
 use super::transfers::{Parts, TransferId, Transfers};
 use super::wire::{Checked, Corrupt, kind};
+use crate::extension::Dependants;
 use crate::service::Service;
 use crate::settings::Settings;
 use crate::{Error, Result, Rung};
@@ -47,6 +48,7 @@ pub struct Core {
     pub(super) dials: Dials,
     pub(super) next_pulse: Duration,
     pub(super) history: YieldHistory,
+    pub(crate) dependants: Dependants,
     pub env: Env,
     service: Option<Arc<Service>>,
 }
@@ -92,6 +94,7 @@ impl Core {
             dials: Dials::default(),
             next_pulse: Duration::ZERO,
             history: YieldHistory::default(),
+            dependants: Dependants::default(),
             env: Env::new(port, settings, &own, size),
             service,
         };

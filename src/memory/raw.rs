@@ -8,7 +8,7 @@ use nearwire_ipc::{After, Stream};
 use nearwire_layout::{Cursor, End, LayoutRef};
 
 use super::pack;
-use crate::{Error, Layout, Result};
+use crate::{Error, ErrorKind, Layout, Result};
 
 /// What the caller has said about a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,6 +150,17 @@ impl RawBuffer {
     pub(crate) fn is_sound(&self) -> bool {
         let end = self.address.checked_add(self.end().1.span(self.len as u64));
         self.address != 0 && end.is_some_and(|end| end <= isize::MAX as u64)
+    }
+
+    /// Fails unless that is so, or it is empty.
+    #[inline(always)]
+    pub(crate) fn check_sound(&self) -> Result<()> {
+        if self.is_sound() || self.len == 0 {
+            return Ok(());
+        }
+        let (address, span) = (self.address, self.end().1.span(self.len as u64));
+        let text = format!("there can be no buffer of {span} bytes at {address:#x}");
+        Err(Error::new(ErrorKind::BadBuffer, text))
     }
 
     /// Fails for a target that overlaps itself.

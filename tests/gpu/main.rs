@@ -3,25 +3,8 @@
 //! Each case is written once and runs on the simulated driver and, where one card can show it, on
 //! CUDA. Those need no cargo: run this binary with `--ignored cuda`.
 
-/// Makes two tests of each case: `simulated::case` and `cuda::case`.
-macro_rules! on_both_drivers {
-    ($($case:ident),* $(,)?) => {
-        mod simulated {
-            $(#[test]
-            fn $case() {
-                super::$case(crate::rig::Gpu::Simulated);
-            })*
-        }
-        mod cuda {
-            $(#[test]
-            #[ignore = "needs an NVIDIA GPU"]
-            fn $case() {
-                super::$case(crate::rig::Gpu::Cuda);
-            })*
-        }
-    };
-}
-
+#[macro_use]
+mod both;
 #[path = "../support/mod.rs"]
 mod support;
 

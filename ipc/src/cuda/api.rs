@@ -166,6 +166,12 @@ functions! {
         safe cuStreamDestroy | "cuStreamDestroy_v2" (stream: u64);
         safe cuStreamGetCtx(stream: u64, context: &mut u64);
         safe cuStreamIsCapturing(stream: u64, status: &mut u32);
+        safe cuStreamGetCaptureInfo_v2(
+            stream: u64, status: &mut u32, id: &mut u64, graph: &mut u64, nodes: Option<&mut u64>,
+            count: Option<&mut u64>
+        );
+        safe cuStreamGetId(stream: u64, id: &mut u64);
+        safe cuStreamWaitEvent(stream: u64, event: u64, flags: u32);
         safe cuStreamQuery(stream: u64);
         safe cuStreamSynchronize(stream: u64);
         safe cuEventCreate(event: &mut u64, flags: u32);
@@ -174,6 +180,7 @@ functions! {
         safe cuEventQuery(event: u64);
         safe cuMemHostGetDevicePointer_v2(on_device: &mut u64, address: u64, flags: u32);
         raw cuStreamWriteValue32_v2(stream: u64, address: u64, value: u32, flags: u32);
+        raw cuStreamWaitValue32_v2(stream: u64, address: u64, value: u32, flags: u32);
         raw cuMemcpyAsync(to: u64, from: u64, len: u64, stream: u64);
         raw cuMemcpyHtoDAsync | "cuMemcpyHtoDAsync_v2" (to: u64, from: u64, len: u64, stream: u64);
         raw cuMemcpyDtoHAsync | "cuMemcpyDtoHAsync_v2" (to: u64, from: u64, len: u64, stream: u64);
@@ -190,6 +197,12 @@ functions! {
         safe cuGraphCreate(graph: &mut u64, flags: u32);
         raw cuGraphDebugDotPrint(graph: u64, path: *const c_char, flags: u32);
         safe cuGraphDestroy(graph: u64);
+        raw cuUserObjectCreate(
+            object: &mut u64, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
+            references: u32, flags: u32
+        );
+        safe cuUserObjectRelease(object: u64, references: u32);
+        safe cuGraphRetainUserObject(graph: u64, object: u64, references: u32, flags: u32);
         raw cuModuleLoadData(module: &mut u64, text: *const c_char);
         raw cuModuleGetFunction(function: &mut u64, module: u64, name: *const c_char);
         safe cuModuleUnload(module: u64);

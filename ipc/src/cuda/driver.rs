@@ -1,7 +1,7 @@
 //! The [`Driver`] over CUDA.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::api::attribute::SYNC_MEMOPS;
 use super::api::{
@@ -14,9 +14,11 @@ use crate::driver::{
     Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Rows, Span,
 };
 use crate::error::Result;
+use crate::program::{Capture, Module, Program, Programs};
 use crate::symbols::{Failure, NOT_FOUND, has_finished, is_capturing, output};
 use crate::{CopyOp, GpuId, Side, Stream, lock};
 
+const MULTIPROCESSORS: u32 = 16;
 const MPS_ENABLED: u32 = 133;
 const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
 const PAGEABLE_ACCESS: u32 = 88;
@@ -420,5 +422,74 @@ unsafe impl Driver for Cuda {
 
     fn load_kernel(&self) -> Result<Box<dyn CopyKernel>> {
         Ok(Box::new(Kernel::load(self.api)?))
+    }
+
+    fn programs(&self) -> Option<&dyn Programs> {
+        Some(self)
+    }
+}
+
+// SAFETY: every answer is the driver's own.
+unsafe impl Programs for Cuda {
+    fn multiprocessors(&self, ordinal: u32) -> Result<u32> {
+        output(|count| self.api.cuDeviceGetAttribute(count, MULTIPROCESSORS, ordinal))
+    }
+
+    fn load(&self, program: &'static Program) -> Result<Module> {
+        self.api.load_module((program.text)(), program.kernels)
+    }
+
+    fn unload(&self, module: &Module) -> Result<()> {
+        Ok(self.api.cuModuleUnload(module.handle)?)
+    }
+
+    fn reach(&self, context: Context, side: Side, span: u64) -> Option<u64> {
+        self.api.reach(context.0, side, span)
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: u64,
+        [blocks, threads]: [u32; 2],
+        stream: Stream,
+        parameter: &[u64],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.launch(kernel, [blocks, 1, threads], stream, parameter.as_ptr().cast()) }
+    }
+
+    unsafe fn wait_word(&self, stream: Stream, address: u64, value: u32) -> Result<()> {
+        const AT_LEAST: u32 = 0;
+        // SAFETY: the caller keeps the word.
+        Ok(unsafe { self.api.cuStreamWaitValue32_v2(stream.0, address, value, AT_LEAST) }?)
+    }
+
+    fn wait_event(&self, stream: Stream, event: Event) -> Result<()> {
+        Ok(self.api.cuStreamWaitEvent(stream.0, event.0, 0)?)
+    }
+
+    fn stream_id(&self, stream: Stream) -> Option<u64> {
+        output(|id| self.api.cuStreamGetId(stream.0, id)).ok()
+    }
+
+    fn capture_of(&self, stream: Stream) -> Result<Option<Capture>> {
+        let (mut status, mut id, mut graph) = (0, 0, 0);
+        self.api.cuStreamGetCaptureInfo_v2(
+            stream.0,
+            &mut status,
+            &mut id,
+            &mut graph,
+            None,
+            None,
+        )?;
+        match status {
+            0 => Ok(None),
+            1 => Ok(Some(Capture { id, graph })),
+            _ => Err(crate::Error::new(format!("the capture of {stream} has been spoilt"))),
+        }
+    }
+
+    fn keep_with(&self, capture: Capture, token: Arc<()>) -> Result<()> {
+        self.api.keep_with_graph(capture.graph, token)
     }
 }

@@ -1,18 +1,14 @@
 //! The host side of the kernels in `copy.ptx` and `scatter.ptx`.
 
-use std::ffi::CStr;
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::api::attribute::{
-    ACCESS_FLAGS, CONTEXT, MAPPING_SIZE, MAPPING_START, RANGE_SIZE, RANGE_START,
-};
 use super::api::{self, Api};
 use super::scatter;
 use crate::driver::{CopyKernel, Span};
 use crate::error::Result;
+use crate::program::Module;
 use crate::symbols::output;
-use crate::{CopyOp, Side, Stream};
+use crate::{CopyOp, Stream};
 
 /// The length of the list in the kernel's parameter.
 const WINDOW: usize = 64;
@@ -46,7 +42,7 @@ pub(super) struct Kernel {
     launches: u64,
 }
 
-/// The text of the module, with a zero at its end. Each kernel has a twin that differs only in its
+/// The text of the module. Each kernel has a twin that differs only in its
 /// name and the length of its parameter.
 fn module_text() -> String {
     let with_twin = |ptx: &str, bytes: [usize; 2]| {
@@ -56,27 +52,22 @@ fn module_text() -> String {
     let copy =
         with_twin(include_str!("copy.ptx"), [WINDOW, SHORT_WINDOW as usize].map(|it| 16 + 24 * it));
     let scatter = with_twin(include_str!("scatter.ptx"), scatter::BYTES);
-    format!("{}{copy}{scatter}\0", include_str!("report.ptx"))
+    format!("{}{copy}{scatter}", include_str!("report.ptx"))
 }
 
 impl Kernel {
     pub fn load(api: &'static Api) -> Result<Kernel> {
         let context = output(|context| api.cuCtxGetCurrent(context))?;
-        let text = module_text();
-        // SAFETY: the text ends with a zero.
-        let module =
-            output(|module| unsafe { api.cuModuleLoadData(module, text.as_ptr().cast()) })?;
-        let mut kernel =
-            Kernel { api, context, module, copy: [0; 2], scatter: [0; 2], flag: 0, launches: 0 };
-        let find = |function: &mut u64, name: &CStr| {
-            // SAFETY: the name ends with a zero.
-            unsafe { api.cuModuleGetFunction(function, module, name.as_ptr()) }
-        };
-        find(&mut kernel.copy[0], c"nearwire_copy")
-            .and(find(&mut kernel.copy[1], c"nearwire_copy_short"))
-            .and(find(&mut kernel.scatter[0], c"nearwire_scatter"))
-            .and(find(&mut kernel.scatter[1], c"nearwire_scatter_short"))
-            .and_then(|()| api.cuMemHostAlloc(&mut kernel.flag, 64, api::PIN_FLAGS))
+        let names = [
+            c"nearwire_copy",
+            c"nearwire_copy_short",
+            c"nearwire_scatter",
+            c"nearwire_scatter_short",
+        ];
+        let Module { handle: module, kernels } = api.load_module(module_text(), &names)?;
+        let (copy, scatter) = ([kernels[0], kernels[1]], [kernels[2], kernels[3]]);
+        let mut kernel = Kernel { api, context, module, copy, scatter, flag: 0, launches: 0 };
+        api.cuMemHostAlloc(&mut kernel.flag, 64, api::PIN_FLAGS)
             .inspect_err(|_| kernel.unload())?;
         // Relaxed: the first launch comes later on this thread.
         kernel.flag().store(0, Ordering::Relaxed);
@@ -87,76 +78,6 @@ impl Kernel {
         // SAFETY: the memory is aligned and lives until `unload` or the end of the context, after
         // which the kernel is not used. The device writes it with single 64-bit stores.
         unsafe { AtomicU64::from_ptr(self.flag as *mut u64) }
-    }
-
-    /// Whether a kernel of this context may use a range. A plain copy can reach another context or
-    /// refuse a freed pointer, but a kernel's fault would ruin the context. `known` is the last
-    /// mapping found usable, which holds for one launch, as its buffers are all alive.
-    fn may_touch(&self, mut address: u64, len: u64, known: &mut Span) -> bool {
-        let end = address.saturating_add(len);
-        while !known.holds(address, end - address) {
-            if known.holds(address, 1) {
-                address = known.end();
-            }
-            let names =
-                [ACCESS_FLAGS, CONTEXT, RANGE_START, RANGE_SIZE, MAPPING_START, MAPPING_SIZE];
-            let Ok([access, context, start, size, piece, piece_size]) =
-                self.api.attributes(&names, address)
-            else {
-                return false;
-            };
-            let start_of_both = start.max(piece);
-            let end_of_both = start.saturating_add(size).min(piece.saturating_add(piece_size));
-            let usable =
-                Span { start: start_of_both, len: end_of_both.saturating_sub(start_of_both) };
-            let ours = context == 0 || context == self.context;
-            if access as u32 != api::READ_WRITE || !ours || !usable.holds(address, 1) {
-                return false;
-            }
-            *known = usable;
-        }
-        true
-    }
-
-    /// Where a kernel of this context finds `span` bytes, if it may touch them.
-    fn reach(&self, side: Side, span: u64) -> Option<u64> {
-        match side {
-            Side::Device(at) => self.may_touch(at, span, &mut Span::default()).then_some(at),
-            Side::Managed(at) => Some(at),
-            Side::Pinned(at) => {
-                output(|found| self.api.cuMemHostGetDevicePointer_v2(found, at, 0)).ok()
-            }
-            Side::Host(_) | Side::Mixed(_) => None,
-        }
-    }
-
-    /// # Safety
-    /// The parameter must have the layout that the function declares, or begin with that. The
-    /// memory that it names must stay valid and within this context's reach.
-    unsafe fn run<T>(
-        &self,
-        function: u64,
-        [x, y]: [u32; 2],
-        stream: Stream,
-        parameter: &T,
-    ) -> Result<()> {
-        let arguments = [ptr::from_ref(parameter).cast()];
-        // SAFETY: the caller's promise. The driver copies the parameter.
-        Ok(unsafe {
-            self.api.cuLaunchKernel(
-                function,
-                x,
-                y,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                stream.0,
-                arguments.as_ptr(),
-                0,
-            )
-        }?)
     }
 }
 
@@ -174,8 +95,8 @@ impl CopyKernel for Kernel {
                 _ => 1,
             };
             if (unit == 1 && copy.len > MAX_BYTEWISE)
-                || !self.may_touch(to, copy.len, &mut known_to)
-                || !self.may_touch(from, copy.len, &mut known_from)
+                || !self.api.may_touch(self.context, to, copy.len, &mut known_to)
+                || !self.api.may_touch(self.context, from, copy.len, &mut known_from)
             {
                 break;
             }
@@ -187,7 +108,14 @@ impl CopyKernel for Kernel {
             let columns = most_units.div_ceil(2 * u64::from(THREADS)).min(most_columns) as u32;
             let function = self.copy[usize::from(count <= SHORT_WINDOW)];
             // SAFETY: the caller keeps the ranges alive, and this context can reach them.
-            unsafe { self.run(function, [columns, count as u32], stream, &launch) }?;
+            unsafe {
+                self.api.launch(
+                    function,
+                    [columns, count as u32, THREADS],
+                    stream,
+                    (&raw const launch).cast(),
+                )
+            }?;
             self.launches += 1;
         }
         Ok(count as usize)
@@ -195,8 +123,8 @@ impl CopyKernel for Kernel {
 
     unsafe fn scatter(&mut self, stream: Stream, copy: &CopyOp, counted: bool) -> Result<bool> {
         let [to, from] = copy.cursors;
-        let reached =
-            self.reach(copy.to, to.span(copy.len)).zip(self.reach(copy.from, from.span(copy.len)));
+        let reach = |side, span| self.api.reach(self.context, side, span);
+        let reached = reach(copy.to, to.span(copy.len)).zip(reach(copy.from, from.span(copy.len)));
         let Some(addresses) = reached else { return Ok(false) };
         let mut done = 0;
         while done < copy.len {
@@ -209,7 +137,9 @@ impl CopyKernel for Kernel {
             let blocks = (launch.len / launch.unit).div_ceil(THREADS.into()).min(MAX_BLOCKS) as u32;
             let function = self.scatter[usize::from(launch.is_short())];
             // SAFETY: the caller keeps both ends alive, and this context can reach all of their spans.
-            unsafe { self.run(function, [blocks, 1], stream, &launch) }?;
+            unsafe {
+                self.api.launch(function, [blocks, 1, THREADS], stream, (&raw const launch).cast())
+            }?;
         }
         self.launches += u64::from(counted);
         Ok(true)

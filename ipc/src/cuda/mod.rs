@@ -5,6 +5,7 @@ pub mod api;
 mod driver;
 mod graphs;
 mod kernel;
+mod modules;
 mod query;
 mod scatter;
 mod vmm;

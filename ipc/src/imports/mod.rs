@@ -36,11 +36,13 @@ pub struct ImportOptions {
     pub max_entries: usize,
     /// The most bytes of other processes' memory to keep mapped.
     pub max_bytes: u64,
+    /// Whether the caller will drop its import only when no kernel spins for a message.
+    pub closes_safely: bool,
 }
 
 impl Default for ImportOptions {
     fn default() -> ImportOptions {
-        ImportOptions { cache: true, max_entries: 1024, max_bytes: 16 << 30 }
+        ImportOptions { cache: true, max_entries: 1024, max_bytes: 16 << 30, closes_safely: false }
     }
 }
 

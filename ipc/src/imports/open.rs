@@ -53,9 +53,12 @@ impl Request<'_> {
         let mut table = lock(&self.gpus.imports.table);
         let has_predecessor =
             !matches!(handle.form, Form::Pool { .. }) && table.make_way(self.key.exporter, handle);
-        if self.gpus.expects_spinning() && !table.has_room(handle.extent.len, self.options) {
-            let text = "the cache of peers' memory is full or off, and once a buffer has been \
-                        stated to be ready only release_device closes any";
+        if self.gpus.expects_spinning()
+            && !self.options.closes_safely
+            && !table.has_room(handle.extent.len, self.options)
+        {
+            let text = "the cache of peers' memory is full or off, and while a channel is open, or once \
+                        a buffer has been stated to be ready, none closes by itself; see release_device";
             return Err(Error::new(text).holding_for(Extent::Moment));
         }
         drop(table);

@@ -13,7 +13,7 @@ use super::line::Peer;
 use super::socket::{self, Received};
 use super::state::{Home, Key, Stage, State};
 use super::wire::Message;
-use super::{Switchboard, heap, lock};
+use super::{Switchboard, heap, lent, lock};
 use crate::{Arrival, Error, Sleep};
 
 /// Callers that have not yet said hello. One more pushes out the oldest, which can dial again.
@@ -75,6 +75,7 @@ impl Switchboard {
             }
             Message::Fetch(token) => {
                 let found = heap::descriptor(token)
+                    .or_else(|| lent::descriptor(token))
                     .unwrap_or_else(|| agent.descriptor(token).and_then(|fd| Fd::new(|| Ok(fd))));
                 let (answer, fd) = match found {
                     Ok(fd) => (Message::Fetched(token), Some(fd)),

@@ -16,6 +16,7 @@ mod handshake;
 pub mod heap;
 mod identity;
 mod kernel_copy;
+pub mod lent;
 mod life;
 mod line;
 mod port;

@@ -27,7 +27,7 @@ use super::key::{Key, class_of};
 use super::peers::Peer;
 use crate::memory::{Region, Stated};
 use crate::settings::Settings;
-use crate::{DeviceBuffer, Error, ErrorKind, RawBuffer, Result};
+use crate::{DeviceBuffer, Error, RawBuffer, Result};
 
 /// How soon a new export or import is first looked at by the chores, which age it.
 const UPKEEP: Duration = Duration::from_millis(50);
@@ -75,6 +75,7 @@ impl Gpu {
                 cache: settings.gpu_cache,
                 max_entries: settings.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
                 max_bytes: settings.gpu_cache_bytes,
+                closes_safely: false,
             },
             unexportable: None,
             endpoint: own.endpoint,
@@ -106,8 +107,15 @@ impl Gpu {
     }
 
     #[inline]
-    pub fn driver(&self) -> &Gpus {
+    pub fn driver(&self) -> &Arc<Gpus> {
         &self.gpus
+    }
+
+    /// Loads the copy kernel, unless some kernel may be spinning already.
+    pub fn warm_up(&mut self) {
+        if !self.gpus.expects_spinning() {
+            self.copier.warm_up();
+        }
     }
 
     /// Finds out what a caller's buffer is, and notes the work that it must wait for.
@@ -140,12 +148,8 @@ impl Gpu {
     /// Finds out what a caller's buffer is.
     #[inline]
     pub fn classify(&self, raw: &RawBuffer) -> Result<Buffer> {
-        let ((address, cursor), len) = (raw.end(), raw.len as u64);
-        if !raw.is_sound() {
-            let span = cursor.span(len);
-            let text = format!("there can be no buffer of {span} bytes at {address:#x}");
-            return Err(Error::new(ErrorKind::BadBuffer, text));
-        }
+        let len = raw.len as u64;
+        raw.check_sound()?;
         if raw.is_plain() && !raw.is_contiguous() {
             return Ok(Buffer::host_at(raw.end(), len));
         }

@@ -225,6 +225,7 @@ impl Engine {
     /// Whether it still has a send to wait for.
     pub fn is_lingering(&mut self) -> bool {
         self.closing.as_mut().is_some_and(|closing| closing.is_lingering(&mut self.core, &self.ops))
+            || self.core.dependants.is_busy()
     }
 
     /// Withdraws those, and fails if any send has failed that the caller has not seen end.
@@ -234,7 +235,8 @@ impl Engine {
         for index in self.ops.indices(Op::is_pending_send) {
             self.abort(index, unsent());
         }
-        self.closing.as_mut().map_or(Ok(()), |closing| closing.report(&mut self.ops))
+        let report = self.closing.as_mut().map_or(Ok(()), |closing| closing.report(&mut self.ops));
+        report.and(self.core.dependants.close())
     }
 
     /// Before closing, ends what tasks wait for and wakes them. Returns every ending that has not
@@ -254,6 +256,7 @@ impl Engine {
     /// Closes the endpoint. It returns when no copy can touch a buffer that was only lent to us.
     pub fn close(mut self: Box<Self>) {
         const GRACE: Duration = Duration::from_millis(100);
+        let _ = self.core.dependants.close();
         self.matching.close(&self.core);
         self.core.begin_closing(&Error::closed());
         let all_owned = self.ops.indices(|op| !op.owned && op.is_in_transfer()).is_empty();

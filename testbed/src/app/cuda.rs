@@ -12,7 +12,7 @@ use nearwire_ipc::symbols::{functions, output};
 use nearwire_ipc::{Error, Gpus, Stream};
 
 use super::ledger::Ledger;
-use super::{Allocator, App, VMM_GRANULE};
+use super::{Allocator, App, Graph, VMM_GRANULE};
 use crate::{Result, lock};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -31,6 +31,9 @@ functions! {
         safe cuMemCreate(piece: &mut u64, len: u64, properties: &Properties, flags: u64);
         safe cuStreamBeginCapture | "cuStreamBeginCapture_v2" (stream: u64, mode: u32);
         safe cuStreamEndCapture(stream: u64, graph: &mut u64);
+        safe cuGraphInstantiateWithFlags(ready: &mut u64, graph: u64, flags: u64);
+        safe cuGraphLaunch(ready: u64, stream: u64);
+        safe cuGraphExecDestroy(ready: u64);
         raw cuMemcpy(to: u64, from: u64, len: u64);
     }
 }
@@ -169,6 +172,15 @@ impl CudaApp {
         let limit = limit.as_nanos().min(1 << 62) as u64;
         // SAFETY: the byte was checked, and the verdict's is ours.
         unsafe { self.launch(spin, 1, stream.handle(), [address, value, limit, verdict]) }
+    }
+
+    fn fill(&self, stream: Stream, address: u64, len: u64, value: u64) -> Result<()> {
+        let mut gpu = self.selected()?;
+        gpu.check_stream(stream)?;
+        gpu.0.ledger.check(address, len)?;
+        let width = (len / 8).isqrt().clamp(1, 256) as u32;
+        // SAFETY: the range was checked.
+        unsafe { self.launch(gpu.card().fill, width, stream.handle(), [address, len, value]) }
     }
 
     fn alloc_vmm(&self, len: u64, piece: u64, allocator: Allocator, on_host: bool) -> Result<u64> {
@@ -364,6 +376,32 @@ impl App for CudaApp {
         Ok(self.api.cuGraphDestroy(graph)?)
     }
 
+    fn finish_graph(&self, stream: Stream) -> Result<Graph> {
+        self.selected()?.check_stream(stream)?;
+        let graph = output(|graph| self.own.cuStreamEndCapture(stream.handle(), graph))?;
+        let ready = output(|ready| self.own.cuGraphInstantiateWithFlags(ready, graph, 0));
+        self.api.cuGraphDestroy(graph)?;
+        ready.map(Graph)
+    }
+
+    fn replay(&self, graph: &Graph, stream: Stream) -> Result<()> {
+        self.selected()?.check_stream(stream)?;
+        Ok(self.own.cuGraphLaunch(graph.0, stream.handle())?)
+    }
+
+    fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        Ok(self.own.cuGraphExecDestroy(graph.0)?)
+    }
+
+    fn follow(&self, stream: Stream, earlier: Stream) -> Result<()> {
+        let mut gpu = self.selected()?;
+        gpu.check_stream(stream).and(gpu.check_stream(earlier))?;
+        let event = output(|event| self.api.cuEventCreate(event, 0))?;
+        self.api.cuEventRecord(event, earlier.handle())?;
+        self.api.cuStreamWaitEvent(stream.handle(), event, 0)?;
+        Ok(self.api.cuEventDestroy(event)?)
+    }
+
     fn unmark(&self, address: u64) -> Result<()> {
         self.selected()?.0.ledger.check(address, 1)?;
         // VMM memory has no mark of its own.
@@ -378,10 +416,15 @@ impl App for CudaApp {
 
     fn slow_fill(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
         self.keep_busy(stream, Duration::from_millis(50))?;
-        let mut gpu = self.selected()?;
-        gpu.0.ledger.check(address, len)?;
-        // SAFETY: the range was checked.
-        unsafe { self.launch(gpu.card().fill, 256, stream.handle(), [address, len, byte.into()]) }
+        self.fill_on(stream, address, len, byte)
+    }
+
+    fn fill_on(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        self.fill(stream, address, len, byte.into())
+    }
+
+    fn add_on(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        self.fill(stream, address, len, 256 + u64::from(byte))
     }
 
     fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()> {

@@ -12,7 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire_ipc::{Gpus, Kind, Stream};
+use nearwire_ipc::{Error, Gpus, Kind, Stream};
 
 use crate::Result;
 
@@ -79,6 +79,14 @@ impl fmt::Display for Allocator {
     }
 }
 
+/// A captured graph, ready to be replayed.
+#[derive(Debug)]
+pub struct Graph(pub(crate) u64);
+
+fn lacks<T>(what: &str) -> Result<T> {
+    Err(Error::new(format!("this application has no {what}")))
+}
+
 /// An application's use of a GPU. Like CUDA's runtime, each call makes the selected GPU's primary
 /// context current on its thread. GPU 0 is selected at first.
 pub trait App: Send + Sync + fmt::Debug {
@@ -134,6 +142,30 @@ pub trait App: Send + Sync + fmt::Debug {
     fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Ends that on the same thread, and fails if some call has spoilt the capture.
     fn end_capture(&self, stream: Stream) -> Result<()>;
+    /// The same, and keeps the graph. The memory that it uses must outlast its replays.
+    fn finish_graph(&self, _stream: Stream) -> Result<Graph> {
+        lacks("graphs")
+    }
+    /// Queues a graph's work.
+    fn replay(&self, _graph: &Graph, _stream: Stream) -> Result<()> {
+        lacks("graphs")
+    }
+    /// Destroys a graph. Its queued replays go on.
+    fn destroy_graph(&self, _graph: Graph) -> Result<()> {
+        lacks("graphs")
+    }
+    /// Has a stream wait for what is queued on another, and so join its capture.
+    fn follow(&self, _stream: Stream, _earlier: Stream) -> Result<()> {
+        lacks("events")
+    }
+    /// Queues a kernel that fills a range. Up to 8 bytes it has one thread.
+    fn fill_on(&self, _stream: Stream, _address: u64, _len: u64, _byte: u8) -> Result<()> {
+        lacks("kernels")
+    }
+    /// The same for one that adds to each byte.
+    fn add_on(&self, _stream: Stream, _address: u64, _len: u64, _byte: u8) -> Result<()> {
+        lacks("kernels")
+    }
     /// Clears `SYNC_MEMOPS` on an allocation, and on the context as `cudaSetDeviceFlags` does.
     fn unmark(&self, address: u64) -> Result<()>;
     /// Waits for a stream of this application's, or for [`Stream::DEFAULT`].

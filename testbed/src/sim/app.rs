@@ -10,7 +10,7 @@ use super::SimDriver;
 use super::memory::Owner;
 use super::state::{State, context_of};
 use super::streams::{Task, stream_of};
-use crate::app::{Allocator, App, VMM_GRANULE};
+use crate::app::{Allocator, App, Graph, VMM_GRANULE};
 use crate::{Result, lock};
 
 impl State {
@@ -26,6 +26,18 @@ impl State {
     fn app_stream(&self, stream: Stream) -> Result<u64> {
         let key = self.streams.key(stream, Some(self.selected));
         key.ok_or_else(|| Error::new("the selected GPU has no such stream"))
+    }
+
+    fn push_checked(
+        &mut self,
+        stream: Stream,
+        address: u64,
+        len: u64,
+        task: Task,
+        polls: u32,
+    ) -> Result<()> {
+        self.check(address, len)?;
+        self.app_stream(stream).map(|key| self.push(key, task, polls))
     }
 
     fn add_app_stream(&mut self, blocking: bool) -> Stream {
@@ -252,18 +264,68 @@ impl App for SimDriver {
         let mut state = self.as_app()?;
         let key = state.app_stream(stream)?;
         state.captures.streams.insert(key, None);
+        let graph = state.new_handle();
+        state.captures.members.insert(key, graph);
+        state.captures.graphs.insert(graph, Default::default());
         state.captures.ever_begun = true;
         Ok(())
     }
 
     fn end_capture(&self, stream: Stream) -> Result<()> {
+        self.finish_graph(stream).and_then(|graph| self.destroy_graph(graph))
+    }
+
+    fn finish_graph(&self, stream: Stream) -> Result<Graph> {
+        let mut state = self.as_app()?;
+        let (key, captures) = (state.app_stream(stream)?, &mut state.captures);
+        let graph = captures.members.get(&key).copied();
+        let graph = graph.ok_or_else(|| Error::new("that stream is not being captured"))?;
+        let members = captures.members.extract_if(.., |_, of| *of == graph);
+        let spoilers = members.filter_map(|(key, _)| captures.streams.remove(&key)?);
+        match spoilers.collect::<Vec<_>>().first() {
+            Some(call) => {
+                captures.graphs.remove(&graph);
+                Err(Error::new(format!("{} has spoilt the capture", call.name())))
+            }
+            None => Ok(Graph(graph)),
+        }
+    }
+
+    fn replay(&self, graph: &Graph, stream: Stream) -> Result<()> {
         let mut state = self.as_app()?;
         let key = state.app_stream(stream)?;
-        match state.captures.streams.remove(&key) {
-            Some(None) => Ok(()),
-            Some(Some(call)) => Err(Error::new(format!("{} has spoilt the capture", call.name()))),
-            None => Err(Error::new("that stream is not being captured")),
+        let State { captures, streams, .. } = &mut *state;
+        let graph = captures.graphs.get(&graph.0).ok_or_else(|| Error::new("no such graph"))?;
+        graph.tasks.iter().for_each(|(task, polls)| streams.push(key, task.clone(), *polls));
+        streams.push(key, Task::Keep { _tokens: graph.tokens.clone() }, 0);
+        Ok(())
+    }
+
+    fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        lock(&self.state).captures.graphs.remove(&graph.0);
+        Ok(())
+    }
+
+    fn follow(&self, stream: Stream, earlier: Stream) -> Result<()> {
+        let mut state = self.as_app()?;
+        let (key, earlier) = (state.app_stream(stream)?, state.app_stream(earlier)?);
+        if let Some(&graph) = state.captures.members.get(&earlier) {
+            state.captures.members.insert(key, graph);
+            state.captures.streams.entry(key).or_default();
+        } else {
+            let marks = state.streams.marks_for_event(earlier);
+            state.push(key, Task::AwaitMarks(marks), 0);
         }
+        Ok(())
+    }
+
+    fn fill_on(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        let task = Task::Write { to: address, bytes: vec![byte; len as usize] };
+        self.as_app()?.push_checked(stream, address, len, task, 0)
+    }
+
+    fn add_on(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
+        self.as_app()?.push_checked(stream, address, len, Task::Add { to: address, len, byte }, 0)
     }
 
     fn unmark(&self, address: u64) -> Result<()> {
@@ -283,25 +345,16 @@ impl App for SimDriver {
 
     fn slow_fill(&self, stream: Stream, address: u64, len: u64, byte: u8) -> Result<()> {
         let mut state = self.as_app()?;
-        state.check(address, len)?;
-        let (key, polls) = (state.app_stream(stream)?, state.slowness());
-        state.streams.push(
-            key,
-            Task::Write { to: address, bytes: vec![byte; len as usize] },
-            polls,
-        );
-        Ok(())
+        let task = Task::Write { to: address, bytes: vec![byte; len as usize] };
+        let polls = state.slowness();
+        state.push_checked(stream, address, len, task, polls)
     }
 
     fn copy_on(&self, stream: Stream, to: u64, from: u64, len: u64) -> Result<()> {
         let mut state = self.as_app()?;
         state.check(to, len).and(state.check(from, len))?;
         let (key, polls) = (state.app_stream(stream)?, state.slowness());
-        state.streams.push(
-            key,
-            Task::Copy { to: Side::Device(to), from: Side::Device(from), len },
-            polls,
-        );
+        state.push(key, Task::Copy { to: Side::Device(to), from: Side::Device(from), len }, polls);
         Ok(())
     }
 

@@ -1,18 +1,29 @@
 //! Graph captures, and the calls that spoil them. Every capture is in CUDA's global mode.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use nearwire_ipc::driver::CaptureMode;
 
 use super::faults::Call;
-use super::streams::Streams;
+use super::streams::{Streams, Task};
 
 const UNSUPPORTED: u32 = 900;
 const IMPLICIT: u32 = 906;
 
+/// The work of several streams is kept in the order in which it was queued.
+#[derive(Debug, Default)]
+pub(super) struct Graph {
+    pub tasks: Vec<(Task, u32)>,
+    pub tokens: Vec<Arc<()>>,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Captures {
+    /// The graph that each captured stream's work goes to, and that each captured event is in.
+    pub members: BTreeMap<u64, u64>,
+    pub graphs: BTreeMap<u64, Graph>,
     /// The streams that are being captured, each with the call that has spoilt its capture.
     pub streams: BTreeMap<u64, Option<Call>>,
     pub ever_begun: bool,

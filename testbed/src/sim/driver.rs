@@ -7,6 +7,7 @@ use std::time::Duration;
 use nearwire_ipc::driver::{
     Attributes, CaptureMode, Context, CopyKernel, Driver, Event, Opaque, Patience, Rows, Span,
 };
+use nearwire_ipc::program::Programs;
 use nearwire_ipc::{CopyOp, GpuId, Kind, Stream};
 
 use super::faults::Call;
@@ -312,6 +313,9 @@ unsafe impl Driver for SimDriver {
     fn record(&self, event: Event, stream: Stream) -> Result<()> {
         let mut state = lock(&self.state);
         state.begin_work(Call::RecordEvent)?;
+        if state.record_in_capture(event, stream) {
+            return Ok(());
+        }
         let key = state.stream_key(Call::RecordEvent, stream)?;
         let (ordinal, marks) =
             (state.streams.all[&key].ordinal, state.streams.marks_for_event(key));
@@ -375,5 +379,9 @@ unsafe impl Driver for SimDriver {
         let sim = self.this.upgrade().ok_or_else(|| state.error(Call::LoadKernel, 4))?;
         state.cards[ordinal as usize].kernels += 1;
         Ok(Box::new(Kernel::new(sim, ordinal)))
+    }
+
+    fn programs(&self) -> Option<&dyn Programs> {
+        self.has_kernel().then_some(self)
     }
 }

@@ -72,6 +72,10 @@ calls! {
     CopyRows "cuMemcpy2DAsync" "hipMemcpy2DAsync",
     LoadKernel "cuModuleLoadData",
     Launch "cuLaunchKernel",
+    WaitWord "cuStreamWaitValue32",
+    WaitEvent "cuStreamWaitEvent",
+    CaptureInfo "cuStreamGetCaptureInfo",
+    KeepWithGraph "cuGraphRetainUserObject",
 }
 
 #[derive(Debug)]

@@ -26,6 +26,7 @@ mod captures;
 mod driver;
 mod faults;
 mod memory;
+mod programs;
 mod sharing;
 mod state;
 mod streams;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use nearwire_ipc::driver::{Context, Span};
+use nearwire_ipc::program::Program;
 use nearwire_ipc::{Error, Kind};
 
 use super::backing::{self, Backing};
@@ -52,6 +53,8 @@ pub(super) struct State {
     pub freeing: Vec<Span>,
     pub pools: BTreeMap<u64, Pool>,
     pub pieces: BTreeMap<u64, Arc<Backing>>,
+    /// Each loaded program, with its GPU.
+    pub programs: BTreeMap<u64, (&'static Program, u32)>,
     handles: u64,
 }
 
@@ -79,6 +82,7 @@ impl State {
             freeing: Vec::new(),
             pools: BTreeMap::new(),
             pieces: BTreeMap::new(),
+            programs: BTreeMap::new(),
             handles: 0x10000,
             config,
         }

@@ -2,22 +2,23 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr;
-use std::sync::MutexGuard;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use nearwire_ipc::driver::Span;
 use nearwire_ipc::{Side, Stream};
 
 use super::memory::Owner;
+use super::programs::Launch;
 use super::state::State;
 use super::{PeerAccess, SimDriver};
 use crate::lock;
 
 const ILLEGAL_ADDRESS: u32 = 700;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Task {
     Copy {
         to: Side,
@@ -38,6 +39,28 @@ pub(super) enum Task {
         byte: Option<u8>,
         until: Option<Instant>,
     },
+    Add {
+        to: u64,
+        len: u64,
+        byte: u8,
+    },
+    Launch(Launch),
+    AwaitWord {
+        address: u64,
+        value: u32,
+    },
+    AwaitMarks(Vec<Mark>),
+    /// Ends a replay, which keeps its graph's tokens alive.
+    Keep {
+        _tokens: Vec<Arc<()>>,
+    },
+}
+
+impl Task {
+    fn may_wait(&self) -> bool {
+        use Task::*;
+        matches!(self, Spin { .. } | Launch(_) | AwaitWord { .. } | AwaitMarks(_))
+    }
 }
 
 #[derive(Debug)]
@@ -133,11 +156,14 @@ impl Streams {
         self.add(ordinal.into(), ordinal, Owner::App, false);
     }
 
-    /// Where each kernel that spins, on one stream or on any, ends.
+    /// Where each kernel that spins, on one stream or on any of the application's, ends.
     fn spins(&self, key: Option<u64>) -> Vec<Mark> {
-        let lines = self.all.iter().filter(|(at, _)| key.is_none_or(|key| key == **at));
+        let lines = self
+            .all
+            .iter()
+            .filter(|(at, it)| key.map_or(it.owner == Owner::App, |key| key == **at));
         let last_spin = |(key, line): (&u64, &Line)| {
-            let at = line.tasks.iter().rposition(|(task, _)| matches!(task, Task::Spin { .. }))?;
+            let at = line.tasks.iter().rposition(|(task, _)| task.may_wait())?;
             Some((*key, line.finished + at as u64 + 1))
         };
         lines.filter_map(last_spin).collect()
@@ -151,6 +177,15 @@ impl Streams {
 }
 
 impl State {
+    /// Queues work that a capture may record instead.
+    pub fn push(&mut self, key: u64, task: Task, polls: u32) {
+        let graph = self.captures.members.get(&key).and_then(|it| self.captures.graphs.get_mut(it));
+        match graph {
+            Some(graph) => graph.tasks.push((task, polls)),
+            None => self.streams.push(key, task, polls),
+        }
+    }
+
     /// Lets one poll's worth of time pass on every stream.
     pub fn tick(&mut self) {
         let may_run = |line: &Line| line.owner == Owner::App || self.streams.stalls == 0;
@@ -163,25 +198,25 @@ impl State {
     /// Runs a stream's tasks that are due, or with `hurry` all up to a kernel that still spins.
     pub fn advance(&mut self, key: u64, hurry: bool) {
         while let Some(line) = self.streams.all.get_mut(&key)
-            && let Some((task, polls)) = line.tasks.pop_front()
+            && let Some((mut task, polls)) = line.tasks.pop_front()
         {
             let gpu = self.config.visible[line.ordinal as usize];
             let due = hurry || polls == 0;
-            let finished = match &task {
-                &Task::Copy { to, from, len } if due => {
+            let finished = match &mut task {
+                &mut Task::Copy { to, from, len } if due => {
                     self.transfer(to, from, len, Some(gpu)).map(|ended| ended || hurry)
                 }
-                &Task::Copy { to, from, len } if polls == 1 => {
+                &mut Task::Copy { to, from, len } if polls == 1 => {
                     self.transfer(to, from, len / 2, Some(gpu)).map(|_| false)
                 }
                 Task::Write { to, bytes } if due => self.write(*to, bytes).map(|()| true),
-                &Task::Word { address, value } => {
+                &mut Task::Word { address, value } => {
                     // SAFETY: whoever queued it keeps the word until now. Release: pairs with the
                     // Acquire of the copier, which may be on another thread.
                     unsafe { AtomicU32::from_ptr(address as *mut u32) }.store(value, Release);
                     Some(true)
                 }
-                &Task::Spin { address, byte, until } => {
+                &mut Task::Spin { address, byte, until } => {
                     let mut seen = [0];
                     byte.map_or(Some(()), |_| self.read(address, &mut seen)).map(|()| {
                         let changed = byte.is_some_and(|byte| seen != [byte]);
@@ -189,6 +224,19 @@ impl State {
                         changed || until.is_some_and(|until| Instant::now() >= until)
                     })
                 }
+                &mut Task::Add { to, len, byte } => {
+                    let mut bytes = vec![0; len as usize];
+                    self.read(to, &mut bytes).and_then(|()| {
+                        bytes.iter_mut().for_each(|it| *it = it.wrapping_add(byte));
+                        self.write(to, &bytes).map(|()| true)
+                    })
+                }
+                Task::Launch(launch) => launch.run(self, gpu),
+                &mut Task::AwaitWord { address, value } => self.has_reached(address, value),
+                Task::AwaitMarks(marks) => {
+                    Some(marks.iter().all(|it| self.streams.has_passed(*it)))
+                }
+                Task::Keep { .. } => Some(true),
                 _ => Some(false),
             };
             match (finished, self.streams.all.get_mut(&key)) {
@@ -214,7 +262,7 @@ impl State {
     }
 
     /// Moves bytes as a GPU would, and says whether that ends. `None` is a fault.
-    fn transfer(&self, to: Side, from: Side, len: u64, by: Option<u8>) -> Option<bool> {
+    pub fn transfer(&self, to: Side, from: Side, len: u64, by: Option<u8>) -> Option<bool> {
         let (mut to, mut from) = (self.locate(to, len)?, self.locate(from, len)?);
         let is_remote = |(_, on): &(Span, Option<u8>)| on.zip(by).is_some_and(|(on, by)| on != by);
         match self.config.peer_access {
@@ -259,9 +307,10 @@ impl SimDriver {
         key: Option<u64>,
     ) -> MutexGuard<'a, State> {
         let spins = state.streams.spins(key);
+        let started = Instant::now();
         while state.streams.awaits(&spins) {
             drop(state);
-            std::thread::sleep(Duration::from_micros(200));
+            std::thread::sleep((started.elapsed() / 64).min(Duration::from_micros(200)));
             state = lock(&self.state);
             state.tick();
         }

@@ -1,0 +1,222 @@
+//! A channel's kernel: the protocol, on the threads of a real block.
+#![no_std]
+#![feature(abi_ptx, asm_experimental_arch)]
+
+#[allow(dead_code, unused_imports, reason = "the host uses the rest")]
+#[path = "../../src/protocol/mod.rs"]
+mod protocol;
+
+use core::arch::asm;
+use core::ops::Range;
+
+use protocol::plan::{Header, flag, has};
+use protocol::{Block, Fence, Launch, NOTES, PARAMETER_WORDS, THREADS};
+
+/// About 50 µs.
+const PATIENCE: u32 = 128;
+
+/// It has the generic address of the plan's words after its header.
+struct Thread(u64);
+
+/// Runs an instruction that gives one value. None is pure, so none is moved out of its loop.
+macro_rules! ask {
+    ($class:ident, $text:literal $(, $value:expr)*) => {{
+        let answer;
+        // SAFETY: it touches only memory that the plan names, for which the host vouches.
+        unsafe { asm!($text, out($class) answer $(, in(reg64) $value)*) };
+        answer
+    }};
+}
+
+/// Runs one that gives none.
+macro_rules! run {
+    ($text:literal $(, $value:expr)*) => {
+        // SAFETY: as for `ask`.
+        unsafe { asm!($text $(, in(reg64) $value)*) }
+    };
+}
+
+/// Calls `$body` with a load and a store of `$unit` bytes.
+macro_rules! by_unit {
+    ($unit:expr, $body:expr) => {
+        match $unit {
+            16 => by_unit!(@ "v2.u64 {{{0}, {1}}}, [{2}];", "v2.u64 [{2}], {{{0}, {1}}};", $body),
+            8 => by_unit!(@ "u64 {0}, [{2}]; // {1}", "u64 [{2}], {0}; // {1}", $body),
+            4 => by_unit!(@ "u32 {0}, [{2}]; // {1}", "u32 [{2}], {0}; // {1}", $body),
+            2 => by_unit!(@ "u16 {0}, [{2}]; // {1}", "u16 [{2}], {0}; // {1}", $body),
+            _ => by_unit!(@ "u8 {0}, [{2}]; // {1}", "u8 [{2}], {0}; // {1}", $body),
+        }
+    };
+    (@ $load:literal, $store:literal, $body:expr) => {
+        $body(
+            |from: u64| {
+                let (low, high): (u64, u64);
+                // SAFETY: as for `ask`.
+                unsafe { asm!(concat!("ld.global.", $load), out(reg64) low, out(reg64) high, in(reg64) from) };
+                (low, high)
+            },
+            |to: u64, (low, high): (u64, u64)| {
+                // SAFETY: as for `ask`.
+                unsafe { asm!(concat!("st.global.", $store), in(reg64) low, in(reg64) high, in(reg64) to) }
+            },
+        )
+    };
+}
+
+/// Copies every `step`th unit from `at` on, with four loads in flight while there are so many.
+#[inline(always)]
+fn copy_adjacent(
+    load: impl Fn(u64) -> (u64, u64),
+    store: impl Fn(u64, (u64, u64)),
+    [to, from]: [u64; 2],
+    [mut at, step, len]: [u32; 3],
+) {
+    let (get, put) =
+        (|at| load(from + u64::from(at)), |at, value| store(to + u64::from(at), value));
+    while at + 3 * step < len {
+        let values = (get(at), get(at + step), get(at + 2 * step), get(at + 3 * step));
+        put(at, values.0);
+        put(at + step, values.1);
+        put(at + 2 * step, values.2);
+        put(at + 3 * step, values.3);
+        at += 4 * step;
+    }
+    while at < len {
+        put(at, get(at));
+        at += step;
+    }
+}
+
+#[inline(always)]
+fn copy_one(load: impl Fn(u64) -> (u64, u64), store: impl Fn(u64, (u64, u64)), ends: [u64; 2]) {
+    store(ends[0], load(ends[1]));
+}
+
+/// A word of the block's shared memory, which has its notes and then its copy of the plan.
+#[inline(always)]
+fn shared(at: usize) -> u64 {
+    let start: u64 = ask!(reg64, "mov.u64 {}, nearwire_channel_shared;");
+    start + 8 * at as u64
+}
+
+impl Block for Thread {
+    fn block(&self) -> (u32, u32) {
+        (ask!(reg32, "mov.u32 {}, %ctaid.x;"), ask!(reg32, "mov.u32 {}, %nctaid.x;"))
+    }
+
+    fn thread(&self) -> (u32, u32) {
+        (ask!(reg32, "mov.u32 {}, %tid.x;"), THREADS)
+    }
+
+    /// The first thread of each warp does one.
+    fn chores(&self, count: usize) -> Range<usize> {
+        let (warp, lane) = (self.thread().0 as usize / 32, self.thread().0 % 32);
+        warp..warp + usize::from(lane == 0 && warp < count)
+    }
+
+    fn any(&mut self, vote: bool) -> bool {
+        let votes: u32 = ask!(
+            reg32,
+            "{{ .reg .pred yes; setp.ne.u64 yes, {1}, 0; barrier.red.popc.u32 {0}, 0, yes; }}",
+            u64::from(vote)
+        );
+        votes != 0
+    }
+
+    fn sync(&mut self) {
+        run!("barrier.sync 0;");
+    }
+
+    fn header(&self, at: u32) -> u64 {
+        ask!(
+            reg64,
+            "{{ .reg .b64 at; mov.u64 at, nearwire_channel_param_0; add.u64 at, at, {1}; ld.param.u64 {0}, [at]; }}",
+            u64::from(8 * at)
+        )
+    }
+
+    fn word(&self, at: u32) -> u64 {
+        ask!(reg64, "ld.u64 {}, [{}];", self.0 + u64::from(8 * at))
+    }
+
+    fn note(&mut self, at: usize, value: u64) {
+        run!("st.shared.u64 [{}], {};", shared(at), value);
+    }
+
+    fn noted(&self, at: usize) -> u64 {
+        ask!(reg64, "ld.shared.u64 {}, [{}];", shared(at))
+    }
+
+    fn load(&mut self, address: u64) -> u64 {
+        ask!(reg64, "ld.acquire.sys.global.u64 {}, [{}];", address)
+    }
+
+    fn store(&mut self, address: u64, value: u64) {
+        run!("st.relaxed.sys.global.u64 [{}], {};", address, value);
+    }
+
+    fn swap(&mut self, address: u64, value: u64) -> u64 {
+        ask!(reg64, "atom.relaxed.gpu.global.exch.b64 {}, [{}], {};", address, value)
+    }
+
+    fn add(&mut self, address: u64, value: u64) -> u64 {
+        ask!(reg64, "atom.relaxed.gpu.global.add.u64 {}, [{}], {};", address, value)
+    }
+
+    fn fence(&mut self, fence: Fence) {
+        match fence {
+            // A thread reaches a barrier only after its stores, which need the loaded values.
+            Fence::Loads => {}
+            Fence::Gpu => run!("fence.acq_rel.gpu;"),
+            Fence::System => run!("fence.sc.sys;"),
+        }
+    }
+
+    #[inline(always)]
+    fn copy_units(&mut self, count: u32, unit: u32, ends: impl Fn(&Self, u32) -> [u64; 2]) {
+        let mut at = self.thread().0;
+        while at < count {
+            let ends = ends(self, at);
+            by_unit!(unit, |load, store| copy_one(load, store, ends));
+            at += THREADS;
+        }
+    }
+
+    #[inline(always)]
+    fn copy(&mut self, ends @ [to, from]: [u64; 2], len: u32) {
+        let (unit, thread) = (1 << ((to | from) as u32 | 16).trailing_zeros(), self.thread().0);
+        let body = len & !(unit - 1);
+        let range = [thread * unit, THREADS * unit, body];
+        by_unit!(unit, |load, store| copy_adjacent(load, store, ends, range));
+        self.copy_units(len - body, 1, |_, at| {
+            [to + u64::from(body + at), from + u64::from(body + at)]
+        });
+    }
+}
+
+#[repr(C)]
+pub struct Parameter([u64; PARAMETER_WORDS]);
+
+/// # Safety
+/// The parameter must be a plan, and the block must have `THREADS` threads.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn nearwire_channel(_: Parameter) {
+    // SAFETY: it only declares memory of the block's own.
+    unsafe {
+        asm!(".shared .align 16 .b64 nearwire_channel_shared[{}];", const NOTES + PARAMETER_WORDS)
+    };
+    let mut thread = Thread(0);
+    thread.0 = Header::body(&thread, 0);
+    if thread.0 == 0 || has(&thread, flag::STAGE) {
+        // A warp reads one word of a parameter at a time, so each takes every 16th.
+        let index = thread.thread().0;
+        let at = index % 32 * (THREADS / 32) + index / 32;
+        if at < Header::words(&thread, 0) as u32 {
+            thread.note(NOTES + at as usize, thread.header(Header::WORDS + at));
+        }
+        thread.sync();
+        thread.0 = ask!(reg64, "cvta.shared.u64 {}, {};", shared(NOTES));
+    }
+    let mut launch = Launch::default();
+    while !launch.turn(&mut thread, PATIENCE) {}
+}

@@ -1,0 +1,161 @@
+//! The host memory that a channel's ranks share, as their hosts use it.
+#![allow(unsafe_code, reason = "views a segment that it holds")]
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use nearwire::extension::{Bytes, error};
+use nearwire::{Error, ErrorKind, Result};
+use nearwire_ipc::driver::Span;
+use nearwire_shm::linux::fork;
+use nearwire_shm::linux::lent::Segment;
+use nearwire_shm::{Mapped, Memory};
+
+use crate::protocol::words::{Fault, board};
+use crate::{cause, lock};
+
+const REASON_BYTES: usize = (board::ENTRY - board::REASON) as usize;
+
+#[derive(Debug)]
+pub struct Board {
+    view: Mapped,
+    pub rank: usize,
+    pub size: usize,
+    /// The first failure that this process has seen, which it then keeps to.
+    known: Mutex<Option<Error>>,
+    epoch: u32,
+    _segment: Segment,
+}
+
+fn at(rank: usize, word: u64) -> usize {
+    (board::entry(rank as u64) + word) as usize
+}
+
+/// The error for two lengths that disagree.
+pub fn mismatch([sender, receiver]: [usize; 2], [sent, wanted]: [u64; 2]) -> Error {
+    let (sent, wanted) = (Bytes(sent), Bytes(wanted));
+    let text =
+        format!("rank {sender} sent {sent} to rank {receiver}, whose receive is of {wanted}");
+    error(ErrorKind::InvalidInput, text, Some(sender))
+}
+
+/// The error for a rank that has closed while another needed it.
+pub fn closed_early(closed: usize, other: usize) -> Error {
+    let text = format!(
+        "rank {closed} has closed the channel, and a message between it and rank {other} is left over"
+    );
+    error(ErrorKind::PeerLost, text, Some(closed))
+}
+
+impl Board {
+    /// Whole pages of any size, since it is pinned.
+    pub fn bytes(size: usize) -> usize {
+        at(size, 0).next_multiple_of(64 << 10)
+    }
+
+    pub fn new(segment: Segment, rank: usize, size: usize) -> Self {
+        // SAFETY: the board holds the segment, and every way to it asks `is_inherited` first.
+        let view = unsafe { segment.view() };
+        let (known, epoch) = (Mutex::default(), fork::epoch());
+        let board = Self { view, rank, size, known, epoch, _segment: segment };
+        board.ring(rank);
+        board
+    }
+
+    /// Whether this is a forked child, which must call nothing else.
+    pub fn is_inherited(&self) -> bool {
+        self.epoch != fork::epoch()
+    }
+
+    pub fn span(&self) -> Span {
+        Span { start: self.view.as_ptr() as u64, len: self.view.len() as u64 }
+    }
+
+    /// Whether a plain call has ended.
+    pub fn has_ended(&self, ticket: u64) -> bool {
+        // Acquire: pairs with the fence of that call's last block.
+        self.view.load(at(self.rank, board::DONE), Acquire) >= ticket
+    }
+
+    pub fn has_failed(&self) -> bool {
+        // Relaxed: `failure` reads it again.
+        self.view.load(board::FAILED as usize, Relaxed) != 0
+    }
+
+    pub fn is_closed(&self, rank: usize) -> bool {
+        // Acquire: pairs with the Release in `close`.
+        self.view.load(at(rank, board::CLOSED), Acquire) != 0
+    }
+
+    /// Lets a rank's stream go on.
+    pub fn ring(&self, rank: usize) {
+        // Pairs with the fence of a launch that clears the bell, which then sees why it was rung.
+        Mapped::fence(SeqCst);
+        self.view.store(at(rank, board::BELL), 1, Relaxed);
+    }
+
+    pub fn close(&self) {
+        // Release: whoever sees it also sees the marks of our calls that have ended.
+        self.view.store(at(self.rank, board::CLOSED), 1, Release);
+        (0..self.size).for_each(|rank| self.ring(rank));
+    }
+
+    /// Fails the channel for every rank, unless it has failed. Returns the failure that holds.
+    pub fn fail(&self, why: Error) -> Error {
+        let mut known = lock(&self.known);
+        if !self.has_failed() {
+            let reason = cause::encode(&why, why.peer());
+            self.view
+                .write(at(self.rank, board::REASON), &reason[..reason.len().min(REASON_BYTES)]);
+            let blame = board::blame(self.rank as u64, false);
+            // Release: pairs with the Acquire in `failure`.
+            if self
+                .view
+                .compare_exchange(board::FAILED as usize, 0, blame, Release, Relaxed)
+                .is_ok()
+            {
+                *known = Some(why);
+            }
+        }
+        (0..self.size).for_each(|rank| self.ring(rank));
+        known.get_or_insert_with(|| self.failure()).clone()
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self.has_failed() {
+            true => Err(lock(&self.known).get_or_insert_with(|| self.failure()).clone()),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn failure(&self) -> Error {
+        // Acquire: pairs with the Release of whoever wrote the record.
+        let blame = self.view.load(board::FAILED as usize, Acquire) as usize;
+        let rank = (blame >> 1).wrapping_sub(1);
+        if rank >= self.size {
+            return error(ErrorKind::System, "the channel's shared memory is corrupt", None);
+        }
+        if blame & 1 == 0 {
+            let mut reason = [0; REASON_BYTES];
+            self.view.read(at(rank, board::REASON), &mut reason);
+            return cause::decode(&reason);
+        }
+        let [fault, wanted, sent] =
+            [0, 8, 16].map(|word| self.view.load(at(rank, board::FAULT + word), Relaxed));
+        let peer = (fault >> 8) as usize % self.size;
+        match fault as u8 {
+            it if it == Fault::Length as u8 => mismatch([peer, rank], [sent, wanted]),
+            it if it == Fault::Closed as u8 && self.is_closed(rank) => closed_early(rank, peer),
+            it if it == Fault::Closed as u8 => closed_early(peer, rank),
+            _ => {
+                let text = format!(
+                    "two calls of rank {rank} ran at once: a graph's replay must be ordered with the \
+                     channel's other calls and replays"
+                );
+                error(ErrorKind::InvalidInput, text, Some(rank))
+            }
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! An open channel: its calls, its waits and its end, on any rung.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, TryLockError};
+use std::thread::Thread;
+use std::time::Duration;
+
+use nearwire::extension::{Bytes, Dependant, driver_error, end_of, error, within};
+use nearwire::{Error, ErrorKind, RawBuffer, Result};
+use nearwire_ipc::{Gpus, Life, Place, Stream};
+
+use super::blocking::Blocking;
+use super::board::Board;
+use super::opening::Opening;
+use super::planning::Transfer;
+use super::queue::Queue;
+use super::reach::Reach;
+use super::{ChannelOptions, ChannelRung, Enqueued, Progress, rings, watcher};
+use crate::protocol::words::LEN_BITS;
+use crate::{Group, Member, Patience, invalid, lock};
+
+/// How long a wait goes on after a failure, for the launches that are left to end.
+const DRAIN: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub enum Carrier {
+    Slots(Box<Queue>),
+    Blocking(Box<Blocking>),
+    Closed,
+}
+
+#[derive(Debug)]
+pub struct State {
+    pub board: Arc<Board>,
+    pub peers: Vec<usize>,
+    pub place: Place,
+    pub rung: ChannelRung,
+    pub passed_over: Vec<(ChannelRung, String)>,
+    pub takes_turns: bool,
+    pub linger: Duration,
+    gpus: Arc<Gpus>,
+    life: Life,
+    /// With the list that each call fills.
+    carrier: Mutex<(Carrier, Vec<Transfer>)>,
+    /// Whether a call has been made since the last report. Relaxed, since it guards no data.
+    is_unreported: AtomicBool,
+    watcher: Thread,
+}
+
+impl State {
+    pub fn open(group: &Group, member: &mut Member<'_>, options: &ChannelOptions) -> Result<Self> {
+        let mut opening = Opening::begin(group, member, options)?;
+        let (board, gpus) = (Arc::clone(&opening.board), Arc::clone(&opening.origin.gpus));
+        let opened = opening.climb().and_then(|(rung, carrier)| {
+            let life = gpus.life(opening.place).map_err(driver_error)?;
+            let contacts = opening.contacts.clone();
+            Ok(Self {
+                watcher: watcher::start(board.clone(), contacts, gpus.clone(), life.clone())?,
+                board: Arc::clone(&board),
+                peers: opening.peers_of(board.rank),
+                place: opening.place,
+                rung,
+                takes_turns: opening.takes_turns(),
+                linger: opening.origin.linger(),
+                passed_over: opening.passed_over,
+                gpus,
+                life,
+                carrier: Mutex::new((carrier, Vec::new())),
+                is_unreported: AtomicBool::new(false),
+            })
+        });
+        // The others may have got through the last round.
+        let context = format_args!("rank {} could not open it", board.rank);
+        opened.inspect_err(|why| _ = board.fail(within(why.clone(), context)))
+    }
+
+    /// Fails unless the board and the carrier may be used.
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        if self.board.is_inherited() {
+            let text = "this channel was opened before a fork and belongs to the parent";
+            return Err(error(ErrorKind::Forked, text, None));
+        }
+        if self.board.is_closed(self.board.rank) {
+            return Err(error(ErrorKind::Withdrawn, "the channel has been closed", None));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn report(&self, why: Error) -> Error {
+        self.is_unreported.store(false, Relaxed);
+        within(why, "the channel has failed")
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.check_open()?;
+        self.board.check().map_err(|why| self.report(why))
+    }
+
+    /// Fails an open channel. Returns the failure that holds.
+    pub fn fail(&self, why: Error) -> Error {
+        self.check_open().map_or_else(|closed| closed, |()| self.report(self.board.fail(why)))
+    }
+
+    /// The same for a call that was not made, and that the peers would wait for.
+    pub fn refuse(&self, why: Error) -> Error {
+        let rank = self.board.rank;
+        let text = format!("a call of rank {rank} was refused: {}", why.reason());
+        self.fail(error(why.kind(), text, Some(rank)))
+    }
+
+    /// `lists` are the receives and the sends.
+    pub fn exchange(
+        &self,
+        lists: [&[(RawBuffer, Option<usize>)]; 2],
+        stream: Stream,
+        patience: Option<Patience<'_>>,
+    ) -> Result<Enqueued> {
+        let mut guard = self.check().map(|()| lock(&self.carrier))?;
+        let (carrier, transfers) = &mut *guard;
+        let calls = || {
+            let lists = lists.into_iter().zip([false, true]);
+            lists.flat_map(|(list, is_send)| {
+                list.iter().filter_map(move |it| Some((it.0, it.1?, is_send)))
+            })
+        };
+        let call = || {
+            let driver = self.life.enter().map_err(driver_error)?;
+            let mut reach =
+                Reach { gpus: &self.gpus, place: self.place, driver: &driver, on_host: false };
+            transfers.clear();
+            for (buffer, peer, is_send) in calls() {
+                let transfer = self.admit(&mut reach, &buffer, peer, is_send);
+                let verb = if is_send { "its send to" } else { "its receive from" };
+                transfers
+                    .push(transfer.map_err(|why| within(why, format_args!("{verb} rank {peer}")))?);
+            }
+            self.is_unreported.store(true, Relaxed);
+            match carrier {
+                _ if transfers.is_empty() => {}
+                Carrier::Slots(queue) => {
+                    return queue.enqueue(&driver, transfers, reach.on_host, stream);
+                }
+                Carrier::Blocking(blocking) => {
+                    Blocking::check_stream(&driver, stream)?;
+                    let mut patience = patience.unwrap_or_else(|| Patience::new(None));
+                    blocking.exchange(
+                        &self.board,
+                        &calls().collect::<Vec<_>>(),
+                        stream,
+                        &mut patience,
+                    )?;
+                }
+                Carrier::Closed => self.check_open()?,
+            }
+            Ok(Enqueued(Progress::Over))
+        };
+        call().map_err(|why| self.refuse(why))
+    }
+
+    fn admit(
+        &self,
+        reach: &mut Reach<'_>,
+        buffer: &RawBuffer,
+        peer: usize,
+        is_send: bool,
+    ) -> Result<Transfer> {
+        if self.peers.binary_search(&peer).is_err() {
+            return Err(invalid(match peer < self.board.size {
+                true => "neither of the two named the other when the channel was opened".to_owned(),
+                false => format!("the channel has only {} ranks", self.board.size),
+            }));
+        }
+        let len = buffer.len() as u64;
+        if len >> LEN_BITS != 0 {
+            let text = format!("a message must be shorter than {}", Bytes(1 << LEN_BITS));
+            return Err(error(ErrorKind::Limit, text, None));
+        }
+        let end = reach.end(end_of(buffer, !is_send)?, len)?;
+        Ok(Transfer { route: 2 * peer + usize::from(is_send), end, len })
+    }
+
+    fn with_queue<T>(&self, look: impl FnOnce(&Queue) -> T) -> Option<T> {
+        // A blocking call holds the lock while it waits.
+        let guard = (self.rung != ChannelRung::Blocking).then(|| lock(&self.carrier))?;
+        if let Carrier::Slots(queue) = &guard.0 { Some(look(queue)) } else { None }
+    }
+
+    pub fn synchronize(&self, stream: Option<Stream>, mut patience: Patience<'_>) -> Result<()> {
+        self.check_open()?;
+        let ticket = self.with_queue(|queue| queue.rings.issued).unwrap_or(0);
+        let failed =
+            |why| self.fail(within(driver_error(why), format_args!("on rank {}", self.board.rank)));
+        let driver = self.life.enter().map_err(failed)?;
+        if let Some(stream) = stream.filter(|it| driver.is_capturing(*it) == Ok(true)) {
+            return Err(invalid(format!("{stream} cannot be waited for during a capture")));
+        }
+        // With no stream, the event only shows whether the context lives.
+        let event = driver.create_event().map_err(failed)?;
+        let recorded = stream.map_or(Ok(()), |stream| driver.record(event, stream));
+        let poll = || match recorded.clone().and_then(|()| driver.has_fired(event)) {
+            Ok(has_fired) => (has_fired && self.board.has_ended(ticket)).then_some(Ok(())),
+            Err(why) => Some(Err(why)),
+        };
+        match patience.until(|| poll().or_else(|| self.board.has_failed().then_some(Ok(())))) {
+            Ok(Ok(())) => {}
+            Ok(Err(why)) => _ = failed(why),
+            Err(why) => {
+                let text =
+                    format!("rank {} gave up waiting for it: {}", self.board.rank, why.reason());
+                self.fail(error(why.kind(), text, Some(self.board.rank)));
+            }
+        }
+        if self.board.has_failed() {
+            self.board.ring(self.board.rank);
+            let _ = Patience::new(Some(DRAIN)).until(poll);
+        }
+        let _ = driver.destroy_event(event);
+        self.check()?;
+        self.with_queue(Queue::audit).unwrap_or(Ok(())).map_err(|why| self.fail(why))?;
+        self.is_unreported.store(false, Relaxed);
+        self.gpus.close_retired();
+        rings::sweep();
+        Ok(())
+    }
+
+    /// Whether a plain call has not ended.
+    fn has_work(&self) -> bool {
+        self.life.let_time_pass();
+        match self.carrier.try_lock() {
+            Ok(guard) => {
+                matches!(&guard.0, Carrier::Slots(it) if !self.board.has_ended(it.rings.issued))
+            }
+            Err(why) => matches!(why, TryLockError::WouldBlock),
+        }
+    }
+}
+
+impl Dependant for State {
+    fn is_busy(&self) -> bool {
+        self.check_open().is_ok()
+            && !self.board.has_failed()
+            && self.has_work()
+            && !self.life.is_over()
+    }
+
+    fn close(&self) -> Result<()> {
+        if self.check_open().is_err() {
+            return Ok(());
+        }
+        let rank = self.board.rank;
+        if self.has_work() {
+            let text = format!("rank {rank} has closed it before its calls had run");
+            self.board.fail(error(ErrorKind::PeerLost, text, Some(rank)));
+            let _ = Patience::new(Some(DRAIN)).until(|| (!self.has_work()).then_some(()));
+        }
+        let mut guard = lock(&self.carrier);
+        let carrier = std::mem::replace(&mut guard.0, Carrier::Closed);
+        self.board.close();
+        drop(guard);
+        let mut outcome = self.board.check();
+        let is_news = outcome.is_ok() || self.is_unreported.load(Relaxed);
+        if let Carrier::Slots(queue) = carrier {
+            if !self.life.is_over() {
+                outcome = outcome.and_then(|()| queue.audit().map_err(|why| self.board.fail(why)));
+            }
+            queue.rings.retire();
+        }
+        self.watcher.unpark();
+        outcome.or_else(|why| if is_news { Err(self.report(why)) } else { Ok(()) })
+    }
+}

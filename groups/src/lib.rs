@@ -1,0 +1,38 @@
+//! Groups of [`nearwire`] endpoints, and channels: GPU messages that are enqueued on a stream.
+//!
+//! ```
+//! use nearwire_groups::Groups;
+//!
+//! let mut endpoint = nearwire::Endpoint::join()?;
+//! let group = endpoint.group()?;
+//! endpoint.send("hello", group.to(0)?)?;
+//! let (text, status) = endpoint.recv_vec::<u8>(group.from_any())?;
+//! assert_eq!((&text[..], group.rank_of(status.peer())), (&b"hello"[..], Some(0)));
+//! # Ok::<(), nearwire::Error>(())
+//! ```
+
+mod cause;
+mod channel;
+mod group;
+mod member;
+mod patience;
+#[doc(hidden)]
+pub mod protocol;
+
+pub use channel::{Channel, ChannelOptions, ChannelRung, Enqueued};
+pub use group::{FIRST_SPACE, Group};
+pub use member::{Groups, Member};
+pub use nearwire_ipc::Stream;
+#[doc(hidden)]
+pub use patience::Patience;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks state that is whole between any two statements that can panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn invalid(text: impl Into<String>) -> nearwire::Error {
+    nearwire::extension::error(nearwire::ErrorKind::InvalidInput, text, None)
+}

@@ -1,0 +1,131 @@
+//! Either kind of endpoint, lent to a call that involves a whole group.
+
+use std::time::Duration;
+
+use nearwire::extension::Inside;
+use nearwire::{Endpoint, ErrorKind, Match, Request, Result, SharedEndpoint, To};
+
+use crate::{Group, Patience};
+
+/// A `&mut` [`Endpoint`] or a `&`[`SharedEndpoint`], with a timeout if [`Groups::within`] gave one.
+#[derive(Debug)]
+pub struct Member<'a> {
+    endpoint: Either<'a>,
+    pub(crate) patience: Patience<'a>,
+}
+
+#[derive(Debug)]
+enum Either<'a> {
+    Own(&'a mut Endpoint),
+    Shared(&'a SharedEndpoint),
+}
+
+macro_rules! call {
+    ($member:ident.$($call:tt)*) => {
+        match &mut $member.endpoint {
+            Either::Own(endpoint) => endpoint.$($call)*,
+            Either::Shared(endpoint) => endpoint.$($call)*,
+        }
+    };
+}
+
+impl<'a> From<&'a mut Endpoint> for Member<'a> {
+    fn from(endpoint: &'a mut Endpoint) -> Self {
+        Self { endpoint: Either::Own(endpoint), patience: Patience::new(None) }
+    }
+}
+
+impl<'a> From<&'a SharedEndpoint> for Member<'a> {
+    fn from(endpoint: &'a SharedEndpoint) -> Self {
+        Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None) }
+    }
+}
+
+/// What both kinds of endpoint gain from this crate.
+pub trait Groups<'a>: Into<Member<'a>> {
+    /// Forms a group of the whole job, in the order of its ranks. Every rank must call it.
+    fn group(self) -> Result<Group> {
+        let mut member = self.into();
+        let peers: Vec<_> = (0..call!(member.size())).collect();
+        Group::form(&mut member, &peers)
+    }
+
+    /// Forms a group of these peers in this order, among them the endpoint's own rank. Each of them
+    /// must call it with the same endpoints in the same order, by its own numbers for them.
+    fn group_of(self, peers: &[usize]) -> Result<Group> {
+        Group::form(&mut self.into(), peers)
+    }
+
+    /// The endpoint, for a call that gives up this long from now.
+    fn within(self, timeout: Duration) -> Member<'a> {
+        self.with_patience(Patience::new(Some(timeout)))
+    }
+
+    #[doc(hidden)]
+    fn with_patience(self, patience: Patience<'a>) -> Member<'a> {
+        Member { patience, ..self.into() }
+    }
+}
+
+impl<'a> Groups<'a> for &'a mut Endpoint {}
+impl<'a> Groups<'a> for &'a SharedEndpoint {}
+impl<'a> Groups<'a> for Member<'a> {}
+
+/// A send that a member has started.
+pub(crate) type Sending = Request<Vec<u8>>;
+
+impl Member<'_> {
+    pub(crate) fn rank(&mut self) -> usize {
+        call!(self.rank())
+    }
+
+    pub(crate) fn inside<T>(&mut self, look: impl FnOnce(Inside<'_>) -> Result<T>) -> Result<T> {
+        call!(self.inside(look))
+    }
+
+    pub(crate) fn start_send(&mut self, bytes: Vec<u8>, to: To) -> Sending {
+        call!(self.isend(bytes, to))
+    }
+
+    /// Waits for sends while patience lasts if `outcome` is good, and withdraws what is left.
+    pub(crate) fn end_sends<T>(&mut self, sends: &mut [Sending], outcome: Result<T>) -> Result<T> {
+        let outcome = outcome.and_then(|value| {
+            let mut slice = Duration::ZERO;
+            while !call!(self.wait_all(sends, Some(slice)))? {
+                slice = self.patience.slice()?;
+            }
+            Ok(value)
+        });
+        for send in sends.iter_mut().filter(|send| send.result().is_none()) {
+            let _ = call!(self.cancel(send)).and_then(|()| call!(self.wait(send)));
+        }
+        outcome
+    }
+
+    pub(crate) fn has_come(&mut self, from: Match) -> bool {
+        matches!(call!(self.try_peek(from)), Ok(Some(_)))
+    }
+
+    /// Waits for a message, and leaves it.
+    pub(crate) fn await_message(&mut self, from: Match) -> Result<()> {
+        self.in_slices(|member, slice| call!(member.peek(from.timeout(slice))).map(drop))
+    }
+
+    pub(crate) fn receive(&mut self, from: Match) -> Result<Vec<u8>> {
+        self.in_slices(|member, slice| call!(member.recv_vec(from.timeout(slice))).map(|it| it.0))
+    }
+
+    fn in_slices<T>(
+        &mut self,
+        mut wait: impl FnMut(&mut Self, Duration) -> Result<T>,
+    ) -> Result<T> {
+        let mut slice = Duration::ZERO;
+        loop {
+            match wait(self, slice) {
+                Err(why) if matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Withdrawn) => {}
+                answer => return answer,
+            }
+            slice = self.patience.slice()?;
+        }
+    }
+}

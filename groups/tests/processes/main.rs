@@ -1,0 +1,29 @@
+//! Groups and channels between real processes.
+//!
+//! A channel's cases run on the simulated driver and on CUDA. Those need no cargo: run this binary
+//! with `--ignored cuda`.
+
+#[macro_use]
+#[path = "../../../tests/gpu/both.rs"]
+mod both;
+#[allow(dead_code, reason = "shared with the core's tests")]
+#[path = "../../../tests/gpu"]
+mod shared {
+    pub mod buf;
+    pub mod rig;
+    pub mod rules;
+    pub mod views;
+}
+#[path = "../../../tests/support/mod.rs"]
+mod support;
+
+mod station;
+
+mod deaths;
+mod exchanges;
+mod failures;
+mod forming;
+mod graphs;
+mod ladder;
+
+use shared::{buf, rig, rules, views};

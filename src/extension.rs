@@ -1,0 +1,163 @@
+//! What `nearwire-groups` needs of an endpoint besides its messages. It is not part of the API.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::task::Poll;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use nearwire_ipc::Gpus;
+use nearwire_layout::End;
+use nearwire_shm::{Health, Line};
+
+pub use crate::error::Bytes;
+use crate::link::Core;
+use crate::settings::Settings;
+use crate::{Endpoint, Error, ErrorKind, RawBuffer, Result, Rung};
+
+/// A way to a peer that needs no endpoint, and does not keep the connection open.
+#[derive(Clone, Debug)]
+pub struct Contact {
+    /// Its id, which no other endpoint ever has.
+    pub endpoint: u128,
+    /// That of its process.
+    pub process: u128,
+    line: Weak<dyn Line>,
+}
+
+impl Contact {
+    /// False once it has exited, closed or been disconnected, or our endpoint has closed.
+    pub fn is_alive(&self) -> bool {
+        self.line.upgrade().is_some_and(|line| line.health() == Health::Alive)
+    }
+
+    /// See [`Line::fetch`].
+    pub fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
+        match self.line.upgrade().filter(|line| line.health() == Health::Alive) {
+            Some(line) => line.fetch(token),
+            None => Poll::Ready(Err(io::Error::other("it has exited or closed"))),
+        }
+    }
+}
+
+/// Something that closes before its endpoint's peers see that go. It must not call the endpoint.
+pub trait Dependant: Send + Sync {
+    /// Whether it has work that closing should linger for.
+    fn is_busy(&self) -> bool;
+    /// Gives up that work. It may be called again.
+    fn close(&self) -> Result<()>;
+}
+
+/// Those of one endpoint.
+#[derive(Default)]
+pub(crate) struct Dependants(Vec<Weak<dyn Dependant>>);
+
+impl Dependants {
+    pub fn is_busy(&self) -> bool {
+        self.0.iter().filter_map(Weak::upgrade).any(|it| it.is_busy())
+    }
+
+    /// Closes them all, and returns the first error.
+    pub fn close(&mut self) -> Result<()> {
+        let results: Vec<_> =
+            self.0.drain(..).filter_map(|it| Some(it.upgrade()?.close())).collect();
+        results.into_iter().collect()
+    }
+}
+
+/// An endpoint's inside, for the time of one call.
+pub struct Inside<'a>(pub(crate) &'a mut Core);
+
+impl std::fmt::Debug for Inside<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Inside")
+    }
+}
+
+impl Inside<'_> {
+    /// Fails for a peer that is unknown or lost.
+    pub fn contact(&self, peer: usize) -> Result<Contact> {
+        let it = &self.0.peers[self.0.peers.reach(peer)?].connection;
+        Ok(Contact { endpoint: it.endpoint, process: it.process, line: Arc::downgrade(&it.line) })
+    }
+
+    /// What it was opened with. Fails on a simulated machine, which has no threads.
+    pub fn origin(&self) -> Result<Origin> {
+        if !self.0.has_threads() {
+            return Err(Error::invalid("this needs an endpoint on a real machine"));
+        }
+        Ok(Origin { gpus: Arc::clone(self.0.gpu.driver()), settings: self.0.env.settings.clone() })
+    }
+
+    /// Loads what its transfers could not load beside a spinning kernel.
+    pub fn warm_up(&mut self) {
+        self.0.gpu.warm_up();
+    }
+
+    /// Has something closed with it.
+    pub fn adopt(&mut self, dependant: Weak<dyn Dependant>) {
+        self.0.dependants.0.retain(|it| it.strong_count() > 0);
+        self.0.dependants.0.push(dependant);
+    }
+}
+
+/// An endpoint's drivers and settings.
+#[derive(Debug)]
+pub struct Origin {
+    /// The drivers.
+    pub gpus: Arc<Gpus>,
+    settings: Settings,
+}
+
+impl Origin {
+    /// How long closing waits.
+    pub fn linger(&self) -> Duration {
+        self.settings.linger
+    }
+
+    /// Whether a rung is switched on.
+    pub fn allows(&self, rung: Rung) -> bool {
+        self.settings.rungs.has(rung)
+    }
+
+    /// Opens another like it, in no job.
+    pub fn open(&self) -> Result<Endpoint> {
+        let settings = Settings { progress_thread: false, ..self.settings.clone() };
+        Endpoint::new(Core::open(None, Arc::clone(&self.gpus), settings, None, None, false, None)?)
+    }
+}
+
+/// A buffer's address and layout, if it could exist, and could be written if it is a target.
+pub fn end_of(buffer: &RawBuffer, is_target: bool) -> Result<End> {
+    buffer.check_sound()?;
+    if is_target {
+        buffer.check_target()?;
+    }
+    Ok(buffer.end())
+}
+
+/// Starts a thread that the application's signals never go to.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    crate::service::spawn(name, work)
+}
+
+/// An error.
+pub fn error(kind: ErrorKind, text: impl Into<String>, peer: Option<usize>) -> Error {
+    peer.into_iter().fold(Error::new(kind, text), Error::with_peer)
+}
+
+/// That of a driver.
+pub fn driver_error(why: nearwire_ipc::Error) -> Error {
+    Error::of_driver(why)
+}
+
+/// That of the system.
+pub fn system_error(why: nearwire_shm::Error) -> Error {
+    Error::of_system(why)
+}
+
+/// Puts `context` in front of a cause.
+pub fn within(why: Error, context: impl std::fmt::Display) -> Error {
+    why.within(context)
+}
