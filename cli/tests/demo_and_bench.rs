@@ -42,6 +42,8 @@ fn every_mode_prints_the_line_of_the_yardstick() {
         ("heap work", "heap work (us):"),
         ("host bw", "host bw (MB/s):"),
         ("-n 3 host halo", "host halo (us):"),
+        ("--simulate -n 3 device stream-halo", "device stream-halo (us):"),
+        ("--simulate pool graph-halo", "pool graph-halo (us):"),
         ("host column", "host column (us):"),
         ("heap column", "heap column (us):"),
         ("--simulate device column", "device column (us):"),

@@ -1,7 +1,9 @@
 //! `nearwire bench`: the work of `benches/mpibench.c`, through the public API.
 
 mod column;
+mod mode;
 mod rounds;
+mod streams;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -13,7 +15,9 @@ use nearwire_testbed::app::Allocator;
 
 use crate::launch::{Job, parse_ranks};
 use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};
-use rounds::{Mode, Rounds};
+use mode::Mode;
+use rounds::Rounds;
+use streams::Streamed;
 
 const SAMPLES: usize = 5;
 const SECONDS_PER_SAMPLE: f64 = 0.02;
@@ -22,14 +26,14 @@ const CONTROL_TAG: u64 = 9;
 /// The arguments of `bench`.
 #[derive(Debug, clap::Args)]
 pub struct Bench {
-    /// How many ranks to start; only halo takes more than two
+    /// How many ranks to start; lat, work, bw and column take two
     #[arg(short = 'n', long, value_name = "N", default_value_t = 2, value_parser = parse_ranks)]
     ranks: u32,
     /// Print JSON, with every sample and the rung
     #[arg(long)]
     json: bool,
     /// Copy GPU buffers to and from the host in the program, as one must with no GPU-aware
-    /// transport (not in bw or column)
+    /// transport (in lat, work and halo)
     #[arg(long)]
     stage_by_hand: bool,
     /// Use the simulated GPU driver, whose times say nothing of a real one
@@ -75,11 +79,15 @@ impl Bench {
         if let (Mode::Column, Some(size)) = (self.mode, ragged) {
             bail!("a column has a multiple of {} bytes, not {size}", column::PIECE);
         }
-        if self.ranks < 2 || (self.ranks > 2 && self.mode != Mode::Halo) {
-            bail!("halo takes two ranks or more, and the other modes two, not {}", self.ranks);
+        if self.ranks < 2 || (self.ranks > 2 && self.mode.is_pair()) {
+            let more = if self.mode.is_pair() { "" } else { " or more" };
+            bail!("{} takes two ranks{more}, not {}", self.mode.name(), self.ranks);
+        }
+        if self.mode.is_streamed() && !self.kind.is_gpu() {
+            bail!("{} is for GPU kinds, not {}", self.mode.name(), self.kind);
         }
         if self.stage_by_hand
-            && (!self.kind.is_gpu() || matches!(self.mode, Mode::Bw | Mode::Column))
+            && (!self.kind.is_gpu() || !matches!(self.mode, Mode::Lat | Mode::Work | Mode::Halo))
         {
             bail!("--stage-by-hand is for GPU kinds, in the modes lat, work and halo");
         }
@@ -105,24 +113,28 @@ impl Bench {
         let mut endpoint = builder.launch().open()?;
         let allocate = || Memory::new(self.kind, self.capacity(), &endpoint, gpu.as_ref());
         let mut buffers = [allocate()?, allocate()?];
+        let streamed = gpu.filter(|_| self.mode.is_streamed());
+        let streamed = streamed.map(|gpu| Streamed::open(&mut endpoint, gpu)).transpose()?;
         let (prints, mut out, mut rows) = (endpoint.rank() == 0, std::io::stdout(), Vec::new());
         let (unit, digits) = if self.mode == Mode::Bw { ("MB/s", 1) } else { ("us", 3) };
         if prints && !self.json {
             write!(out, "{} {} ({unit}):", self.kind, self.mode.name())?;
         }
         for &len in &self.sizes {
-            let rung = match self.mode {
-                Mode::Column => Some(column::check(&mut endpoint, &mut buffers, len)?),
-                _ => check(&mut endpoint, &mut buffers, len)?,
+            let (mut seconds, rung) = match &streamed {
+                Some(it) => (
+                    it.time(&mut endpoint, self.mode, &mut buffers, len)?,
+                    Some(it.channel.rung().name()),
+                ),
+                None => self.time_messages(&mut endpoint, &mut buffers, len)?,
             };
-            let mut rounds =
-                Rounds::new(self.mode, &mut buffers, len, self.capacity(), self.stage_by_hand)?;
-            let samples = time(&mut endpoint, &mut rounds)?.map(|seconds| match self.mode {
+            seconds.sort_by(f64::total_cmp);
+            let samples = seconds.map(|seconds| match self.mode {
                 Mode::Bw => len as f64 / seconds / 1e6,
                 _ => seconds * 1e6,
             });
             let median = samples[SAMPLES / 2];
-            rows.push(serde_json::json!({ "bytes": len, "median": median, "samples": samples, "rung": rung.map(Rung::name) }));
+            rows.push(serde_json::json!({ "bytes": len, "median": median, "samples": samples, "rung": rung }));
             if prints && !self.json {
                 write!(out, " {len}={median:.digits$}").and_then(|()| out.flush())?;
             }
@@ -140,6 +152,20 @@ impl Bench {
             (false, _) => {}
         }
         Ok(endpoint.barrier()?)
+    }
+
+    fn time_messages(
+        &self,
+        endpoint: &mut Endpoint,
+        buffers: &mut [Memory; 2],
+        len: usize,
+    ) -> Result<([f64; SAMPLES], Option<&'static str>)> {
+        let rung = match self.mode {
+            Mode::Column => Some(column::check(endpoint, buffers, len)?),
+            _ => check(endpoint, buffers, len)?,
+        };
+        let mut rounds = Rounds::new(self.mode, buffers, len, self.capacity(), self.stage_by_hand)?;
+        Ok((time(endpoint, &mut rounds)?, rung.map(Rung::name)))
     }
 }
 
@@ -164,7 +190,7 @@ fn check(
     Ok(Some(status.rung()))
 }
 
-/// The seconds for each message in each sample, from the least.
+/// The seconds for each message in each sample.
 fn time(endpoint: &mut Endpoint, rounds: &mut Rounds<'_>) -> Result<[f64; SAMPLES]> {
     rounds.run(endpoint, 3)?;
     let started = Instant::now();
@@ -183,6 +209,5 @@ fn time(endpoint: &mut Endpoint, rounds: &mut Rounds<'_>) -> Result<[f64; SAMPLE
         let messages = rounds.run(endpoint, count[0])?;
         *sample = started.elapsed().as_secs_f64() / messages as f64;
     }
-    samples.sort_by(f64::total_cmp);
     Ok(samples)
 }

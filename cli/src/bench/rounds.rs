@@ -3,38 +3,10 @@
 use anyhow::Result;
 use nearwire::{Endpoint, RawBuffer, from, to};
 
-use super::column;
+use super::{Mode, column};
 use crate::memory::Memory;
 
 const WINDOW: usize = 64;
-
-/// A pattern of traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mode {
-    /// Half a round trip
-    Lat,
-    /// The same, with the buffer written before each send: by a kernel on a GPU
-    Work,
-    /// Windows of 64 messages, each with its own part of the buffer
-    Bw,
-    /// One step in which every rank writes its buffer and swaps with both neighbours in a ring
-    Halo,
-    /// Half a round trip of 8-byte pieces that lie 64 bytes apart on both sides
-    Column,
-}
-
-impl Mode {
-    /// Its name on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Lat => "lat",
-            Self::Work => "work",
-            Self::Bw => "bw",
-            Self::Halo => "halo",
-            Self::Column => "column",
-        }
-    }
-}
 
 /// One mode at one size.
 #[derive(Debug)]
@@ -59,9 +31,9 @@ impl<'a> Rounds<'a> {
         by_hand: bool,
     ) -> Result<Self> {
         let messages = match mode {
-            Mode::Lat | Mode::Work | Mode::Column => 1,
             Mode::Halo => 2,
             Mode::Bw => WINDOW.min(capacity / len),
+            _ => 1,
         };
         let copies = by_hand.then(|| [(); 2].map(|()| Memory::host(messages * len)));
         let parts = |memory: &Memory| match mode {
@@ -75,15 +47,15 @@ impl<'a> Rounds<'a> {
     /// Runs this many rounds, and returns the number of messages in a row that they took.
     pub fn run(&mut self, endpoint: &mut Endpoint, count: u64) -> Result<u64> {
         match self.mode {
-            Mode::Lat | Mode::Work | Mode::Column => {
-                (0..count).try_for_each(|round| self.ping_pong(endpoint, round)).map(|()| 2 * count)
-            }
             Mode::Halo => {
                 (0..count).try_for_each(|round| self.halo(endpoint, round)).map(|()| count)
             }
             Mode::Bw => (0..count)
                 .try_for_each(|_| self.window(endpoint))
                 .map(|()| count * self.outgoing.len() as u64),
+            _ => {
+                (0..count).try_for_each(|round| self.ping_pong(endpoint, round)).map(|()| 2 * count)
+            }
         }
     }
 
