@@ -33,7 +33,9 @@ _CONDA = {
     "openmpi": [_OPEN_MPI, _UCX],
     "mpich": ["mpich=5.0"],
     "cuda": [_UCX, "cuda-version=13", "cuda-cudart", "cuda-cudart-dev", "cuda-driver-dev"],
+    "nvcc": ["cuda-nvcc-impl=13.0", "cuda-cudart-static=13.0"],
 }
+_NCCL = "nvidia-nccl-cu13==2.32.7"
 
 
 class SetupError(Exception):
@@ -118,6 +120,15 @@ def open_mpi_for_gpu() -> Path:
     prefix = _conda_prefix("openmpi-gpu", _OPEN_MPI, f"ucx={ucx['version']}={ucx['build']}")
     shutil.copy(cuda / "lib/libcudart.so.13", prefix / "lib")
     return prefix
+
+
+def nccl() -> Path:
+    """A prefix with NCCL's header and library."""
+
+    def fill(folder: Path) -> None:
+        _pip("install", "--no-deps", "--only-binary=:all:", f"--target={folder}", _NCCL)
+
+    return _once(FROM_CONDA / "nccl", _NCCL, fill) / "nvidia/nccl"
 
 
 def _conda_prefix(name: str, *packages: str) -> Path:

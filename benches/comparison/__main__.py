@@ -14,6 +14,7 @@ from installer import SetupError
 from . import build, chart, contestants, machine, options, pack, report
 from .contestants import Contestant
 from .measure import OutOfTime, Race
+from .mps import Mps
 from .results import FLOOR, US, Result
 
 _PLUG_INS = {"btl": "nearwire-openmpi", "ofi": "nearwire-libfabric"}
@@ -25,8 +26,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if chosen.suite == "pack":
-            archive = pack.pack(chosen.out)
-            print(f"{archive}: {archive.stat().st_size / 1e6:.1f} MB")
+            print(f"{chosen.out}: {pack.pack(chosen.out) / 1e6:.1f} MB")
             return 0
         with tempfile.TemporaryDirectory(prefix="nearwire-peers-") as scratch:
             return _compare(chosen, Path(scratch))
@@ -46,6 +46,7 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
     if not chosen.gpu:
         # Every contestant gets the same two cores, also with eight ranks.
         os.sched_setaffinity(0, machine.cores()[:2])
+    mps = Mps(Path(tempfile.mkdtemp(dir=scratch))) if chosen.gpu else None
     hardware = machine.describe(chosen.gpu)
     results = [Result(row) for row in chosen.rows]
     notes: list[str] = []
@@ -61,7 +62,7 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
 
     status = 0
     try:
-        race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale)
+        race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale, mps)
         race.run(chosen.repetitions)
     except OutOfTime:
         notes.append(f"The budget of {chosen.budget:g} s ran out, so rows have fewer samples.")
@@ -80,7 +81,7 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
     if all(case.kind == "scale" for case in cases):
         return [], None
     routes = sorted({case.via for case in cases if case.via and US in names})
-    packed = pack.unpack(chosen.peers, scratch) if chosen.peers else None
+    packed = pack.unpack(chosen.peers / pack.MPI, scratch) if chosen.peers else None
 
     @functools.cache
     def peer(name: str) -> Contestant:
@@ -110,6 +111,9 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
             peer(name).only_against(via) for via, name in _HOSTS.items() if name in names
         ], None
     runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
+    if "nccl" in names and any(map(contestants.as_nccl, cases)):
+        prefix = pack.unpack(chosen.peers / pack.NCCL, scratch / "nccl") if packed else build.nccl()
+        runners.append(contestants.nccl(prefix))
     if FLOOR not in names:
         return runners, None
     return runners, packed / "bin/floor" if packed else build.floor()

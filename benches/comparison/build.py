@@ -54,6 +54,25 @@ def open_mpi_for_gpu() -> Path:
     return _with_mpibench(prefix)
 
 
+def nccl() -> Path:
+    """Its prefix also has ncclbench."""
+    prefix, toolkit = installer.nccl(), installer.conda("nvcc")
+    (prefix / "bin").mkdir(exist_ok=True)
+    check(
+        toolkit / "bin/nvcc",
+        "-O2",
+        "-arch=compute_75",
+        "-code=sm_90,compute_75",
+        BENCHES / "ncclbench.cu",
+        f"-I{prefix}/include",
+        f"-L{prefix}/lib",
+        "-l:libnccl.so.2",
+        "-o",
+        prefix / "bin/ncclbench",
+    )
+    return prefix
+
+
 def _with_mpibench(prefix: Path) -> Path:
     _build_mpibench(prefix, "mpibench")
     return prefix

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import machine
 from .results import US
-from .rows import Case
+from .rows import ON_A_STREAM, Case
 
 # Binds the ranks of every MPI as `nearwire run --one-cpu` binds ours. $0 lists the cores.
 _BIND = (
@@ -16,14 +16,12 @@ _BIND = (
 )
 
 
-_MPIBENCH_MODES = {"lat", "work", "bw", "halo", "column"}
-
-
 def _as_peer(case: Case) -> Case | None:
-    """An MPI has no shared heap and takes no route of ours, so its plain case competes."""
-    if case.mode not in _MPIBENCH_MODES:
-        return None
-    return replace(case, kind=case.kind.replace("heap", "host"), via=None)
+    return None if case.mode == "touch" or case.against_itself else case.plain
+
+
+def as_nccl(case: Case) -> Case | None:
+    return case if case.mode in ON_A_STREAM else None
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Contestant:
 
 def nearwire(program: Path) -> Contestant:
     def runs(case: Case) -> Case | None:
-        return case if case.mode in _MPIBENCH_MODES and not case.via else None
+        return None if case.mode == "touch" or case.via else case
 
     return Contestant(US, lambda ranks: [str(program), "bench", "-n", str(ranks)], runs=runs)
 
@@ -87,6 +85,18 @@ def mpich(prefix: Path, no_yield: Path) -> Contestant:
     return Contestant("mpich", launcher, {"MPIR_CVAR_CH4_CMA_ENABLE": "1", "UCX_TLS": "self,sm"})
 
 
+def nccl(prefix: Path) -> Contestant:
+    """Its ranks are not bound, since each has helper threads."""
+    settings = {
+        "LD_LIBRARY_PATH": _library_path(prefix),
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_DEBUG": "WARN",
+    }
+    program = f"{prefix}/bin/ncclbench"
+    return Contestant("nccl", lambda ranks: [program, str(ranks)], settings, as_nccl)
+
+
 def open_mpi(prefix: Path, gpu: bool) -> Contestant:
     settings = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,smcuda" if gpu else "self,sm"}
     return _under_open_mpi("openmpi", prefix, gpu, settings)
@@ -116,11 +126,10 @@ def _under_open_mpi(name: str, prefix: Path, gpu: bool, settings: dict[str, str]
         program = "mpibench-gpu" if gpu else "mpibench"
         return [*start, "-n", str(ranks), *_bound(ranks), f"{prefix}/bin/{program}"]
 
-    libraries = filter(None, [f"{prefix}/lib", os.environ.get("LD_LIBRARY_PATH")])
     environment = {
         # The prefix may have been moved since it was installed.
         **dict.fromkeys(["OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"], str(prefix)),
-        "LD_LIBRARY_PATH": ":".join(libraries),
+        "LD_LIBRARY_PATH": _library_path(prefix),
         "UCX_MODULE_DIR": f"{prefix}/lib/ucx",
         "UCX_TLS": "self,sm,cuda_copy,cuda_ipc" if gpu else "self,sm",
         "OMPI_MCA_coll": "^ucc",
@@ -130,6 +139,10 @@ def _under_open_mpi(name: str, prefix: Path, gpu: bool, settings: dict[str, str]
         # The driver refuses to pin smcuda's segment unless it is on tmpfs.
         environment |= {"OMPI_MCA_opal_cuda_support": "1", "TMPDIR": "/dev/shm"}
     return Contestant(name, launcher, environment | settings)
+
+
+def _library_path(prefix: Path) -> str:
+    return ":".join(filter(None, [f"{prefix}/lib", os.environ.get("LD_LIBRARY_PATH")]))
 
 
 def _bound(ranks: int) -> list[str]:

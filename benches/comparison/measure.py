@@ -5,12 +5,13 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import parse, process
 from .contestants import Contestant
-from .results import FLOOR, US, Cell, Result
+from .mps import Mps
+from .results import FLOOR, US, WITHOUT_MPS, Cell, Result
 from .rows import SCALE_LAUNCHES, Case
 
 # In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
@@ -33,23 +34,33 @@ class Race:
     save: Callable[[], None] = lambda: None
     notes: list[str] = field(default_factory=list)
     scale: Path | None = None
+    mps: Mps | None = None
 
     def run(self, repetitions: int) -> None:
-        # Heap rows and routes go with the plain rows of their mode: the peers run them as one.
+        # A heat is the rows that an MPI serves with one launch.
         heats: dict[Case, list[Result]] = defaultdict(list)
-        for result in self.results:
-            case = result.row.case
-            heats[Case(case.kind.replace("heap", "host"), case.mode, case.ranks)].append(result)
+        by_case = {(result.row.case, result.row.size): result for result in self.results}
+        for (case, size), result in by_case.items():
+            heats[case.plain].append(result)
+            if case.against_itself and (twin := by_case.get((replace(case, mps=False), size))):
+                result.cells[WITHOUT_MPS] = twin.cells.setdefault(US, Cell())
+        with_mps = [heat for case, heat in heats.items() if case.mps]
 
         for repetition in range(repetitions):
             progress = f"[{repetition + 1}/{repetitions}]"
             self._run_scale(progress)
             self._run_floor(progress)
-            for heat in heats.values():
-                # A different one goes first each time.
-                for turn in range(len(self.contestants)):
-                    contestant = self.contestants[(turn + repetition) % len(self.contestants)]
-                    self._run_heat(progress, contestant, heat)
+            self._run_heats(progress, repetition, [h for c, h in heats.items() if not c.mps])
+            if self.mps and with_mps:
+                with self.mps.running():
+                    self._run_heats(progress, repetition, with_mps)
+
+    def _run_heats(self, progress: str, repetition: int, heats: list[list[Result]]) -> None:
+        for heat in heats:
+            # A different one goes first each time.
+            for turn in range(len(self.contestants)):
+                contestant = self.contestants[(turn + repetition) % len(self.contestants)]
+                self._run_heat(progress, contestant, heat)
 
     def _run_scale(self, progress: str) -> None:
         for arguments, modes in SCALE_LAUNCHES.items():
@@ -91,8 +102,13 @@ class Race:
             # Only a failure calls for a second launch, with the sizes that it kept from running.
             while sizes := sorted(cells):
                 command = contestant.command(case, sizes)
+                clients = self._mps_clients()
                 ended = self._launch(f"{progress} {label}", command, contestant.environment)
                 settled = settle(ended, case, sizes)
+                if case.mps and self._mps_clients() - clients < case.ranks:
+                    settled = dict.fromkeys(
+                        sizes, "no MPS" if ended.status == 0 else _failure(ended)
+                    )
                 for size, outcome in settled.items():
                     for cell in cells.pop(size):
                         if isinstance(outcome, str):
@@ -101,12 +117,16 @@ class Race:
                             cell.samples.append(outcome)
                 self._finish(label, ended, not any(isinstance(o, str) for o in settled.values()))
 
+    def _mps_clients(self) -> int:
+        return self.mps.clients() if self.mps else 0
+
     def _launch(self, label: str, command: list[str], environment: dict[str, str]) -> process.Ended:
         start = time.monotonic()
         left = self.ends_at - start
         if left <= 0:
             raise OutOfTime
         print(f"{label} ... ", end="", file=sys.stderr, flush=True)
+        environment = environment | (self.mps.environment if self.mps else {})
         ended = process.run(command, environment, min(self.deadline, left))
         print(f"{time.monotonic() - start:.1f} s", file=sys.stderr)
         if ended.status is None and left < self.deadline:

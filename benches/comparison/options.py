@@ -12,7 +12,7 @@ from .results import FLOOR, US
 _NAMES = {
     "host": [US, "openmpi", "ucx", "mpich", "iceoryx2", FLOOR],
     "mpi": [US, "openmpi", "mpich"],
-    "gpu": [US, "openmpi", "ucx"],
+    "gpu": [US, "openmpi", "ucx", "nccl"],
 }
 _NOT_PACKED = {"mpich", "iceoryx2"}
 
@@ -29,9 +29,9 @@ def parse() -> argparse.Namespace:
         nargs="*",
         default=[],
         metavar="FILTER",
-        help="rows, such as lat, host:bw, lat:4k, halo:n8, scale or btl",
+        help="rows, such as lat, host:bw, lat:4k, halo:n8, scale, btl or halos:mps",
     )
-    add("--only", metavar="NAMES", help=f"contestants, out of {','.join(_NAMES['host'])}")
+    add("--only", metavar="NAMES", help=f"contestants, out of {','.join(_NAMES['host'])},nccl")
     add("--repetitions", "-r", type=int, default=5, metavar="N", help="default 5")
     add("--nearwire", type=Path, metavar="PATH", help="the command to time; default: build it")
     add("--peers", type=Path, metavar="DIR", help="run offline, from what `pack` made")

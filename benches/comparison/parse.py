@@ -14,7 +14,7 @@ def values(output: str, case: Case) -> dict[int, float]:
     """The values by size in a line such as `host lat (us): 8=0.150`, even if it was cut short."""
     # A peer's warnings may land in the middle of the line.
     _, _, rest = output.partition(f"{case.kind} {case.mode} ({case.unit}):")
-    return _pairs(re.split(r"^\w+ \w+ \(\S+\):", rest, flags=re.MULTILINE)[0])
+    return _pairs(re.split(r"^\w+ \S+ \(\S+\):", rest, flags=re.MULTILINE)[0])
 
 
 def floors(output: str, case: Case) -> dict[int, float]:

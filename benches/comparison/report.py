@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from .results import FLOOR_FACTOR, FLOOR_MARGIN_US, US, Cell, Result
+from .results import FLOOR_FACTOR, FLOOR_MARGIN_US, US, WITHOUT_MPS, Cell, Result
 from .rows import size_name
 
 _SCALE_MODES = {
@@ -35,7 +35,8 @@ def markdown(
     if any(result.row.case.kind not in ("host", "heap") for result in raced):
         lines += [
             "",
-            "Large ratios come from not making a shared GPU change process. "
+            "Without MPS, large ratios come from not making a shared GPU change process, "
+            "so quote a row with its MPS twin. "
             "The `work` and `halo` rows are what an application sees.",
         ]
     if notes:
@@ -44,7 +45,9 @@ def markdown(
 
 
 def _race_table(results: Sequence[Result], names: Sequence[str]) -> list[str]:
-    names = [name for name in names if any(name in result.cells for result in results)]
+    names = [
+        name for name in [*names, WITHOUT_MPS] if any(name in result.cells for result in results)
+    ]
     rows = [
         [str(result.row.case), size_name(result.row.size), _unit(result)]
         + [_cell(result.cells.get(name, Cell())) for name in names]

@@ -8,6 +8,7 @@ from .rows import Row
 
 US = "nearwire"
 FLOOR = "floor"
+WITHOUT_MPS = "nearwire without MPS"
 
 # A row also counts as reached this close to the floor of the same run.
 FLOOR_FACTOR = 1.1

@@ -1,7 +1,7 @@
 """The cases that are measured, and the ratio that each should reach."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -17,6 +17,10 @@ _UNITS = {
 }
 
 
+# The modes that are enqueued on a stream, and the step that an MPI drives from the host for each.
+ON_A_STREAM = {"stream-halo": "halo", "graph-halo": "halo"}
+
+
 @dataclass(frozen=True)
 class Case:
     """What one launch measures, at any number of sizes. `via` is our route inside an MPI."""
@@ -25,10 +29,23 @@ class Case:
     mode: str
     ranks: int = 2
     via: str | None = None
+    mps: bool = False
 
     def __str__(self) -> str:
         ranks = f" ({self.ranks} ranks)" if self.ranks != 2 else ""
-        return f"{self.kind} {self.mode}{ranks}" + (f" via {self.via}" if self.via else "")
+        via = f" via {self.via}" if self.via else ""
+        return f"{self.kind} {self.mode}{ranks}{via}{' with MPS' if self.mps else ''}"
+
+    @property
+    def plain(self) -> "Case":
+        """What an MPI runs for it, having no shared heap, no streams and no route of ours."""
+        kind, mode = self.kind.replace("heap", "host"), ON_A_STREAM.get(self.mode, self.mode)
+        return replace(self, kind=kind, mode=mode, via=None)
+
+    @property
+    def against_itself(self) -> bool:
+        """Whether its peer is the same case without MPS."""
+        return self.mps and self.mode == "column"
 
     @property
     def unit(self) -> str:
@@ -110,20 +127,38 @@ _MPI = _rows(
     }
 )
 
-_GPU = _rows(
-    {
-        Case("device", "lat"): {8: 8, 4 * KIB: 8, 64 * KIB: 8, MIB: 8, 16 * MIB: 5},
-        Case("device", "bw"): {8: 8, 4 * KIB: 8, 64 * KIB: 16},
-        Case("device", "work"): {8: 1, 4 * KIB: 1, 64 * KIB: 1, MIB: 1, 16 * MIB: 1},
-        Case("device", "halo"): {64 * KIB: 1.6, MIB: 1.6},
-        Case("device", "halo", 8): {64 * KIB: 1.5},
-        Case("device", "column"): {4 * KIB: 500, 64 * KIB: 4000},
-        Case("pool", "lat"): {8: 6, 4 * KIB: 6, 64 * KIB: 1.1, MIB: 1.1, 16 * MIB: 2.5},
-        Case("vmm", "lat"): {4 * KIB: 6, MIB: 6, 16 * MIB: 6},
-        Case("managed", "lat"): {4 * KIB: 1, MIB: 1},
-        Case("device", "lat", via="ofi"): {8: 6, 4 * KIB: 6, 64 * KIB: 6, MIB: 6},
-    }
-)
+
+def _gpu(
+    case: Case, sizes: Sequence[int], without: Sequence[float], with_mps: Sequence[float | None]
+) -> list[Row]:
+    """The targets go with the sizes in order, and the last one also with the sizes left over."""
+    return [
+        Row(replace(case, mps=mps), size, targets[min(index, len(targets) - 1)])
+        for mps, targets in [(False, without), (True, with_mps)]
+        for index, size in enumerate(sizes)
+        if targets
+    ]
+
+
+_THREE = [8, 64 * KIB, MIB]
+_FIVE = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
+
+_GPU = [
+    *_gpu(Case("device", "lat"), _FIVE, [11, 11, 11, 11, 5], [2, 1.4, 1.4, 1.4, None]),
+    *_gpu(Case("device", "bw"), _FIVE[:3], [8, 8, 12], [8, 8, 12]),
+    *_gpu(Case("device", "work"), _FIVE, [1], [1.2]),
+    *_gpu(Case("device", "halo"), _THREE, [2.3], [1.5]),
+    *_gpu(Case("device", "halo", 8), _THREE, [1.5], [1.2]),
+    *_gpu(Case("device", "stream-halo"), _THREE, [2.5], [1.8, 2.5]),
+    *_gpu(Case("device", "graph-halo"), _THREE, [2.5], [1.8, 3]),
+    *_gpu(Case("device", "stream-halo", 8), _THREE, [1.6], [2.5]),
+    *_gpu(Case("device", "column"), [4 * KIB, 64 * KIB], [500, 4000], [1]),
+    *_gpu(Case("pool", "lat"), _FIVE, [6, 6, 1.1, 1.1, 2.5], [None, None, 1.1, 2, None]),
+    *_gpu(Case("vmm", "lat"), [4 * KIB, MIB, 16 * MIB], [6], [None]),
+    *_gpu(Case("managed", "lat"), [4 * KIB, MIB], [1], [None]),
+    *_gpu(Case("device", "lat", via="ofi"), _FIVE[:4], [8], [1.1]),
+    *_gpu(Case("device", "lat", via="btl"), _FIVE[:4], [], [1]),
+]
 
 SUITES = {"host": _HOST + _SCALE, "mpi": _MPI, "gpu": _GPU}
 
@@ -145,4 +180,6 @@ def _words(row: Row) -> set[str]:
     if case.kind == "scale":
         return {case.kind, case.mode, str(row.size)}
     sizes = {str(row.size), size, size.removesuffix("ib")}
-    return {case.kind, case.mode, f"n{case.ranks}", case.via or "direct", *sizes}
+    words = {case.kind, case.mode, f"n{case.ranks}", case.via or "direct", *sizes}
+    families = {"halos"} if case.plain.mode == "halo" else set()
+    return words | families | {"mps" if case.mps else "nomps"}
