@@ -174,6 +174,8 @@ pub(super) fn report(block: &mut impl Block, fault: Fault, peer: u64, lens: [u64
         block.fence(Fence::System);
         let blame = board::blame(Header::rank(block, 0), true);
         block.store(Header::board(block, 0) + board::FAILED, blame);
+        // A host that sees the call's ticket must see this, and the ticket's fence is for the GPU.
+        block.fence(Fence::System);
     }
     Outcome::Failed
 }
