@@ -1,6 +1,7 @@
 """Heat on a periodic 3-D grid: nearwire run -n 8 python stencil.py [--cupy]
 
 Each rank holds a block inside a halo of one cell. The six faces travel as plain views.
+With CuPy they go through a channel, and a whole step is captured once and then replayed.
 """
 
 import argparse
@@ -44,6 +45,34 @@ def exchange(ep: nearwire.Endpoint, block: Any, neighbours: list[tuple[int, int]
     nearwire.wait_all(requests, timeout=30)
 
 
+def relax(block: Any) -> None:
+    shifts = (slice(None, -2), slice(2, None))
+    block[1:-1, 1:-1, 1:-1] = sum(along(block, a, by) for a in range(3) for by in shifts) / 6
+
+
+def replay_steps(
+    ep: nearwire.Endpoint, cupy: Any, block: Any, neighbours: list[tuple[int, int]]
+) -> None:
+    # There are no tags. The receives cross the sends, since one rank may be both neighbours.
+    sends, recvs = [], []
+    for axis, (below, above) in enumerate(neighbours):
+        sends += [(along(block, axis, -2), above), (along(block, axis, 1), below)]
+        recvs += [(along(block, axis, 0), below), (along(block, axis, -1), above)]
+    link = ep.group(timeout=30).channel([peer for _, peer in sends], timeout=30)
+    # A blocking stream waits for the block's upload on the default one.
+    with link, cupy.cuda.Stream() as stream:
+        # A plain step first, in which CuPy compiles its kernels and fills the stream's pool.
+        link.exchange(sends, recvs)
+        relax(block)
+        stream.begin_capture()
+        link.exchange(sends, recvs)
+        relax(block)
+        step = stream.end_capture()
+        for _ in range(STEPS - 1):
+            step.launch(stream)
+        link.synchronize(timeout=30)
+
+
 def simulate(ep: nearwire.Endpoint, xp: Any) -> None:
     """Runs on NumPy or CuPy, and checks this rank's block against one process's whole grid."""
     counts = arrange(ep.size)
@@ -57,10 +86,12 @@ def simulate(ep: nearwire.Endpoint, xp: Any) -> None:
     whole = np.random.default_rng(0).random(np.multiply(counts, BLOCK))
     block = xp.asarray(np.pad(whole[mine], 1, constant_values=math.nan))
 
-    for _ in range(STEPS):
-        exchange(ep, block, neighbours)
-        shifts = (slice(None, -2), slice(2, None))
-        block[1:-1, 1:-1, 1:-1] = sum(along(block, a, by) for a in range(3) for by in shifts) / 6
+    if xp is np:
+        for _ in range(STEPS):
+            exchange(ep, block, neighbours)
+            relax(block)
+    else:
+        replay_steps(ep, xp, block, neighbours)
 
     for _ in range(STEPS):
         whole = sum(np.roll(whole, by, axis) for axis in range(3) for by in (1, -1)) / 6

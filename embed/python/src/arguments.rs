@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use nearwire::{Match, To, from, from_any, to};
+use nearwire::Match;
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
+
+use crate::failure::Failure;
+use crate::ranks::Ranks;
 
 /// A peer, a tag or a count.
 #[derive(Clone, Copy)]
@@ -67,15 +70,16 @@ impl FromPyObject<'_, '_> for Timeout {
     }
 }
 
-#[inline]
-pub fn destination(dest: Number, tag: Number, space: Space, timeout: Option<Timeout>) -> To {
-    let to = to(dest.0 as usize).tag(tag.0).space(space.0);
-    timeout.map_or(to, |timeout| to.timeout(timeout.0))
+/// The ranks in any iterable.
+pub fn ranks(ranks: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    ranks.try_iter()?.map(|rank| Ok(rank?.extract::<Number>()?.0 as usize)).collect()
 }
 
 /// Which messages a call takes.
-#[derive(Clone, Copy)]
 pub struct Wanted {
+    pub ranks: Ranks,
+    /// For the core. The rest is as the caller gave it.
+    pub from: Match,
     pub source: Option<Number>,
     pub tag: Option<Number>,
     pub space: Space,
@@ -83,13 +87,16 @@ pub struct Wanted {
 
 impl Wanted {
     #[inline]
-    pub fn within(self, timeout: Option<Timeout>) -> Match {
-        let any_tag = self.source.map_or(from_any(), |source| from(source.0 as usize));
-        let wanted = self.tag.map_or(any_tag, |tag| any_tag.tag(tag.0)).space(self.space.0);
-        timeout.map_or(wanted, |timeout| wanted.timeout(timeout.0))
+    pub fn within(&self, timeout: Option<Timeout>) -> Match {
+        timeout.map_or(self.from, |timeout| self.from.timeout(timeout.0))
     }
 
-    pub fn timed_out(self, call: &str) -> String {
+    /// The failure of the probe with which a receive begins.
+    pub fn unmet(&self, why: nearwire::Error) -> Failure {
+        self.ranks.failure(Failure::Unmet(why))
+    }
+
+    pub fn timed_out(&self, call: &str) -> String {
         let name = |what: &str, number: Option<Number>| {
             number.map_or_else(|| format!("any {what}"), |number| format!("{what} {}", number.0))
         };
@@ -98,6 +105,7 @@ impl Wanted {
             0 => String::new(),
             space => format!(", space {space}"),
         };
-        format!("{call} {source} ({tag}{space}) failed: its timeout ran out")
+        let within = self.ranks.suffix();
+        format!("{call} {source}{within} ({tag}{space}) failed: its timeout ran out")
     }
 }

@@ -11,12 +11,13 @@ use crate::arguments::Wanted;
 use crate::failure::Failure;
 use crate::loop_waker::LoopWaker;
 use crate::news::Event;
+use crate::ranks::Ranks;
 use crate::state::EndpointState;
 use crate::status::Status;
 use crate::wait::{Pending, Probe, WaitMode};
 
 pub enum Call {
-    Probe(Probe),
+    Probe(Probe, Ranks),
     Connect(Pending<usize>),
     Barrier(Pending<()>),
     PeerEvent(Pending<PeerEvent>),
@@ -33,19 +34,22 @@ enum Answer {
 
 impl Call {
     pub fn probe(wanted: Wanted) -> Self {
-        Self::Probe(Probe::new(wanted.within(None), |_| false))
+        Self::Probe(Probe::new(wanted.within(None), |_| false), wanted.ranks)
     }
 
     fn poll(
         &mut self,
         endpoint: &SharedEndpoint,
         waker: &Waker,
-    ) -> nearwire::Result<Option<Answer>> {
+    ) -> Result<Option<Answer>, Failure> {
         Ok(match self {
             // It declines every message.
-            Self::Probe(probe) => match probe.step(endpoint, WaitMode::Wake(waker)) {
+            Self::Probe(probe, ranks) => match probe.step(endpoint, WaitMode::Wake(waker)) {
                 Ok(_) => None,
-                Err(why) => Some(Answer::Found(Status::received(why.status().ok_or(why)?))),
+                Err(why) => {
+                    let found = why.status().map(Status::received).ok_or(Failure::Core(why));
+                    Some(Answer::Found(ranks.tell(found)?))
+                }
             },
             Self::Connect(pending) => pending.poll(waker)?.map(Answer::Peer),
             Self::PeerEvent(pending) => pending.poll(waker)?.map(|it| Answer::News(Event(it))),
@@ -77,8 +81,7 @@ impl AsyncCall {
     ) -> PyResult<Option<Py<PyAny>>> {
         let mut call = self.call.take().ok_or(Failure::Cancelled)?;
         let waker = self.state.waker(waker, key);
-        let answer = self.state.core().call(py, |endpoint| call.poll(endpoint, &waker))?;
-        let answer = answer.map_err(Failure::Core)?;
+        let answer = self.state.core().call(py, |endpoint| call.poll(endpoint, &waker))??;
         self.call = answer.is_none().then_some(call);
         answer.map(|answer| answer.into_py_any(py)).transpose()
     }

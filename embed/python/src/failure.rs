@@ -8,6 +8,7 @@ use pyo3::exceptions::{PyBaseException, PySystemExit, PyTimeoutError, PyTypeErro
 use pyo3::prelude::*;
 
 use crate::array_wire::OWN_SPACE;
+use crate::ranks::Ranks;
 use crate::status::Status;
 
 /// The thread that is ending the interpreter.
@@ -23,6 +24,8 @@ pub enum Failure {
     Core(nearwire::Error),
     /// The probe with which a receive begins has failed.
     Unmet(nearwire::Error),
+    /// One of those two, to be told in the ranks of a group.
+    InGroup(Box<Self>, Ranks),
     /// A question to a GPU's driver, or the work that a buffer waits for, has failed.
     Gpu(nearwire_ipc::Error),
     Closed,
@@ -42,6 +45,7 @@ impl Failure {
     pub fn is_cancelled(&self) -> bool {
         match self {
             Self::Core(error) => error.kind() == ErrorKind::Cancelled,
+            Self::InGroup(failure, _) => failure.is_cancelled(),
             other => matches!(other, Self::Cancelled),
         }
     }
@@ -56,12 +60,17 @@ impl From<nearwire::Error> for Failure {
 impl From<Failure> for PyErr {
     #[cold]
     fn from(failure: Failure) -> Self {
+        let (failure, ranks) = match failure {
+            Failure::InGroup(failure, ranks) => (*failure, ranks),
+            other => (other, Ranks::PEERS),
+        };
         match failure {
+            Failure::InGroup(..) => failure.into(),
             Failure::Core(error) | Failure::Unmet(error) if is_closed(&error) => {
                 Failure::Closed.into()
             }
-            Failure::Core(error) => of_core(&error, None),
-            Failure::Unmet(error) => of_core(&error, Some("receive from")),
+            Failure::Core(error) => of_core(&error, None, &ranks),
+            Failure::Unmet(error) => of_core(&error, Some("receive from"), &ranks),
             Failure::Undelivered(text, first) => match *first {
                 Failure::Core(first) if first.kind() == ErrorKind::PeerLost => {
                     ours("PeerLost", &text, Some((first.peer(), None)))
@@ -104,20 +113,24 @@ fn is_closed(error: &nearwire::Error) -> bool {
     error.kind() == ErrorKind::Withdrawn && error.reason().starts_with("the endpoint was closed")
 }
 
-fn of_core(error: &nearwire::Error, own_verb: Option<&str>) -> PyErr {
-    let (reason, mut status) = (error.reason(), error.status());
+fn of_core(error: &nearwire::Error, own_verb: Option<&str>, ranks: &Ranks) -> PyErr {
+    let (reason, mut status) =
+        (error.reason(), error.status().map(|it| ranks.status(Status::received(it))));
     let text = match error.operation() {
         Some((verb, part)) if part.matching_space() == OWN_SPACE => {
             status = None;
-            format!("{verb} rank {} (an array) failed: {reason}", part.source().unwrap_or(0))
+            format!(
+                "{verb} rank {} (an array) failed: {reason}",
+                ranks.of(part.source().unwrap_or(0))
+            )
         }
         Some((verb, envelope)) => {
-            format!("{} {envelope} failed: {reason}", own_verb.unwrap_or(verb))
+            format!("{} {} failed: {reason}", own_verb.unwrap_or(verb), ranks.spell(envelope))
         }
         None => reason.into(),
     };
-    if let (ErrorKind::Declined, Some(left)) = (error.kind(), status) {
-        return other_kind(Status::received(left));
+    if let (ErrorKind::Declined, Some(left)) = (error.kind(), &status) {
+        return other_kind(left);
     }
     let class = match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::BadBuffer => return PyValueError::new_err(text),
@@ -129,11 +142,11 @@ fn of_core(error: &nearwire::Error, own_verb: Option<&str>) -> PyErr {
         ErrorKind::NameTaken => "NameTaken",
         _ => "Error",
     };
-    ours(class, &text, Some((error.peer(), status)))
+    ours(class, &text, Some((error.peer().map(|peer| ranks.of(peer)), status)))
 }
 
 /// A receive has met a message that is for the other call, and has left it waiting.
-fn other_kind(Status { source, tag, is_array, is_object, .. }: Status) -> PyErr {
+fn other_kind(Status { source, tag, is_array, is_object, .. }: &Status) -> PyErr {
     let (sent, wanted) = match (is_array, is_object) {
         (true, _) => ("send_array", "recv_array"),
         (_, true) => ("send_object", "recv_object"),
@@ -145,18 +158,14 @@ fn other_kind(Status { source, tag, is_array, is_object, .. }: Status) -> PyErr 
     ))
 }
 
-fn ours(
-    class: &str,
-    text: &str,
-    about: Option<(Option<usize>, Option<nearwire::Status>)>,
-) -> PyErr {
+fn ours(class: &str, text: &str, about: Option<(Option<usize>, Option<Status>)>) -> PyErr {
     let make = |py: Python<'_>| {
         // After Ctrl-C on a terminal, a peer's exit may come before our own signal is handled.
         py.check_signals()?;
         let error = py.import("nearwire._errors")?.call_method1(class, (text,))?;
         if let Some((peer, status)) = about {
             error.setattr("peer", peer)?;
-            error.setattr("status", status.map(Status::received))?;
+            error.setattr("status", status)?;
         }
         Ok(PyErr::from_value(error))
     };

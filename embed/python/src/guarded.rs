@@ -1,12 +1,14 @@
 //! The core's endpoint, behind a guard against `close` and `fork`.
 //!
-//! Every use of the core holds a read lock for one slice at most, and never takes the GIL under
-//! it. `close` takes the write lock, so whoever finds the endpoint gone knows that no copy can
-//! touch a buffer any more.
+//! Every use of the core holds a read lock, and all but a loan hold it for one slice at most and
+//! never take the GIL under it. `close` takes the write lock, so whoever finds the endpoint gone
+//! knows that no copy can touch a buffer any more.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use nearwire::{Endings, SharedEndpoint};
 use nearwire_ipc::Gpus;
@@ -24,6 +26,9 @@ pub struct Guarded {
     endpoint: RwLock<Option<SharedEndpoint>>,
     endings: Endings,
     closed: AtomicBool,
+    recalled: AtomicBool,
+    /// The threads that are in `lend`.
+    borrowers: Mutex<Vec<ThreadId>>,
     epoch: u32,
     rank: usize,
     gpus: Arc<Gpus>,
@@ -41,6 +46,8 @@ impl Guarded {
             endings: endpoint.endings(),
             endpoint: RwLock::new(Some(endpoint)),
             closed: AtomicBool::new(false),
+            recalled: AtomicBool::new(false),
+            borrowers: Mutex::default(),
             epoch: fork::epoch(),
             serial: AtomicU64::new(1),
         }
@@ -108,10 +115,46 @@ impl Guarded {
         }
     }
 
+    /// `call` for a wait that runs Python code now and then. It must end once this `is_recalled`.
+    pub fn lend<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl Send + FnOnce(&SharedEndpoint) -> T,
+    ) -> Result<T, Failure> {
+        self.check_process()?;
+        if self.is_recalled() {
+            return Err(Failure::Closed);
+        }
+        let own = thread::current().id();
+        lock(&self.borrowers).push(own);
+        let answer = self.call(py, action);
+        let mut borrowers = lock(&self.borrowers);
+        borrowers.iter().position(|it| *it == own).map(|at| borrowers.swap_remove(at));
+        answer.and_then(|it| if self.is_recalled() { Err(Failure::Closed) } else { Ok(it) })
+    }
+
+    pub fn is_recalled(&self) -> bool {
+        self.recalled.load(Relaxed)
+    }
+
+    /// Ends all loans before a close, whose wait for the lock would keep a borrower from reading
+    /// again. False after a fork, and in a signal's handler that has interrupted a loan.
+    pub fn recall(&self, py: Python<'_>) -> bool {
+        self.recalled.store(true, Relaxed);
+        if self.check_process().is_err() || lock(&self.borrowers).contains(&thread::current().id())
+        {
+            return false;
+        }
+        while !lock(&self.borrowers).is_empty() {
+            py.detach(|| thread::sleep(Duration::from_millis(1)));
+        }
+        true
+    }
+
     /// Withdraws the sends that are still pending, and fails if there were any.
     pub fn close(&self, py: Python<'_>) -> nearwire::Result<()> {
         self.closed.store(true, Relaxed);
-        if self.check_process().is_err() {
+        if !self.recall(py) {
             return Ok(());
         }
         py.detach(|| {

@@ -27,7 +27,7 @@ pub fn join(
     rank: Option<Number>,
     size: Option<Number>,
     settings: Option<&Bound<'_, PyDict>>,
-) -> PyResult<Endpoint> {
+) -> PyResult<Py<Endpoint>> {
     let builder = match (job, rank, size) {
         (None, None, None) => builder().launch(),
         (Some(job), Some(rank), Some(size)) => builder().job(job, rank.0 as _, size.0 as _),
@@ -44,7 +44,7 @@ pub fn open(
     py: Python<'_>,
     name: Option<&str>,
     settings: Option<&Bound<'_, PyDict>>,
-) -> PyResult<Endpoint> {
+) -> PyResult<Py<Endpoint>> {
     let builder = match name {
         None => builder(),
         Some(name) if name.parse::<Address>().is_ok() => {
@@ -61,7 +61,7 @@ fn build(
     py: Python<'_>,
     mut builder: Builder,
     settings: Option<&Bound<'_, PyDict>>,
-) -> PyResult<Endpoint> {
+) -> PyResult<Py<Endpoint>> {
     // People expect a queue to take items while they compute.
     if std::env::var_os("NEARWIRE_PROGRESS_THREAD").is_none_or(|value| value.is_empty()) {
         builder = builder.set("progress_thread", "on");
@@ -79,5 +79,5 @@ fn build(
         })
     });
     signals?;
-    Ok(Endpoint::new(opened.map_err(Failure::Core)?.into_shared()))
+    Endpoint::new(py, opened.map_err(Failure::Core)?.into_shared())
 }

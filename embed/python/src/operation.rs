@@ -1,9 +1,9 @@
 //! A send or a receive in progress, with the buffers that it keeps alive.
 
-use nearwire::{ErrorKind, RawBuffer, Request, SharedEndpoint, To, from, to};
+use nearwire::{ErrorKind, Match, RawBuffer, Request, SharedEndpoint, To, from, to};
 use pyo3::prelude::*;
 
-use crate::arguments::{Timeout, Wanted};
+use crate::arguments::Timeout;
 use crate::array_wire::{OWN_SPACE, is_plain};
 use crate::failure::Failure;
 use crate::guarded::Guarded;
@@ -116,13 +116,12 @@ impl Operation {
         py: Python<'_>,
         core: &Guarded,
         view: View,
-        wanted: Wanted,
-        timeout: Option<Timeout>,
+        wanted: Match,
         wait: bool,
     ) -> Result<Self, Failure> {
         let raw = view.raw();
         let request = core.call(py, |endpoint| {
-            let mut request = endpoint.irecv(raw, wanted.within(timeout).only_if(is_plain));
+            let mut request = endpoint.irecv(raw, wanted.only_if(is_plain));
             if wait {
                 WaitMode::Block(SLICE).request(endpoint, &mut request);
             }

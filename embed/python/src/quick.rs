@@ -3,11 +3,13 @@
 
 use std::sync::OnceLock;
 
+use nearwire::To;
 use pyo3::prelude::*;
 
-use crate::arguments::{Number, Space, Timeout, Wanted, destination};
+use crate::arguments::{Timeout, Wanted};
 use crate::array_wire::is_plain;
 use crate::operation::{BufferRequest, Operation};
+use crate::ranks::Ranks;
 use crate::state::EndpointState;
 use crate::status::Status;
 use crate::stream_work::{StreamWork, is_short};
@@ -33,29 +35,36 @@ impl Spare {
 }
 
 #[inline(always)]
+fn within(to: To, timeout: Option<Timeout>) -> To {
+    timeout.map_or(to, |timeout| to.timeout(timeout.0))
+}
+
+#[inline(always)]
 pub fn send(
     py: Python<'_>,
     state: &EndpointState,
+    ranks: &Ranks,
     view: View,
-    (dest, tag, space): (Number, Number, Space),
+    to: To,
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     state.reap(py);
-    let (raw, to) = (view.raw(), destination(dest, tag, space, timeout));
+    let (raw, timed) = (view.raw(), within(to, timeout));
     if view.is_plain()
-        && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, to))?
+        && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, timed))?
     {
-        return Ok(Status::from(state.core().rank(), status));
+        return Ok(ranks.status(Status::from(state.core().rank(), status)));
     }
-    send_slowly(py, state, view, (dest, tag, space), timeout)
+    send_slowly(py, state, ranks, view, to, timeout)
 }
 
 #[inline(never)]
 fn send_slowly(
     py: Python<'_>,
     state: &EndpointState,
+    ranks: &Ranks,
     view: View,
-    (dest, tag, space): (Number, Number, Space),
+    to: To,
     mut timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     let (core, mut views) = (state.core(), [view]);
@@ -63,8 +72,8 @@ fn send_slowly(
         timeout = StreamWork::on(py, core, &mut views)?.outwait(py, core, &mut views, timeout)?;
     }
     let [view] = views;
-    let send = Operation::send(py, core, view, destination(dest, tag, space, timeout))?;
-    state.run(py, send, &StreamWork::default(), None)
+    let send = Operation::send(py, core, view, within(to, timeout))?;
+    state.run(py, ranks, send, &StreamWork::default(), None)
 }
 
 #[inline(always)]
@@ -84,8 +93,8 @@ pub fn receive(
         // A handler that raised as the call returns would take the message with it.
         py.check_signals()
             .inspect_err(|_| _ = BufferRequest::new(request, view).unreceive(py, state.core()))?;
-        return Ok(Status::received(status));
+        return Ok(wanted.ranks.status(Status::received(status)));
     }
-    let receive = Operation::receive(py, state.core(), view, wanted, timeout, true)?;
-    state.run(py, receive, &StreamWork::default(), None)
+    let receive = Operation::receive(py, state.core(), view, wanted.within(timeout), true)?;
+    state.run(py, &wanted.ranks, receive, &StreamWork::default(), None)
 }

@@ -108,7 +108,8 @@ impl ArrayReceive {
                 let value = tree.uploads.is_empty().then(|| tree.build(py)).transpose()?;
                 // A handler that raised as the call returns would take the message with it.
                 py.check_signals()?;
-                Ok(value.map(|value| (value, Status::received(status).of_array(tree.nbytes))))
+                let status = self.wanted.ranks.status(Status::received(status));
+                Ok(value.map(|value| (value, status.of_array(tree.nbytes))))
             });
             if matches!(made, Ok(None) | Err(Fault::Left(_))) {
                 let _ = core.call(py, |it| it.unreceive(&mut request, header.to_vec()));
@@ -125,7 +126,7 @@ impl ArrayReceive {
         loop {
             if self.incoming.is_none() {
                 let found = self.state.core().call(py, |it| self.probe.step(it, mode))?;
-                self.incoming = found.map_err(Failure::Unmet)?.map(Incoming::new);
+                self.incoming = found.map_err(|why| self.wanted.unmet(why))?.map(Incoming::new);
             }
             if self.incoming.is_none() {
                 return Ok(false);
@@ -165,6 +166,7 @@ impl ArrayReceive {
                     {
                         Ok(false)
                     }
+                    Fault::Lost(why) => Err(self.wanted.ranks.failure(why).into()),
                     fault => Err(fault.into_error()),
                 }
             }
@@ -193,7 +195,7 @@ impl ArrayReceive {
             self.stalled.push(peer);
         }
         let found = self.state.core().call(py, |endpoint| self.find_other(endpoint))?;
-        let Some(other) = found.map_err(Failure::Unmet)? else {
+        let Some(other) = found.map_err(|why| self.wanted.unmet(why))? else {
             // All have had their turn. Each gets longer in the next, so that slow ones finish.
             if self.stalled.len() > 1 {
                 (self.stalled, self.rounds) = (vec![peer], (self.rounds + 1).min(8));
@@ -269,7 +271,9 @@ impl ArrayReceive {
 
     /// After `cancel` it gives `Cancelled`.
     pub fn take(&mut self, py: Python<'_>) -> Result<(Py<PyAny>, Status), Failure> {
-        self.incoming.take().ok_or(Failure::Cancelled)?.consume(py, self.state.core())
+        let taken = self.incoming.take().ok_or(Failure::Cancelled)?.consume(py, self.state.core());
+        let (value, status) = taken.map_err(|why| self.wanted.ranks.failure(why))?;
+        Ok((value, self.wanted.ranks.status(status)))
     }
 
     fn answer(&self, py: Python<'_>, taken: (Py<PyAny>, Status)) -> PyResult<Py<PyAny>> {

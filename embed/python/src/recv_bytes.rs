@@ -39,8 +39,9 @@ impl BytesReceive {
         self.state.reap(py);
         let core = self.state.core();
         if self.receive.is_none() {
-            self.claimed =
-                core.call(py, |it| self.probe.step(it, mode))?.map_err(Failure::Unmet)?;
+            self.claimed = core
+                .call(py, |it| self.probe.step(it, mode))?
+                .map_err(|why| self.wanted.unmet(why))?;
             let Some(message) = self.claimed else { return Ok(None) };
             let bytes = PyBytes::new_with(py, message.status().len(), |_| Ok(()))?;
             let terms = Terms { gpus: core.gpus(), readiness: Readiness::Implied };
@@ -56,7 +57,7 @@ impl BytesReceive {
 
     fn take(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let (operation, bytes) = self.receive.take().ok_or(Failure::Cancelled)?;
-        let status = operation.conclude(py, self.state.core())?;
+        let status = self.wanted.ranks.tell(operation.conclude(py, self.state.core()))?;
         self.claimed = None;
         if self.with_status { (bytes, status).into_py_any(py) } else { Ok(bytes.into_any()) }
     }

@@ -16,6 +16,7 @@ use crate::failure::Failure;
 use crate::guarded::lock;
 use crate::loop_waker::LoopWaker;
 use crate::operation::Operation;
+use crate::ranks::Ranks;
 use crate::state::EndpointState;
 use crate::status::Status;
 use crate::stream_work::StreamWork;
@@ -27,6 +28,8 @@ use crate::wait::{SLICE, WaitMode, in_slices};
 #[pyclass(frozen, weakref, module = "nearwire")]
 pub struct Request {
     state: Arc<EndpointState>,
+    /// Those of its operation.
+    ranks: Ranks,
     /// Held by the one thread that takes a step, also while that is without the GIL.
     operation: Mutex<Option<Operation>>,
     /// In place of an operation, for `irecv_array`.
@@ -41,9 +44,15 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(state: &Arc<EndpointState>, operation: Operation, work: StreamWork) -> Self {
+    pub fn new(
+        state: &Arc<EndpointState>,
+        ranks: &Ranks,
+        operation: Operation,
+        work: StreamWork,
+    ) -> Self {
         Self {
             work,
+            ranks: ranks.clone(),
             is_send: operation.is_send(),
             state: Arc::clone(state),
             operation: Mutex::new(Some(operation)),
@@ -56,8 +65,8 @@ impl Request {
 
     pub fn of_array(state: &Arc<EndpointState>, array: Arc<ArrayRequest>) -> Self {
         let (operation, result, cancelling, awaiter, work) = Default::default();
-        let (state, array) = (Arc::clone(state), Some(array));
-        Self { state, operation, array, result, cancelling, awaiter, work, is_send: false }
+        let (state, ranks, array) = (Arc::clone(state), Ranks::PEERS, Some(array));
+        Self { state, ranks, operation, array, result, cancelling, awaiter, work, is_send: false }
     }
 
     fn step(&self, py: Python<'_>, mode: WaitMode<'_>) -> Option<Result<Status, Failure>> {
@@ -105,7 +114,7 @@ impl Request {
             {
                 Some(Err(Failure::Cancelled))
             }
-            Ok(true) => Some(operation.conclude(py, core)),
+            Ok(true) => Some(self.ranks.tell(operation.conclude(py, core))),
             Err(gone) => Some(Err(gone)),
         }
     }

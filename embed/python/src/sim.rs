@@ -7,7 +7,7 @@ use std::time::Duration;
 use nearwire::Builder;
 use nearwire::sim::{Allocator, SimDriver};
 use nearwire_ipc::{Driver, Gpus, Stream};
-use nearwire_testbed::app::App;
+use nearwire_testbed::app::{App, Graph};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -36,13 +36,17 @@ fn stream_of(handle: usize) -> Stream {
 #[pyclass(frozen)]
 pub struct SimulatedGpu(Arc<SimDriver>);
 
+/// `None` once it has been destroyed.
+#[pyclass]
+pub struct SimulatedGraph(Option<Graph>);
+
 #[pymethods]
 impl SimulatedGpu {
     #[new]
-    #[pyo3(signature = (pageable_access = false))]
-    fn new(pageable_access: bool) -> Self {
+    #[pyo3(signature = (pageable_access = false, mps = false))]
+    fn new(pageable_access: bool, mps: bool) -> Self {
         let (driver, _) = SIMULATED.get_or_init(|| {
-            let plain = SimDriver::builder();
+            let plain = if mps { SimDriver::builder().mps() } else { SimDriver::builder() };
             let driver = if pageable_access { plain.pageable_access() } else { plain }.build();
             (Arc::clone(&driver), Builder::new().simulated_gpu(driver))
         });
@@ -95,6 +99,24 @@ impl SimulatedGpu {
     /// Fails if the capture has been spoilt.
     fn end_capture(&self, stream: usize) -> PyResult<()> {
         self.0.end_capture(stream_of(stream)).map_err(failed)
+    }
+
+    fn finish_graph(&self, stream: usize) -> PyResult<SimulatedGraph> {
+        Ok(SimulatedGraph(Some(App::finish_graph(&*self.0, stream_of(stream)).map_err(failed)?)))
+    }
+
+    fn replay(&self, graph: &SimulatedGraph, stream: usize) -> PyResult<()> {
+        let graph = graph.0.as_ref().ok_or_else(|| failed("the graph is gone"))?;
+        App::replay(&*self.0, graph, stream_of(stream)).map_err(failed)
+    }
+
+    fn destroy_graph(&self, graph: &mut SimulatedGraph) -> PyResult<()> {
+        graph.0.take().map_or(Ok(()), |it| App::destroy_graph(&*self.0, it).map_err(failed))
+    }
+
+    /// Queues a kernel that adds to each byte.
+    fn add_on(&self, stream: usize, address: u64, len: u64, byte: u8) -> PyResult<()> {
+        App::add_on(&*self.0, stream_of(stream), address, len, byte).map_err(failed)
     }
 
     /// Queues a slow fill, and returns its stream.

@@ -18,6 +18,7 @@ use crate::failure::Failure;
 use crate::guarded::{Guarded, lock};
 use crate::loop_waker::{LoopWaker, WakeQueue};
 use crate::operation::Operation;
+use crate::ranks::Ranks;
 use crate::status::Status;
 use crate::stream_work::{SEND_TIMED_OUT, StreamWork};
 use crate::wait::{WaitMode, in_slices};
@@ -63,11 +64,31 @@ impl EndpointState {
         &self.core
     }
 
+    pub fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl Send + FnOnce(&SharedEndpoint) -> nearwire::Result<T>,
+    ) -> PyResult<T> {
+        self.reap(py);
+        Ok(self.core.call(py, action)?.map_err(Failure::Core)?)
+    }
+
+    /// Repeats a call of the core that is given a slice of time.
+    pub fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Timeout>,
+        mut slice: impl Send + FnMut(&SharedEndpoint, Duration) -> nearwire::Result<Option<T>>,
+    ) -> PyResult<Option<T>> {
+        in_slices(py, timeout, |limit| self.call(py, |endpoint| slice(endpoint, limit)))
+    }
+
     /// Waits for an operation. A signal's exception cancels it, and so does `timeout`.
     #[inline]
     pub fn run(
         &self,
         py: Python<'_>,
+        ranks: &Ranks,
         mut operation: Operation,
         work: &StreamWork,
         timeout: Option<Timeout>,
@@ -81,8 +102,10 @@ impl EndpointState {
             ended = py.check_signals().and(ended);
         }
         match ended {
-            Ok(Some(())) => Ok(operation.conclude(py, &self.core)?),
-            other => self.give_up(py, operation, other.map(|_| work.timed_out(SEND_TIMED_OUT))),
+            Ok(Some(())) => Ok(ranks.tell(operation.conclude(py, &self.core))?),
+            other => {
+                self.give_up(py, ranks, operation, other.map(|_| work.timed_out(SEND_TIMED_OUT)))
+            }
         }
     }
 
@@ -91,6 +114,7 @@ impl EndpointState {
     fn give_up(
         &self,
         py: Python<'_>,
+        ranks: &Ranks,
         mut operation: Operation,
         why: PyResult<PyErr>,
     ) -> PyResult<Status> {
@@ -108,7 +132,7 @@ impl EndpointState {
             }
             operation.take_back(py, &self.core);
         })?;
-        let result = operation.conclude(py, &self.core);
+        let result = ranks.tell(operation.conclude(py, &self.core));
         result.map_err(|failure| if failure.is_cancelled() { timed_out } else { failure.into() })
     }
 
@@ -172,6 +196,9 @@ impl EndpointState {
 
     /// Waits for pending sends, until a signal's handler raises.
     fn linger(&self, py: Python<'_>) -> PyResult<()> {
+        if !self.core.recall(py) {
+            return Ok(());
+        }
         let slice = |_| {
             let is_over = self.core.call(py, |it| it.linger_for(LINGER_SLICE));
             Ok((!matches!(is_over, Ok(Ok(false)))).then_some(()))
@@ -199,6 +226,7 @@ impl EndpointState {
             queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.wake_all());
         }
         self.reap_some(py);
+        crate::kept::sweep_strays();
         let dropped = lock(&self.undelivered).take().filter(|_| self.core.check_process().is_ok());
         let (text, first) = match (dropped, pending) {
             (Some((count, first)), _) => {
@@ -219,7 +247,7 @@ impl EndpointState {
     }
 }
 
-fn warn(py: Python<'_>, text: &str) {
+pub fn warn(py: Python<'_>, text: &str) {
     let warning = (format!("nearwire: {text}"), py.get_type::<PyRuntimeWarning>());
     if let Err(error) = py.import("warnings").and_then(|it| it.call_method1("warn", warning)) {
         error.write_unraisable(py, None);

@@ -20,7 +20,7 @@ enum Route {
 #[pyclass(module = "nearwire")]
 #[derive(Clone, Debug)]
 pub struct Status {
-    /// The peer number of the sender.
+    /// The sender's peer number, or its rank in the group.
     #[pyo3(get)]
     pub source: usize,
     /// The other end: the source of a received message, and the destination of a sent one.
@@ -59,6 +59,11 @@ impl Status {
     /// Gives an array message's status the bytes of its arrays.
     pub fn of_array(self, nbytes: usize) -> Self {
         Self { nbytes, ..self }
+    }
+
+    /// Gives its two ends other numbers.
+    pub fn renumbered(self, number: impl Fn(usize) -> usize) -> Self {
+        Self { source: number(self.source), peer: number(self.peer), ..self }
     }
 
     fn reasons(&self) -> Vec<(String, String)> {

@@ -70,7 +70,7 @@ class Mapped(np.ndarray):
 
 
 def stand_in_for_cupy(gpu, stream=1):
-    """What `recv_array` needs of CuPy, whose current stream is `stream`."""
+    """What `recv_array` and channels need of CuPy, whose current stream is `stream`."""
 
     class Device(contextlib.nullcontext):
         id = 0
@@ -81,10 +81,12 @@ def stand_in_for_cupy(gpu, stream=1):
         def __init__(self, shape, dtype, memory, strides=None):
             super().__init__(memory, shape, dtype.str, stream=stream, strides=strides)
             self.address, self.dtype = memory, dtype
+            self.data, self.itemsize = types.SimpleNamespace(ptr=memory), dtype.itemsize
+            self.shape, self.strides = shape, strides or np.empty(shape, dtype).strides
 
     runtime = types.SimpleNamespace(getDevice=lambda: 0)
     cuda = types.SimpleNamespace(Device=Device, alloc=gpu.alloc, runtime=runtime)
-    cuda.get_current_stream = lambda: types.SimpleNamespace(ptr=stream)
+    cuda.get_current_stream = lambda _gpu=0: types.SimpleNamespace(ptr=stream)
     sys.modules["cupy"] = types.SimpleNamespace(ndarray=Array, cuda=cuda)
     return sys.modules["cupy"]
 

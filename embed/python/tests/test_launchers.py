@@ -215,6 +215,8 @@ def test_the_stencil(ranks, blocks, tmp_path):
 def test_the_manual(example, tmp_path):
     if "import torch" in example and importlib.util.find_spec("torch") is None:
         pytest.skip("PyTorch is not installed")
+    if "import cupy" in example and not os.path.exists("/dev/nvidiactl"):
+        pytest.skip("needs an NVIDIA GPU")
     ranks = ["nearwire", "run", "-n", "2"] if "nearwire.join()" in example else []
     printed = launch([*ranks, sys.executable], example, tmp_path)
     assert printed.splitlines() == re.findall(r"print\(.*  # (.*)", example) != []

@@ -9,7 +9,7 @@ with nearwire.join() as ep:
 
 from . import _exit as _exit
 from ._errors import Cancelled, Error, NameTaken, PeerLost, Truncated, Withdrawn
-from ._native import Endpoint, Request, Status, __version__, join
+from ._native import Channel, Endpoint, Group, Messenger, Request, Status, __version__, join
 from ._native import open as open
 from ._news import Counters, PeerEvent
 from ._waiting import wait_all, wait_any
@@ -17,9 +17,12 @@ from ._waiting import wait_all, wait_any
 # `open` is left out, so that a star import does not hide the built-in one.
 __all__ = [
     "Cancelled",
+    "Channel",
     "Counters",
     "Endpoint",
     "Error",
+    "Group",
+    "Messenger",
     "NameTaken",
     "PeerEvent",
     "PeerLost",

@@ -101,6 +101,14 @@ def current_streams() -> list[int]:
     return streams
 
 
+def current_gpu() -> int | None:
+    """The current device of PyTorch or CuPy, which a thread has before it has a context."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and (torch.cuda.is_initialized() or (not cupy and torch.cuda.is_available())):
+        return int(torch.cuda.current_device())
+    return int(cupy.cuda.runtime.getDevice()) if cupy else None
+
+
 def _has(library: str) -> bool:
     return sys.modules.get(library) is not None or importlib.util.find_spec(library) is not None
 

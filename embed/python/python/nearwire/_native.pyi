@@ -1,11 +1,16 @@
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Coroutine, Generator, Iterable, Sequence
 from os import PathLike
 from typing import Any, Literal, NoReturn, Self, SupportsIndex, TypeAlias, final, overload
+
+from typing_extensions import disjoint_base
 
 from ._news import Counters, PeerEvent
 
 __all__ = [
+    "Channel",
     "Endpoint",
+    "Group",
+    "Messenger",
     "Request",
     "Status",
     "_LoopWaker",
@@ -24,6 +29,7 @@ __version__: str
 _Buffer: TypeAlias = object
 # A handle, a stream of PyTorch, CuPy or Numba, or an object with `__cuda_stream__`.
 _Stream: TypeAlias = object
+_ChannelRung: TypeAlias = Literal["device-slots", "host-slots", "blocking"]
 _Setting: TypeAlias = str | int | float | bool | PathLike[str] | None
 
 def join(
@@ -36,18 +42,10 @@ def open(name: str | None = None, **settings: _Setting) -> Endpoint:
     """Opens an endpoint that is in no job, to connect by address or by `name`. Other keywords are
     settings."""
 
-@final
-class Endpoint:
-    """Sends and receives messages. `join` and `open` make one, and any thread may use it."""
+@disjoint_base
+class Messenger:
+    """An endpoint or a group, which sends and receives by its own ranks."""
 
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def address(self) -> str: ...
-    @property
-    def closed(self) -> bool: ...
     def send(
         self,
         buffer: _Buffer,
@@ -265,6 +263,22 @@ class Endpoint:
     def probe_async(
         self, source: int | None = None, tag: int | None = None, *, space: int = 0
     ) -> Coroutine[Any, Any, Status]: ...
+
+@final
+class Endpoint(Messenger):
+    """Sends and receives messages. `join` and `open` make one, and any thread may use it."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def address(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    def group(
+        self, peers: Iterable[int] | None = None, *, timeout: float | None = None
+    ) -> Group: ...
     def barrier(self, *, timeout: float | None = None) -> None: ...
     def barrier_async(self) -> Coroutine[Any, Any, None]: ...
     def connect(self, address: str) -> int: ...
@@ -283,6 +297,60 @@ class Endpoint:
     def __exit__(self, *exception: object) -> None: ...
     def __aenter__(self) -> Coroutine[Any, Any, Self]: ...
     def __aexit__(self, *exception: object) -> Coroutine[Any, Any, None]: ...
+
+@final
+class Group(Messenger):
+    """An ordered set of endpoints, whose messages no receive outside it can match."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def members(self) -> list[int]: ...
+    def channel(
+        self,
+        peers: Iterable[int | None] | None = None,
+        *,
+        gpu: int | None = None,
+        memory: int | None = None,
+        highest: _ChannelRung | None = None,
+        timeout: float | None = None,
+    ) -> Channel: ...
+
+@final
+class Channel:
+    """Sends and receives that take their place in a GPU's stream, and can be captured."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def peers(self) -> list[int]: ...
+    @property
+    def gpu(self) -> int: ...
+    @property
+    def rung(self) -> _ChannelRung: ...
+    @property
+    def passed_over(self) -> dict[_ChannelRung, str]: ...
+    @property
+    def takes_turns(self) -> bool: ...
+    def send(self, buffer: _Buffer, peer: int | None, stream: _Stream = None) -> None: ...
+    def recv(self, buffer: _Buffer, peer: int | None, stream: _Stream = None) -> None: ...
+    def exchange(
+        self,
+        sends: Iterable[tuple[_Buffer, int | None]] | None = None,
+        recvs: Iterable[tuple[_Buffer, int | None]] | None = None,
+        *,
+        stream: _Stream = None,
+    ) -> None: ...
+    def check(self) -> None: ...
+    def synchronize(self, timeout: float | None = None, stream: _Stream = None) -> None: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Request:

@@ -25,7 +25,7 @@ impl View {
     fn of_any(object: &Bound<'_, PyAny>, access: Access, terms: Terms<'_>) -> PyResult<Self> {
         let view = view(object, access, terms)?;
         Ok(match terms.readiness {
-            Readiness::Implied => view,
+            Readiness::Implied | Readiness::Enqueued => view,
             Readiness::Ready => view.ready(),
             Readiness::After(stream) => view.after(stream),
         })

@@ -89,7 +89,7 @@ impl Device {
             Readiness::Implied | Readiness::After(DEFAULT_STREAM) => Some(default),
             Readiness::After(stream) => Some(stream as i64),
             // JAX takes that number for a handle. With none, it waits for the array alone.
-            Readiness::Ready => (!jax::is_array(object)).then_some(NO_STREAM),
+            Readiness::Ready | Readiness::Enqueued => (!jax::is_array(object)).then_some(NO_STREAM),
         }
     }
 }

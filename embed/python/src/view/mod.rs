@@ -3,9 +3,11 @@
 
 mod choose;
 mod cuda_array;
+mod cupy;
 pub mod dlpack;
 mod grid;
 mod jax;
+mod library;
 mod numpy;
 mod protocol;
 mod readiness;
@@ -26,8 +28,9 @@ use pyo3::types::{PyDict, PyString};
 pub use choose::address_of;
 use grid::{Extent, Grid};
 pub use grid::{dense_strides, refusal};
+pub use library::Library;
 pub use numpy::is_exact as is_ndarray;
-pub use readiness::Readiness;
+pub use readiness::{DEFAULT_STREAM, Readiness, handle_of};
 
 /// What a view is for. Its message is in C order, unless this gives another [order](grid).
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
 
 /// The handle of the default stream.
-pub(super) const DEFAULT_STREAM: usize = 0;
+pub const DEFAULT_STREAM: usize = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Readiness {
@@ -14,6 +14,8 @@ pub enum Readiness {
     Implied,
     Ready,
     After(usize),
+    /// A channel's call takes its place in that stream, so the producer must touch none.
+    Enqueued,
 }
 
 impl Readiness {
@@ -37,7 +39,7 @@ pub(super) fn is_integer(object: &Bound<'_, PyAny>) -> PyResult<bool> {
         && (object.is_instance_of::<PyInt>() || object.is_instance(&integral()?)?))
 }
 
-fn handle_of(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+pub fn handle_of(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     let Some(number) = number_of(stream)? else {
         return Err(PyTypeError::new_err(format!(
             "{} is not a stream; give a handle as an integer, a stream of PyTorch, CuPy or Numba, \

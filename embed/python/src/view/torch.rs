@@ -77,6 +77,16 @@ impl Torch {
     }
 }
 
+/// Its current stream on a GPU, if it has started on any.
+pub(super) fn current_stream(py: Python<'_>, gpu: u32) -> PyResult<Option<usize>> {
+    match torch(py) {
+        Some(torch) if torch.uses_gpu.bind(py).call0()?.is_truthy()? => {
+            torch.current_stream(gpu.into_pyobject(py)?.as_any()).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
 fn extent_of(tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Extent> {
     let py = tensor.py();
     let item: isize = tensor.call_method0(intern!(py, "element_size"))?.extract()?;
