@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import machine
 from .results import US
-from .rows import ON_A_STREAM, Case
+from .rows import COLLECTIVES, ON_A_STREAM, Case
 
 # Binds the ranks of every MPI as `nearwire run --one-cpu` binds ours. $0 lists the cores.
 _BIND = (
@@ -21,7 +21,7 @@ def _as_peer(case: Case) -> Case | None:
 
 
 def as_nccl(case: Case) -> Case | None:
-    return case if case.mode in ON_A_STREAM else None
+    return case if case.mode in (*ON_A_STREAM, "allreduce") and not case.via else None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,12 @@ def mpich(prefix: Path, no_yield: Path) -> Contestant:
         spin = ["-genv", "LD_PRELOAD", str(no_yield)] if _bound(ranks) else []
         return [*start, *spin, "-n", str(ranks), *_bound(ranks), f"{prefix}/bin/mpibench"]
 
-    return Contestant("mpich", launcher, {"MPIR_CVAR_CH4_CMA_ENABLE": "1", "UCX_TLS": "self,sm"})
+    def runs(case: Case) -> Case | None:
+        # Short of cores, one of its collectives can take many time slices, and a launch a minute.
+        return None if case.mode in COLLECTIVES and not _bound(case.ranks) else _as_peer(case)
+
+    settings = {"MPIR_CVAR_CH4_CMA_ENABLE": "1", "UCX_TLS": "self,sm"}
+    return Contestant("mpich", launcher, settings, runs)
 
 
 def nccl(prefix: Path) -> Contestant:

@@ -18,7 +18,9 @@ _UNITS = {
 
 
 # The modes that are enqueued on a stream, and the step that an MPI drives from the host for each.
-ON_A_STREAM = {"stream-halo": "halo", "graph-halo": "halo"}
+ON_A_STREAM = {"stream-halo": "halo", "graph-halo": "halo", "stream-allreduce": "allreduce"}
+COLLECTIVES = ["barrier", "bcast", "allreduce", "allgather", "alltoall"]
+_FAMILIES = {"halo": "halos"} | dict.fromkeys(COLLECTIVES, "collectives")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def _rows(targets: Mapping[Case, Mapping[int, float | None]]) -> list[Row]:
 
 
 _POWERS = {1 << power: 1.0 for power in range(25)}
+_FOUR = [8, 4 * KIB, 64 * KIB, MIB]
 _TOUCHED = dict.fromkeys([8, 4 * KIB, 64 * KIB, MIB, 16 * MIB])
 
 # The launches of nearwire-scale: their arguments, and the modes that each prints.
@@ -115,6 +118,12 @@ _HOST = _rows(
         Case("heap", "work"): {MIB: 2.2},
         Case("host", "halo", 8): {8: 1},
         Case("host", "column"): {4 * KIB: 1.2, 64 * KIB: 1.2, MIB: 1.2},
+        **{
+            Case("host", mode, ranks): dict.fromkeys([8] if mode == "barrier" else _FOUR, 1)
+            for ranks in (2, 8)
+            for mode in COLLECTIVES
+        },
+        Case("host", "allreduce"): {8: 1.4, 4 * KIB: 1.2, 64 * KIB: 1.2, MIB: 2},
         Case("host", "touch"): _TOUCHED,
         Case("heap", "touch"): {size: None for size in _TOUCHED if size >= 64 * KIB},
     }
@@ -122,8 +131,12 @@ _HOST = _rows(
 
 _MPI = _rows(
     {
-        Case("host", "lat", via="btl"): {8: 1, 4 * KIB: 2, MIB: 1.4},
-        Case("host", "lat", via="ofi"): _POWERS | {MIB: 1.4},
+        Case("host", mode, via=via): targets
+        for mode, targets in [
+            ("lat", _POWERS | {MIB: 1.8}),
+            ("allreduce", dict.fromkeys(_FOUR, 1.1)),
+        ]
+        for via in ("btl", "ofi")
     }
 )
 
@@ -141,7 +154,7 @@ def _gpu(
 
 
 _THREE = [8, 64 * KIB, MIB]
-_FIVE = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
+_FIVE = [*_FOUR, 16 * MIB]
 
 _GPU = [
     *_gpu(Case("device", "lat"), _FIVE, [11, 11, 11, 11, 5], [2, 1.4, 1.4, 1.4, None]),
@@ -153,11 +166,15 @@ _GPU = [
     *_gpu(Case("device", "graph-halo"), _THREE, [2.5], [1.8, 3]),
     *_gpu(Case("device", "stream-halo", 8), _THREE, [1.6], [2.5]),
     *_gpu(Case("device", "column"), [4 * KIB, 64 * KIB], [500, 4000], [1]),
+    *_gpu(Case("device", "allreduce"), _THREE, [2.5, 3, 6], [1.2, 1.2, 1.5]),
+    *_gpu(Case("device", "stream-allreduce"), _THREE, [2.5, 3, 6], [2]),
     *_gpu(Case("pool", "lat"), _FIVE, [6, 6, 1.1, 1.1, 2.5], [None, None, 1.1, 2, None]),
     *_gpu(Case("vmm", "lat"), [4 * KIB, MIB, 16 * MIB], [6], [None]),
     *_gpu(Case("managed", "lat"), [4 * KIB, MIB], [1], [None]),
-    *_gpu(Case("device", "lat", via="ofi"), _FIVE[:4], [8], [1.1]),
-    *_gpu(Case("device", "lat", via="btl"), _FIVE[:4], [], [1]),
+    *_gpu(Case("device", "lat", via="ofi"), _FOUR, [8], [1.1]),
+    *_gpu(Case("device", "allreduce", via="ofi"), [64 * KIB, MIB], [3, 6], [5, 25]),
+    *_gpu(Case("device", "column", via="ofi"), [4 * KIB, 64 * KIB], [30, 300], []),
+    *_gpu(Case("device", "lat", via="btl"), _FOUR, [], [1]),
 ]
 
 SUITES = {"host": _HOST + _SCALE, "mpi": _MPI, "gpu": _GPU}
@@ -181,5 +198,6 @@ def _words(row: Row) -> set[str]:
         return {case.kind, case.mode, str(row.size)}
     sizes = {str(row.size), size, size.removesuffix("ib")}
     words = {case.kind, case.mode, f"n{case.ranks}", case.via or "direct", *sizes}
-    families = {"halos"} if case.plain.mode == "halo" else set()
-    return words | families | {"mps" if case.mps else "nomps"}
+    if family := _FAMILIES.get(case.plain.mode):
+        words.add(family)
+    return words | {"mps" if case.mps else "nomps"}

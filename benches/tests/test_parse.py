@@ -30,9 +30,14 @@ class Parsing(unittest.TestCase):
         self.assertEqual(parse.floors(FLOORS, Case("host", "bw")), {})
 
     def test_filters(self) -> None:
-        chosen = rows.select(rows.SUITES["host"], ["host:lat:4k", "n8"])
+        chosen = rows.select(rows.SUITES["host"], ["host:lat:4k", "halo:n8"])
         self.assertEqual(
             [(row.case.mode, row.size) for row in chosen], [("lat", 4096), ("halo", 8)]
+        )
+        chosen = rows.select(rows.SUITES["gpu"], ["collectives:direct:mps:1m"])
+        self.assertEqual(
+            [(row.case.mode, row.target) for row in chosen],
+            [("allreduce", 1.5), ("stream-allreduce", 2)],
         )
         with self.assertRaisesRegex(ValueError, "no row matches 'device'"):
             rows.select(rows.SUITES["host"], ["device"])
