@@ -26,6 +26,10 @@ pub struct Completion {
     pub context: u64,
     /// How it ended.
     pub result: Result<Status>,
+    /// The matching space that it named.
+    pub space: u32,
+    /// Whether it was a send.
+    pub is_send: bool,
 }
 
 /// An operation's result, or the index under which to collect it, once.
@@ -341,9 +345,10 @@ impl Ops {
             Op { timer: None, notify: Notify::Caller, state, .. } => {
                 forget(replace(state, State::Done(result)))
             }
-            &mut Op { timer: None, notify: Notify::Queue(context), ref mut state, .. } => {
-                forget(replace(state, State::Vacant(replace(&mut self.vacant, index))));
-                self.completions.push_back(Completion { context, result });
+            op @ &mut Op { timer: None, notify: Notify::Queue(context), .. } => {
+                let (space, is_send) = (op.filter.space, matches!(op.kind, Kind::Send));
+                forget(replace(&mut op.state, State::Vacant(replace(&mut self.vacant, index))));
+                self.completions.push_back(Completion { context, result, space, is_send });
             }
             _ => self.finish_otherwise(index, result),
         }
