@@ -86,6 +86,11 @@ impl Group {
         self.0.ranks.get(&peer).copied()
     }
 
+    /// The matching space in which a member receives. No other group has it on that endpoint.
+    pub fn space(&self, rank: usize) -> Result<u32> {
+        self.seat(rank).map(|seat| seat.space)
+    }
+
     /// A message to a member, with tag 0.
     #[inline]
     pub fn to(&self, rank: usize) -> Result<To> {

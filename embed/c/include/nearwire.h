@@ -16,10 +16,13 @@
 #include <stdint.h>
 
 // Every option at its default: `nw_options options = NW_OPTIONS_INIT;`
-#define NW_OPTIONS_INIT {sizeof(nw_options), 0, 0, 0, 0, 0, NULL, NULL, NULL}
+#define NW_OPTIONS_INIT {sizeof(nw_options), 0, 0, 0, 0, 0, NULL, NULL, NULL, NULL}
 
 // In no job, and with the settings of the environment: `nw_config config = NW_CONFIG_INIT;`
 #define NW_CONFIG_INIT {sizeof(nw_config), 0, NULL, 0, 0, NULL}
+
+// Every choice at its default: `nw_channel_config config = NW_CHANNEL_CONFIG_INIT;`
+#define NW_CHANNEL_CONFIG_INIT {sizeof(nw_channel_config), 0, 0, 0, NULL, 0, 0, 0}
 
 // The call has done its work.
 #define NW_OK 0
@@ -135,6 +138,21 @@
 // Events were dropped here, because only the newest 16,384 are kept. Ask nw_peers() who is there.
 #define NW_PEER_MISSED 3
 
+// A channel's best rung: kernels copy through rings in GPU memory.
+#define NW_CHANNEL_DEVICE_SLOTS 1
+
+// The same, with rings in pinned host memory.
+#define NW_CHANNEL_HOST_SLOTS 2
+
+// A call waits for its stream and its peers, and cannot be captured.
+#define NW_CHANNEL_BLOCKING 3
+
+// In nw_channel_config.flags: use the primary context of `gpu`, and not the thread's context.
+#define NW_NAMED_GPU 1
+
+// As the peer of a channel's send or receive: no message, as at a boundary.
+#define NW_NO_PEER -2
+
 // The most bytes in one record.
 #define NW_MAX_RECORD 65536
 
@@ -159,8 +177,16 @@
 // The most bytes in a key. That of a host buffer is far shorter.
 #define NW_MAX_KEY 1024
 
+// Sends and receives that take their place in a GPU's stream, and can be captured in a graph. Any
+// error fails it for good, on every rank, and frees every stream. Threads may share it.
+typedef struct nw_channel nw_channel;
+
 // Sends and receives tagged messages, by MPI's point-to-point rules.
 typedef struct nw_endpoint nw_endpoint;
+
+// An ordered set of endpoints, whose messages no receive outside it can match; see
+// nw_options.group. Its members make the calls that involve them all in the same order.
+typedef struct nw_group nw_group;
 
 // Where the bytes of a message lie, counted from a buffer's pointer; see nw_options.layout. The
 // two sides' layouts are independent. One that overlaps itself can only be read from. It never
@@ -235,6 +261,10 @@ typedef struct nw_options {
     // If not null, where the buffer's bytes lie. A call's `len` and `offset` then count bytes of
     // the message, and `len` is at most nw_layout_len(). It is in use for as long as the buffer.
     const struct nw_layout *layout;
+    // If not null, a send, a receive or a probe is within this group: its `peer` and that of its
+    // status are ranks of the group, and `space` is zero. A claim's receive names its probe's
+    // group. It is in use until the operation has been seen to end.
+    const struct nw_group *group;
 } nw_options;
 
 // A message that was sent, received or found. After a failure it has what is known, if anything.
@@ -272,6 +302,38 @@ typedef struct nw_piece {
     // Its bytes.
     size_t len;
 } nw_piece;
+
+// One rank's choices for a channel. Zero is the default of every field but `size`.
+typedef struct nw_channel_config {
+    // sizeof(nw_channel_config).
+    uint32_t size;
+    // NW_NAMED_GPU, or zero.
+    uint32_t flags;
+    // With NW_NAMED_GPU, its ordinal.
+    uint32_t gpu;
+    // An NW_CHANNEL_*. The rungs above it are passed over.
+    int highest;
+    // The memory is spent on these ranks, on those that name this one, and on itself. Null names all.
+    const int64_t *peers;
+    // How many those are.
+    size_t peer_count;
+    // The most bytes for this rank's rings: 60 MiB by default. On the host it takes a quarter.
+    size_t memory;
+    // If above zero, opening gives up after this time.
+    int64_t timeout_ns;
+} nw_channel_config;
+
+// A send or a receive of a channel.
+typedef struct nw_message {
+    // Any memory that the channel's GPU can reach. A receive writes to it.
+    const void *buffer;
+    // The bytes of the message, on which both sides must agree.
+    size_t len;
+    // A rank of the group, which may be this one, or NW_NO_PEER.
+    int64_t peer;
+    // Null, or as nw_options.layout. It is needed only during the call.
+    const struct nw_layout *layout;
+} nw_message;
 
 // What a link has found. Skip a kind that you do not know.
 typedef struct nw_event {
@@ -367,7 +429,8 @@ int nw_open_named(const char *name, const struct nw_config *config, struct nw_en
 int nw_named_address(const char *name, struct nw_address *address);
 
 // Frees the endpoint, whatever it returns. It first waits for pending sends whose peers may still
-// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered.
+// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered. Its channels end too, but
+// their handles and its groups must still be freed.
 int nw_close(struct nw_endpoint *endpoint);
 
 // Returns its number in its job, which is also the peer that reaches itself.
@@ -551,6 +614,90 @@ int nw_layout_len(const struct nw_layout *layout, size_t *len);
 // Frees a layout. It must outlive every operation and exposure that it was given to, as their
 // buffers must.
 int nw_layout_free(struct nw_layout *layout);
+
+// Forms a group of these peers in this order, among them the endpoint's own rank; with null and
+// zero, of the whole job. Each of them must call it with the same endpoints in the same order, by
+// its own numbers for them. An endpoint with groups keeps nw_options.space below 2^31.
+int nw_group_form(struct nw_endpoint *endpoint,
+                  const int64_t *peers,
+                  size_t count,
+                  int64_t timeout_ns,
+                  struct nw_group **group);
+
+// Returns this member's place in it.
+int nw_group_rank(const struct nw_group *group);
+
+// Returns the number of its members.
+int nw_group_size(const struct nw_group *group);
+
+// Gives the endpoint's number for a member.
+int nw_group_peer(const struct nw_group *group, int64_t rank, int64_t *peer);
+
+// Frees a group that no operation is using. The other members play no part, and its channels go on.
+int nw_group_free(struct nw_group *group);
+
+// Opens a channel among a group's members, which must all call this. If one cannot, it fails on
+// all. `config` may be null. The application must have initialised its GPU driver.
+int nw_channel_open(struct nw_endpoint *endpoint,
+                    const struct nw_group *group,
+                    const struct nw_channel_config *config,
+                    struct nw_channel **channel);
+
+// Frees the channel, whatever it returns. The other ranks go on, and fail only if they need this
+// one. It waits for its plain calls, up to NEARWIRE_LINGER, and fails with what no call has reported
+// about them. It cannot see a graph's replays, so synchronize those first.
+int nw_channel_close(struct nw_channel *channel);
+
+// Returns the NW_CHANNEL_* that all its ranks use.
+int nw_channel_rung(const struct nw_channel *channel);
+
+// The name of an NW_CHANNEL_*, such as "device-slots". "none" for any other number.
+const char *nw_channel_rung_name(int rung);
+
+// Why a higher NW_CHANNEL_* is not used. It lasts as long as the channel, and is empty for a rung
+// that was not passed over.
+const char *nw_channel_passed_over(const struct nw_channel *channel, int rung);
+
+// Fails if the channel has, on any rank. It does not wait. Work that was queued behind a failed call
+// runs on a target that was not filled, so results count only after this or the next.
+int nw_channel_check(const struct nw_channel *channel);
+
+// Waits for its plain calls on any stream, and for all that is queued on `stream`, such as a graph's
+// replays. Then it checks. A timeout fails the channel.
+int nw_channel_synchronize(const struct nw_channel *channel,
+                           void *stream,
+                           int64_t timeout_ns);
+
+// Fails the channel on every rank with NW_ERROR_CANCELLED, which ends other threads' waits for it.
+int nw_channel_abort(const struct nw_channel *channel);
+
+// Enqueues sends and receives that move side by side, on a CUstream or hipStream_t; null is the
+// default stream. There are no tags: each pair's messages match in order. Any order of calls works
+// that would complete with no buffering. The buffers are in use until the stream has passed the
+// call, also after an error. A bad argument fails the channel, since peers would wait for the call.
+// A list may be null if it is empty.
+int nw_channel_exchange(const struct nw_channel *channel,
+                        const struct nw_message *sends,
+                        size_t send_count,
+                        const struct nw_message *recvs,
+                        size_t recv_count,
+                        void *stream);
+
+// The same for one send. `layout` may be null.
+int nw_channel_send(const struct nw_channel *channel,
+                    const void *buffer,
+                    size_t len,
+                    int64_t peer,
+                    const struct nw_layout *layout,
+                    void *stream);
+
+// The same for one receive.
+int nw_channel_recv(const struct nw_channel *channel,
+                    void *buffer,
+                    size_t len,
+                    int64_t peer,
+                    const struct nw_layout *layout,
+                    void *stream);
 
 // As nw_open().
 int nw_link_open(const struct nw_config *config, struct nw_link **link);

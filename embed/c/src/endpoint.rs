@@ -9,6 +9,7 @@ use nearwire::{Address, Builder, Endpoint, ErrorKind, PeerEvent};
 
 use crate::config::{builder, nw_address, nw_config, open, utf8};
 use crate::error::{Failure, Fused, NW_AGAIN, NW_OK, Out, Result, given, guard, invalid};
+use crate::group::Spaces;
 use crate::opaque::Seal;
 use crate::options::{NW_ANY_PEER, NW_FOREVER, peer_number, timeout};
 
@@ -38,12 +39,15 @@ pub struct nw_peer_event {
 pub struct nw_endpoint {
     inner: Fused<Endpoint>,
     seal: Seal,
+    groups: Spaces,
 }
 
 impl nw_endpoint {
     fn open(builder: Builder) -> Result<Self> {
-        let endpoint = builder.open()?;
-        Ok(Self { seal: Seal::new(&endpoint.address()), inner: Fused::new(endpoint) })
+        #[cfg(feature = "sim")]
+        let builder = crate::sim::equip(builder);
+        let (endpoint, groups) = (builder.open()?, Spaces::default());
+        Ok(Self { seal: Seal::new(&endpoint.address()), inner: Fused::new(endpoint), groups })
     }
 
     #[inline(always)]
@@ -51,8 +55,24 @@ impl nw_endpoint {
         this: Option<&mut Self>,
         body: impl FnOnce(&mut Endpoint, Seal) -> Result,
     ) -> c_int {
-        let seal = this.as_ref().map(|it| it.seal).unwrap_or_default();
-        Fused::call(this.map(|it| &mut it.inner), "endpoint", |endpoint| body(endpoint, seal))
+        Self::with_groups(
+            this,
+            #[inline(always)]
+            |endpoint, seal, _| body(endpoint, seal),
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_groups(
+        this: Option<&mut Self>,
+        body: impl FnOnce(&mut Endpoint, Seal, &mut Spaces) -> Result,
+    ) -> c_int {
+        match given(this, "endpoint") {
+            Ok(Self { inner, seal, groups }) => {
+                Fused::call(Some(inner), "endpoint", |endpoint| body(endpoint, *seal, groups))
+            }
+            Err(Failure(code)) => code,
+        }
     }
 }
 
@@ -98,7 +118,8 @@ pub unsafe extern "C" fn nw_named_address(
 }
 
 /// Frees the endpoint, whatever it returns. It first waits for pending sends whose peers may still
-/// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered.
+/// receive them, up to NEARWIRE_LINGER, and fails if one was not delivered. Its channels end too, but
+/// their handles and its groups must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_close(endpoint: *mut nw_endpoint) -> c_int {
     guard(|| {

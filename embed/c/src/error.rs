@@ -1,7 +1,7 @@
 //! Codes, the calling thread's last message, and the barrier that no panic passes.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -71,6 +71,12 @@ pub(crate) type Result<T = c_int> = std::result::Result<T, Failure>;
 
 /// Where a call writes a result.
 pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// What the last [`Failure`] of this thread has stored.
+pub(crate) fn last_message() -> String {
+    // SAFETY: it ends in a zero, and this thread does not change it meanwhile.
+    unsafe { CStr::from_ptr(nw_last_error()) }.to_string_lossy().into_owned()
+}
 
 /// As much of `text` as fits, with a zero behind it.
 pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
@@ -166,26 +172,19 @@ impl<T> Fused<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::ffi::CStr;
-
     use super::*;
-
-    fn last_error() -> String {
-        // SAFETY: it ends in a zero, and this thread does not change it meanwhile.
-        unsafe { CStr::from_ptr(nw_last_error()) }.to_str().unwrap().to_owned()
-    }
 
     #[test]
     fn a_panic_is_a_code_and_ends_the_use_of_its_handle() {
         let mut handle = Fused::new(());
         assert_eq!(Fused::call(Some(&mut handle), "link", |()| panic!("oh")), NW_ERROR_INTERNAL);
-        assert_eq!(last_error(), "a bug in nearwire: oh");
+        assert_eq!(last_message(), "a bug in nearwire: oh");
         assert_eq!(Fused::call(Some(&mut handle), "link", |()| Ok(NW_OK)), NW_ERROR_INTERNAL);
     }
 
     #[test]
     fn a_long_message_is_cut_between_characters() {
         invalid("é".repeat(600));
-        assert_eq!(last_error(), "é".repeat(511));
+        assert_eq!(last_message(), "é".repeat(511));
     }
 }

@@ -20,6 +20,12 @@ mod memory;
 
 mod layout;
 
+mod group;
+
+mod channel;
+
+mod exchanges;
+
 mod link;
 
 mod transfers;
@@ -27,3 +33,7 @@ mod transfers;
 mod counters;
 
 mod opaque;
+
+/// cbindgen:ignore
+#[cfg(feature = "sim")]
+mod sim;

@@ -5,9 +5,11 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use nearwire::{Completion, Endpoint, Status};
+use nearwire_groups::FIRST_SPACE;
 
 use crate::endpoint::nw_endpoint;
 use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
+use crate::group::Spaces;
 use crate::memory::nw_memory;
 use crate::opaque::{Seal, list};
 use crate::options::{Options, nw_claim, nw_options, timeout};
@@ -29,8 +31,11 @@ pub struct nw_completion {
 
 impl nw_completion {
     #[inline(always)]
-    fn of(Completion { context, result, .. }: Completion) -> Self {
-        let (code, status) = nw_status::of_result(result);
+    fn of(Completion { context, result, space, is_send, .. }: Completion, groups: &Spaces) -> Self {
+        let (code, mut status) = nw_status::of_result(result);
+        if space >= FIRST_SPACE {
+            status.peer = groups.rank(status.peer, space, is_send);
+        }
         Self { context, code, reserved: 0, status }
     }
 }
@@ -49,8 +54,9 @@ unsafe fn operation(
 ) -> c_int {
     let code = nw_endpoint::call(endpoint, |endpoint, seal| {
         // SAFETY: the caller's promise.
-        let ended = body(endpoint, unsafe { Options::new(options) }?, seal)?;
-        Ok(ended.map_or(unfinished, |result| nw_status::report(result, status.take())))
+        let options = unsafe { Options::new(options) }?;
+        let (ended, group) = (body(endpoint, options, seal)?, options.group().map(|it| &*it.inner));
+        Ok(ended.map_or(unfinished, |result| nw_status::report(result, group, status.take())))
     });
     if let Some(status) = status {
         status.write(nw_status::blank(None));
@@ -72,8 +78,8 @@ pub unsafe extern "C" fn nw_send(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
-        operation(endpoint, options, status, NW_OK, |endpoint, options, _| {
-            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag)?)))
+        operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
+            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag, seal)?)))
         })
     }
 }
@@ -141,8 +147,12 @@ pub unsafe extern "C" fn nw_isend(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
-        operation(endpoint, options, status, NW_PENDING, |endpoint, options, _| {
-            Ok(endpoint.submit_send(options.buffer(buffer, len)?, options.to(peer, tag)?, context))
+        operation(endpoint, options, status, NW_PENDING, |endpoint, options, seal| {
+            Ok(endpoint.submit_send(
+                options.buffer(buffer, len)?,
+                options.to(peer, tag, seal)?,
+                context,
+            ))
         })
     }
 }
@@ -176,14 +186,14 @@ pub extern "C" fn nw_poll(
     timeout_ns: i64,
     completion: Option<&mut MaybeUninit<nw_completion>>,
 ) -> c_int {
-    nw_endpoint::call(endpoint, |endpoint, _| {
+    nw_endpoint::with_groups(endpoint, |endpoint, _, groups| {
         let out = given(completion, "completion")?;
         let next = match timeout_ns {
             0 => endpoint.poll()?,
             _ => endpoint.poll_for(timeout(timeout_ns))?,
         };
         let Some(next) = next else { return Ok(NW_AGAIN) };
-        out.write(nw_completion::of(next));
+        out.write(nw_completion::of(next, groups));
         Ok(NW_OK)
     })
 }
@@ -198,12 +208,12 @@ pub unsafe extern "C" fn nw_wait_any(
     timeout_ns: i64,
     completion: Option<&mut MaybeUninit<nw_completion>>,
 ) -> c_int {
-    nw_endpoint::call(endpoint, |endpoint, _| {
+    nw_endpoint::with_groups(endpoint, |endpoint, _, groups| {
         let out = given(completion, "completion")?;
         // SAFETY: C's promise.
         let contexts = unsafe { list(contexts, count, "contexts") }?;
         let next = endpoint.poll_any(contexts, timeout(timeout_ns))?;
-        Ok(ok_if(next.map(|next| out.write(nw_completion::of(next))).is_some()))
+        Ok(ok_if(next.map(|next| out.write(nw_completion::of(next, groups))).is_some()))
     })
 }
 
@@ -219,7 +229,7 @@ pub unsafe extern "C" fn nw_wait_all(
     timeout_ns: i64,
     completions: *mut nw_completion,
 ) -> c_int {
-    nw_endpoint::call(endpoint, |endpoint, _| {
+    nw_endpoint::with_groups(endpoint, |endpoint, _, groups| {
         // SAFETY: C's promise.
         let contexts = unsafe { list(contexts, count, "contexts") }?;
         let Some(all) = endpoint.poll_all(contexts, timeout(timeout_ns))? else {
@@ -230,7 +240,9 @@ pub unsafe extern "C" fn nw_wait_all(
             let places: HashMap<_, _> = contexts.iter().copied().zip(0..).collect();
             for one in all {
                 // SAFETY: C has promised room for `count`, and each place is below that.
-                unsafe { completions.add(places[&one.context]).write(nw_completion::of(one)) };
+                unsafe {
+                    completions.add(places[&one.context]).write(nw_completion::of(one, groups))
+                };
             }
         }
         failure.map_or(Ok(NW_OK), |why| Err(why.into()))

@@ -9,7 +9,8 @@ use crate::error::{NW_ERROR_BAD_BUFFER, Result, fail, given, invalid};
 const MOST_STRUCT_BYTES: usize = 4096;
 
 /// Views the start of a `T`, which starts with its size in a `u32`, as the `First` that it was in the
-/// first release. One from a later release is accepted if all that we do not know of it is zero.
+/// first release. Each has added whole words. One from a later release is accepted if all that we do
+/// not know of it is zero.
 ///
 /// # Safety
 /// `pointer` is null, or has as many bytes as it says, for `'a`.
@@ -36,7 +37,7 @@ pub(crate) unsafe fn sized<'a, T, First>(
     // SAFETY: the caller's promise; it is viewed only once its size has been checked.
     unsafe {
         let size = pointer.cast::<u32>().read() as usize;
-        if size != size_of::<T>() && size != size_of::<First>() {
+        if !(size_of::<First>()..=size_of::<T>()).contains(&size) || !size.is_multiple_of(8) {
             check(pointer.cast(), size, size_of::<T>(), name)?;
         }
         Ok(Some(&*pointer.cast()))
@@ -82,7 +83,7 @@ pub(crate) unsafe fn list<'a, T>(start: *const T, count: usize, name: &str) -> R
 }
 
 /// Marks the values that one endpoint or link has given to C. Its address makes it random.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Seal(u64);
 
 impl Seal {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use nearwire::{Match, Message, RawBuffer, To};
 
 use crate::error::{Failure, Result, invalid};
+use crate::group::nw_group;
 use crate::layout::nw_layout;
 use crate::opaque::{Seal, check_range, sized};
 
@@ -60,6 +61,10 @@ pub struct nw_options {
     /// If not null, where the buffer's bytes lie. A call's `len` and `offset` then count bytes of
     /// the message, and `len` is at most nw_layout_len(). It is in use for as long as the buffer.
     pub layout: *const nw_layout,
+    /// If not null, a send, a receive or a probe is within this group: its `peer` and that of its
+    /// status are ranks of the group, and `space` is zero. A claim's receive names its probe's
+    /// group. It is in use until the operation has been seen to end.
+    pub group: *const nw_group,
 }
 
 #[inline(always)]
@@ -92,11 +97,11 @@ const _: () = assert!(size_of::<First>() == offset_of!(nw_options, layout));
 
 /// Options whose pointers C has vouched for.
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>);
+pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>, Option<&'a nw_group>);
 
-impl Options<'_> {
+impl<'a> Options<'a> {
     // SAFETY: zero is a value of every field.
-    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None);
+    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None, None);
 
     /// # Safety
     /// `options` is null, or is as its fields describe for as long as the result lives.
@@ -104,11 +109,14 @@ impl Options<'_> {
     pub unsafe fn new(options: *const nw_options) -> Result<Self> {
         const KNOWN: u32 =
             NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE | NW_READY;
-        // SAFETY: the caller's promise; the layout is read only from options that have one.
+        // SAFETY: the caller's promise; a later field is read only from options that have it.
         let this = unsafe {
             sized(options, "nw_options")?.map_or(Self::DEFAULT, |first: &First| {
-                let has_layout = first.size as usize > size_of::<First>();
-                Self(first, if has_layout { (*options).layout.as_ref() } else { None })
+                let has = |offset| first.size as usize > offset;
+                let layout =
+                    has(offset_of!(nw_options, layout)).then(|| (*options).layout.as_ref());
+                let group = has(offset_of!(nw_options, group)).then(|| (*options).group.as_ref());
+                Self(first, layout.flatten(), group.flatten())
             })
         };
         if this.0.flags & !KNOWN != 0 {
@@ -158,15 +166,33 @@ impl Options<'_> {
     }
 
     #[inline(always)]
-    pub fn to(self, peer: i64, tag: u64) -> Result<To> {
-        let to = nearwire::to(peer_number(peer)?).tag(tag).space(self.0.space).data(self.0.data);
+    pub fn group(self) -> Option<&'a nw_group> {
+        self.2
+    }
+
+    /// The endpoint's number for `peer`, and the matching space.
+    #[inline(always)]
+    fn route(self, peer: i64, is_send: bool, seal: Seal) -> Result<(i64, u32)> {
+        match self.2 {
+            None => Ok((peer, self.0.space)),
+            Some(_) if self.0.space != 0 => Err(invalid("nw_options has both a group and a space")),
+            Some(group) => group.route(peer, is_send, seal),
+        }
+    }
+
+    #[inline(always)]
+    pub fn to(self, peer: i64, tag: u64, seal: Seal) -> Result<To> {
+        let (peer, space) = self.route(peer, true, seal)?;
+        let to = nearwire::to(peer_number(peer)?).tag(tag).space(space).data(self.0.data);
         let to = if self.has(NW_SYNCHRONOUS) { to.synchronous() } else { to };
         Ok(self.timeout().map_or(to, |timeout| to.timeout(timeout)))
     }
 
     #[inline(always)]
     pub fn from(self, peer: i64, tag: u64, seal: Seal) -> Result<Match> {
-        let like = |from: Match| from.tag_ignoring(tag, self.0.ignore).space(self.0.space);
+        let peer = if self.0.claim.is_null() { peer } else { NW_ANY_PEER };
+        let (peer, space) = self.route(peer, false, seal)?;
+        let like = |from: Match| from.tag_ignoring(tag, self.0.ignore).space(space);
         // SAFETY: the promise of `new`.
         let from = match unsafe { self.0.claim.as_ref() } {
             None if peer == NW_ANY_PEER => like(nearwire::from_any()),
@@ -176,6 +202,9 @@ impl Options<'_> {
                 .ok_or_else(|| invalid("nw_options.claim is not from a probe of this endpoint"))?
                 .claimed(),
         };
+        if self.2.is_some() && from.matching_space() != space {
+            return Err(invalid("nw_options.claim is not from a probe of nw_options.group"));
+        }
         Ok(self.timeout().map_or(from, |timeout| from.timeout(timeout)))
     }
 }
