@@ -1,5 +1,6 @@
 /* The machine's floors for two processes on two cores, with no library in the way.
  *   floor            prints half round trips in microseconds, by route and size
+ *   floor flag       only the first of them, at once: it tells near cores from far ones
  * "work" rows rewrite the buffer before each send, as applications do. */
 #define _GNU_SOURCE
 #include <sched.h>
@@ -126,9 +127,10 @@ static int by_value(const void *x, const void *y) {
     return (*(double *)x > *(double *)y) - (*(double *)x < *(double *)y);
 }
 
-int main(void) {
-    b = mmap(0, sizeof *b, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1,
-             0);
+int main(int argc, char **argv) {
+    int only_flag = argc > 1 && !strcmp(argv[1], "flag");
+    int pages = only_flag ? 0 : MAP_POPULATE;
+    b = mmap(0, sizeof *b, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | pages, -1, 0);
     src = malloc(CAP);
     dst = malloc(CAP);
     cpu_set_t all, one;
@@ -143,21 +145,23 @@ int main(void) {
             sched_setaffinity(0, sizeof one, &one);
         }
     }
-    memset(src, 1, CAP);
-    memset(dst, 1, CAP);
+    if (!only_flag) {
+        memset(src, 1, CAP);
+        memset(dst, 1, CAP);
+    }
     post();
     await();
     const char *name[] = {"flag", "two-copy ring", "kernel copy", "kernel copy, both halves",
                           "shared heap, both halves"};
     size_t sizes[] = {8, 4096, 65536, 1 << 20, CAP};
-    for (int work = 0; work < 2; work++) {
-        for (int how = work; how < 5; how++) {
+    for (int work = 0; work < (only_flag ? 1 : 2); work++) {
+        for (int how = work; how < (only_flag ? 1 : 5); how++) {
             if (!me) {
                 printf("%s%s:", work ? "work " : "", name[how]);
             }
             for (int s = !!how; s < (how ? 5 : 1); s++) {
                 size_t n = sizes[s];
-                int rounds = 2 + 3e7 / (n + 2000);
+                int rounds = only_flag ? 2000 : 2 + 3e7 / (n + 2000);
                 double t[5];
                 for (int k = 0; k < 5; k++) {
                     double t0 = now();

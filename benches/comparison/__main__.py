@@ -11,7 +11,7 @@ from pathlib import Path
 
 from installer import SetupError
 
-from . import build, chart, contestants, machine, options, pack, report
+from . import build, chart, contestants, machine, options, pack, report, rows
 from .contestants import Contestant
 from .measure import OutOfTime, Race
 from .mps import Mps
@@ -40,7 +40,16 @@ def main() -> int:
 def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
     ends_at = time.monotonic() + chosen.budget
     chosen.out.mkdir(parents=True, exist_ok=True)
-    runners, floor = _set_up(chosen, scratch)
+    # This run may not meet the state of the cores that an old chart shows.
+    for old in *chosen.out.glob("latency*.svg"), *chosen.out.glob("bandwidth*.svg"):
+        old.unlink()
+    packed = pack.unpack(chosen.peers / pack.MPI, scratch) if chosen.peers else None
+    runners = _contestants(chosen, packed)
+    probe = None if chosen.gpu else packed / "bin/floor" if packed else build.floor()
+    floor = probe if FLOOR in chosen.names else None
+    cores = None
+    if probe and len(machine.cores()) > 1:
+        cores = functools.partial(machine.state_of_cores, probe)
     scales = any(row.case.kind == "scale" for row in chosen.rows)
     scale = build.scale() if scales and US in chosen.names and not chosen.peers else None
     if not chosen.gpu:
@@ -48,7 +57,7 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
         os.sched_setaffinity(0, machine.cores()[:2])
     mps = Mps(Path(tempfile.mkdtemp(dir=scratch))) if chosen.gpu else None
     hardware = machine.describe(chosen.gpu)
-    results = [Result(row) for row in chosen.rows]
+    results = [Result(row) for row in (rows.in_each_state(chosen.rows) if cores else chosen.rows)]
     notes: list[str] = []
 
     def save() -> None:
@@ -61,27 +70,28 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
             partial.replace(chosen.out / name)
 
     status = 0
+    race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale, mps, cores)
     try:
-        race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale, mps)
         race.run(chosen.repetitions)
     except OutOfTime:
         notes.append(f"The budget of {chosen.budget:g} s ran out, so rows have fewer samples.")
     except KeyboardInterrupt:
         notes.append("The run was interrupted, so rows have fewer samples.")
         status = 130
+    if race.dropped:
+        notes.append(f"Launches left out, since the cores moved or were busy: {race.dropped}.")
     save()
     print(report.markdown(results, chosen.names, hardware, notes), end="", flush=True)
     print(f"results are in {chosen.out}", file=sys.stderr)
     return status
 
 
-def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant], Path | None]:
-    """The contestants that the rows call for, and the floor program if it is wanted."""
+def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contestant]:
+    """Those that the rows call for."""
     names, cases = set(chosen.names), {row.case for row in chosen.rows}
     if all(case.kind == "scale" for case in cases):
-        return [], None
+        return []
     routes = sorted({case.via for case in cases if case.via and US in names})
-    packed = pack.unpack(chosen.peers / pack.MPI, scratch) if chosen.peers else None
 
     @functools.cache
     def peer(name: str) -> Contestant:
@@ -109,14 +119,12 @@ def _set_up(chosen: argparse.Namespace, scratch: Path) -> tuple[list[Contestant]
         # Each route is up against the shared memory of the MPI that it runs in.
         return runners + [
             peer(name).only_against(via) for via, name in _HOSTS.items() if name in names
-        ], None
+        ]
     runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
     if "nccl" in names and any(map(contestants.as_nccl, cases)):
-        prefix = pack.unpack(chosen.peers / pack.NCCL, scratch / "nccl") if packed else build.nccl()
+        prefix = pack.unpack(chosen.peers / pack.NCCL, packed / "nccl") if packed else build.nccl()
         runners.append(contestants.nccl(prefix))
-    if FLOOR not in names:
-        return runners, None
-    return runners, packed / "bin/floor" if packed else build.floor()
+    return runners
 
 
 if __name__ == "__main__":

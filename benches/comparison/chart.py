@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 from .results import FLOOR, US, Result
-from .rows import Case, size_name
+from .rows import FAR, NEAR, Case, size_name
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT = 800, 580, 78, 780
 _LEGEND = 82
@@ -30,6 +30,17 @@ Points = list[tuple[int, float]]
 
 def charts(results: Sequence[Result], names: Sequence[str], machine: str) -> dict[str, str]:
     """The charts that have data, by file name."""
+    files = {}
+    for cores in None, NEAR, FAR:
+        rows = [result for result in results if result.row.cores == cores]
+        for name, svg in _pair(
+            rows, names, f"{machine}, {cores} cores" if cores else machine
+        ).items():
+            files[f"{name}-far.svg" if cores == FAR else f"{name}.svg"] = svg
+    return files
+
+
+def _pair(results: Sequence[Result], names: Sequence[str], machine: str) -> dict[str, str]:
     latency, bandwidth = _series(results, names, "lat"), _series(results, names, "bw")
     if bandwidth and FLOOR in latency:
         bandwidth[FLOOR] = [(size, size / time) for size, time in latency[FLOOR]]
@@ -37,11 +48,11 @@ def charts(results: Sequence[Result], names: Sequence[str], machine: str) -> dic
     if latency:
         title = "Latency between two processes, one way, in µs (lower is better)"
         floor = "floor, with no library"
-        files["latency.svg"] = _draw(title, machine, floor, latency, _of_mode(results, "lat"))
+        files["latency"] = _draw(title, machine, floor, latency, _of_mode(results, "lat"))
     if bandwidth:
         title = "Bandwidth between two processes, in MB/s (higher is better)"
         floor = "floor, one message at a time"
-        files["bandwidth.svg"] = _draw(title, machine, floor, bandwidth, _of_mode(results, "bw"))
+        files["bandwidth"] = _draw(title, machine, floor, bandwidth, _of_mode(results, "bw"))
     return files
 
 
@@ -136,7 +147,7 @@ def _ratio_panel(x: _Axis, ratios: Points) -> list[str]:
         parts += _level(y.at(value), f"{value:g}×", "even" if value == 1 else "grid")
     for size, ratio in ratios:
         bar = f"M{x.at(size)} {y.at(1)}V{y.at(ratio)}"
-        parts.append(f'<path class="{US}" d="{bar}" stroke="currentColor" stroke-width="14"/>')
+        parts.append(f'<path class="{US}" d="{bar}" stroke="currentColor" stroke-width="8"/>')
     return parts
 
 

@@ -6,7 +6,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from . import process
+from . import parse, process
+from .rows import FAR, NEAR, Case
+
+# A flag crosses between near cores in about 0.07 us, and between far ones in about 0.25 us.
+NEAR_US = 0.15
+# Any longer, and something else had a core.
+_BUSY_US = 1
 
 
 def cores() -> list[int]:
@@ -19,6 +25,15 @@ def cores() -> list[int]:
         order.append((seen[core], cpu))
         seen[core] += 1
     return [cpu for _, cpu in sorted(order)]
+
+
+def state_of_cores(floor: Path) -> str | None:
+    """Where the first two cores are just now. None if they are too busy to tell."""
+    ended = process.run([str(floor), "flag"], {}, 2)
+    crossing = parse.floors(ended.output, Case("host", "lat")).get(8)
+    if crossing is None or crossing > _BUSY_US:
+        return None
+    return NEAR if crossing < NEAR_US else FAR
 
 
 def describe(gpu: bool) -> str:

@@ -16,6 +16,8 @@ from .rows import SCALE_LAUNCHES, Case
 
 # In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
 _FEWEST_ROUNDS = 18
+# The cores stay in a state for seconds, so a launch that depends on it must take about one.
+_SIZES_AT_ONCE = 8
 
 
 class OutOfTime(Exception):
@@ -24,7 +26,7 @@ class OutOfTime(Exception):
 
 @dataclass
 class Race:
-    """Fills in `results`, and calls `save` after each launch."""
+    """Fills in `results`, and calls `save` after each launch. `cores` tells their state."""
 
     results: list[Result]
     contestants: list[Contestant]
@@ -35,25 +37,39 @@ class Race:
     notes: list[str] = field(default_factory=list)
     scale: Path | None = None
     mps: Mps | None = None
+    cores: Callable[[], str | None] | None = None
+    dropped: int = 0
 
     def run(self, repetitions: int) -> None:
-        # A heat is the rows that an MPI serves with one launch.
-        heats: dict[Case, list[Result]] = defaultdict(list)
         by_case = {(result.row.case, result.row.size): result for result in self.results}
         for (case, size), result in by_case.items():
-            heats[case.plain].append(result)
             if case.against_itself and (twin := by_case.get((replace(case, mps=False), size))):
                 result.cells[WITHOUT_MPS] = twin.cells.setdefault(US, Cell())
-        with_mps = [heat for case, heat in heats.items() if case.mps]
+        heats = self._heats()
+        with_mps = [heat for heat in heats if heat[0].row.case.mps]
+        without = [heat for heat in heats if not heat[0].row.case.mps]
 
         for repetition in range(repetitions):
             progress = f"[{repetition + 1}/{repetitions}]"
             self._run_scale(progress)
             self._run_floor(progress)
-            self._run_heats(progress, repetition, [h for c, h in heats.items() if not c.mps])
+            self._run_heats(progress, repetition, without)
             if self.mps and with_mps:
                 with self.mps.running():
                     self._run_heats(progress, repetition, with_mps)
+
+    def _heats(self) -> list[list[Result]]:
+        """A heat is the rows that an MPI serves with one launch."""
+        alike: dict[Case, list[Result]] = defaultdict(list)
+        for result in self.results:
+            alike[result.row.case.plain].append(result)
+        heats = []
+        for results in alike.values():
+            sizes = sorted({result.row.size for result in results})
+            for first in range(0, len(sizes), _SIZES_AT_ONCE):
+                some = sizes[first : first + _SIZES_AT_ONCE]
+                heats.append([result for result in results if result.row.size in some])
+        return heats
 
     def _run_heats(self, progress: str, repetition: int, heats: list[list[Result]]) -> None:
         for heat in heats:
@@ -83,42 +99,61 @@ class Race:
     def _run_floor(self, progress: str) -> None:
         if not self.floor or not any(r.row.case.mode in ("lat", "work") for r in self.results):
             return
-        ended = self._launch(f"{progress} {FLOOR}", [str(self.floor)], {})
+        ended, state = self._launch_in_a_state(f"{progress} {FLOOR}", [str(self.floor)], {})
         for result in self.results:
-            if value := parse.floors(ended.output, result.row.case).get(result.row.size):
+            value = parse.floors(ended.output, result.row.case).get(result.row.size)
+            if value and result.row.cores == state:
                 result.cells.setdefault(FLOOR, Cell()).samples.append(value)
         self._finish(FLOOR, ended, complete=True)
 
     def _run_heat(self, progress: str, contestant: Contestant, heat: list[Result]) -> None:
-        cases: dict[Case, dict[int, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+        cases: dict[Case, dict[int, list[Result]]] = defaultdict(lambda: defaultdict(list))
         for result in heat:
-            if case := contestant.runs(result.row.case):
-                cell = result.cells.setdefault(contestant.name, Cell())
-                if not cell.failure:
-                    cases[case][result.row.size].append(cell)
+            case = contestant.runs(result.row.case)
+            if case and not result.cells.setdefault(contestant.name, Cell()).failure:
+                cases[case][result.row.size].append(result)
 
-        for case, cells in cases.items():
+        for case, waiting in cases.items():
             label = f"{contestant.name} {case}"
             # Only a failure calls for a second launch, with the sizes that it kept from running.
-            while sizes := sorted(cells):
+            while sizes := sorted(waiting):
                 command = contestant.command(case, sizes)
                 clients = self._mps_clients()
-                ended = self._launch(f"{progress} {label}", command, contestant.environment)
+                ended, state = self._launch_in_a_state(
+                    f"{progress} {label}", command, contestant.environment
+                )
                 settled = settle(ended, case, sizes)
                 if case.mps and self._mps_clients() - clients < case.ranks:
                     settled = dict.fromkeys(
                         sizes, "no MPS" if ended.status == 0 else _failure(ended)
                     )
                 for size, outcome in settled.items():
-                    for cell in cells.pop(size):
+                    for result in waiting.pop(size):
+                        cell = result.cells[contestant.name]
                         if isinstance(outcome, str):
                             cell.failure = outcome
-                        else:
+                        elif result.row.cores == state:
                             cell.samples.append(outcome)
                 self._finish(label, ended, not any(isinstance(o, str) for o in settled.values()))
 
     def _mps_clients(self) -> int:
         return self.mps.clients() if self.mps else 0
+
+    def _launch_in_a_state(
+        self, label: str, command: list[str], environment: dict[str, str]
+    ) -> tuple[process.Ended, str | None]:
+        """Also gives the state of the cores throughout. If they moved, it tries once more."""
+        if not self.cores:
+            return self._launch(label, command, environment), None
+        for _ in range(2):
+            before = self.cores()
+            ended = self._launch(label, command, environment)
+            if before and before == self.cores():
+                return ended, before
+            self.dropped += 1
+            if ended.status != 0:
+                break
+        return ended, None
 
     def _launch(self, label: str, command: list[str], environment: dict[str, str]) -> process.Ended:
         start = time.monotonic()

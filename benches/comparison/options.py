@@ -29,10 +29,10 @@ def parse() -> argparse.Namespace:
         nargs="*",
         default=[],
         metavar="FILTER",
-        help="rows, such as lat, host:bw, lat:4k, halo:n8, scale, btl or halos:mps",
+        help="rows, such as lat, host:bw, lat:4k, halo:n8, odd, headline, scale, btl or halos:mps",
     )
     add("--only", metavar="NAMES", help=f"contestants, out of {','.join(_NAMES['host'])},nccl")
-    add("--repetitions", "-r", type=int, default=5, metavar="N", help="default 5")
+    add("--repetitions", "-r", type=int, metavar="N", help="default 5, or 3 for a whole host run")
     add("--nearwire", type=Path, metavar="PATH", help="the command to time; default: build it")
     add("--peers", type=Path, metavar="DIR", help="run offline, from what `pack` made")
     add(
@@ -53,6 +53,8 @@ def parse() -> argparse.Namespace:
     options.out = options.out or TARGET / "compare" / options.suite
     if options.deadline is None:
         options.deadline = 30 if options.gpu else 60
+    if options.repetitions is None:
+        options.repetitions = 3 if options.suite == "host" and not options.filters else 5
     for name in "repetitions", "budget", "deadline":
         if not getattr(options, name) > 0:
             parser.error(f"--{name} must be above zero")

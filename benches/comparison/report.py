@@ -1,12 +1,19 @@
 """The results as a Markdown table and as JSON."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Sequence
 
+from .machine import NEAR_US
 from .results import FLOOR_FACTOR, FLOOR_MARGIN_US, US, WITHOUT_MPS, Cell, Result
-from .rows import size_name
+from .rows import FAR, NEAR, size_name
 
+_STATES = {
+    None: "",
+    NEAR: f"**Near cores**: a flag crosses in under {NEAR_US} µs. ",
+    FAR: f"**Far cores**: a flag takes {NEAR_US} µs or more. ",
+}
 _SCALE_MODES = {
     "memory": ("shared memory per rank", "ranks"),
     "pair": ("a pair's lat 8 B, the rest asleep", "ranks"),
@@ -21,12 +28,21 @@ def markdown(
     results: Sequence[Result], names: Sequence[str], machine: str, notes: Sequence[str]
 ) -> str:
     scale = [result for result in results if result.row.case.kind == "scale"]
-    raced = [result for result in results if result.row.case.kind != "scale"]
-    verdicts = Counter(result.verdict for result in results)
+    # A state that the cores never took for a row leaves nothing to show.
+    raced = [
+        result
+        for result in results
+        if result.row.case.kind != "scale"
+        and any(cell.samples or cell.failure for cell in result.cells.values())
+    ]
+    verdicts = Counter(result.verdict for result in raced + scale)
+    shown = {(result.row.case, result.row.size) for result in raced + scale}
+    if unseen := {(result.row.case, result.row.size) for result in results} - shown:
+        verdicts["with no sample"] = len(unseen)
     lines = [
         f"{machine}. Medians, with the least and greatest sample.",
         "",
-        *(_race_table(raced, names) if raced else []),
+        *(line for state in _STATES for line in _race_table(raced, names, state)),
         *(_scale_table(scale) if scale else []),
         "Rows: "
         + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
@@ -44,7 +60,14 @@ def markdown(
     return "\n".join(lines) + "\n"
 
 
-def _race_table(results: Sequence[Result], names: Sequence[str]) -> list[str]:
+def _worst_first(result: Result) -> float:
+    return 0 if result.cells.get(US, Cell()).failure else result.ratio or math.inf
+
+
+def _race_table(results: Sequence[Result], names: Sequence[str], cores: str | None) -> list[str]:
+    results = sorted((result for result in results if result.row.cores == cores), key=_worst_first)
+    if not results:
+        return []
     names = [
         name for name in [*names, WITHOUT_MPS] if any(name in result.cells for result in results)
     ]
@@ -56,7 +79,8 @@ def _race_table(results: Sequence[Result], names: Sequence[str]) -> list[str]:
         for result in results
     ]
     return _table(
-        "The ratio is the best peer's time over ours. A row is also reached within "
+        f"{_STATES[cores]}The ratio is the best peer's time over ours, and the worst is first. "
+        "A row that is not behind is also reached within "
         f"{FLOOR_FACTOR - 1:.0%} or {FLOOR_MARGIN_US * 1000:g} ns of its floor.",
         ["case", "size", "unit", *names, "best peer", "ratio", "target", "verdict"],
         rows,
@@ -93,6 +117,7 @@ def as_json(results: Sequence[Result], machine: str, notes: Sequence[str]) -> st
         {
             **vars(result.row.case),
             "size": result.row.size,
+            "cores": result.row.cores,
             "unit": result.row.case.unit,
             "contestants": {
                 name: {

@@ -10,7 +10,7 @@ US = "nearwire"
 FLOOR = "floor"
 WITHOUT_MPS = "nearwire without MPS"
 
-# A row also counts as reached this close to the floor of the same run.
+# A row also counts as reached this close to the floor of the same run, if it is not behind.
 FLOOR_FACTOR = 1.1
 FLOOR_MARGIN_US = 0.040
 
@@ -70,6 +70,8 @@ class Result:
         ours, floor, ratio = self.time(US), self.time(FLOOR), self.ratio
         if ratio and ratio >= self.row.target:
             return "reached"
-        if ours and floor and ours <= max(floor * FLOOR_FACTOR, floor + FLOOR_MARGIN_US):
+        if not (ours and ratio):
+            return "not judged"
+        if ratio >= 1 and floor and ours <= max(floor * FLOOR_FACTOR, floor + FLOOR_MARGIN_US):
             return "reached (floor)"
-        return "missed" if ratio else "not judged"
+        return "missed"

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 KIB = 1 << 10
 MIB = 1 << 20
 
+NEAR, FAR = "near", "far"
+
 
 _UNITS = {
     "bw": "MB/s",
@@ -60,12 +62,25 @@ class Row:
 
     A scale row has no peer, and its size counts ranks or messages. Its target is the most for its
     value or, if it has a `base`, for its value over that at the base size.
+
+    A row with `cores` takes only the launches that began and ended with them in that state.
     """
 
     case: Case
     size: int
     target: float | None
     base: int | None = None
+    cores: str | None = None
+
+
+def in_each_state(rows: Sequence[Row]) -> list[Row]:
+    """Targets are for near cores, and on far ones a row must only not be behind."""
+    raced = [row for row in rows if row.case.kind != "scale"]
+    return [
+        *(replace(row, cores=NEAR) for row in raced),
+        *(replace(row, cores=FAR, target=row.target and 1) for row in raced),
+        *(row for row in rows if row.case.kind == "scale"),
+    ]
 
 
 def size_name(size: int) -> str:
@@ -80,6 +95,9 @@ def _rows(targets: Mapping[Case, Mapping[int, float | None]]) -> list[Row]:
 
 
 _POWERS = {1 << power: 1.0 for power in range(25)}
+# Tuning favours round sizes. These lie halfway between two, thinning out where copying is all.
+_ODD = {(3 << power) - 1: 1.0 for power in [*range(1, 16), 17, 19, 21]}
+_SWEEP = _POWERS | _ODD
 _FOUR = [8, 4 * KIB, 64 * KIB, MIB]
 _TOUCHED = dict.fromkeys([8, 4 * KIB, 64 * KIB, MIB, 16 * MIB])
 
@@ -110,12 +128,12 @@ _SCALE = [
 
 _HOST = _rows(
     {
-        Case("host", "lat"): _POWERS
-        | {8: 1.4, 4 * KIB: 1.25, 64 * KIB: 1.15, MIB: 1.45, 16 * MIB: 1.5},
-        Case("host", "bw"): _POWERS | {8: 3, MIB: 1.5},
-        Case("host", "work"): {MIB: 1.35},
-        Case("heap", "lat"): {64 * KIB: 3, MIB: 3},
-        Case("heap", "work"): {MIB: 2.2},
+        Case("host", "lat"): _SWEEP
+        | {8: 1.3, 4 * KIB: 1.25, 12 * KIB: 1.15, 64 * KIB: 1.15, MIB: 2, 16 * MIB: 2},
+        Case("host", "bw"): _SWEEP | {8: 3, 4 * KIB: 1.1, MIB: 1.8},
+        Case("host", "work"): {MIB: 1.8},
+        Case("heap", "lat"): {64 * KIB: 3, MIB: 4},
+        Case("heap", "work"): {MIB: 2.7},
         Case("host", "halo", 8): {8: 1},
         Case("host", "column"): {4 * KIB: 1.2, 64 * KIB: 1.2, MIB: 1.2},
         **{
@@ -133,7 +151,7 @@ _MPI = _rows(
     {
         Case("host", mode, via=via): targets
         for mode, targets in [
-            ("lat", _POWERS | {MIB: 1.8}),
+            ("lat", _SWEEP | {MIB: 1.8}),
             ("allreduce", dict.fromkeys(_FOUR, 1.1)),
         ]
         for via in ("btl", "ofi")
@@ -200,4 +218,8 @@ def _words(row: Row) -> set[str]:
     words = {case.kind, case.mode, f"n{case.ranks}", case.via or "direct", *sizes}
     if family := _FAMILIES.get(case.plain.mode):
         words.add(family)
+    if row.size in _ODD:
+        words.add("odd")
+    if row.target and row.target > 1:
+        words.add("headline")
     return words | {"mps" if case.mps else "nomps"}

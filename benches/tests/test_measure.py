@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import itertools
 import tempfile
 import time
 import unittest
 from pathlib import Path
 
+from comparison import machine
 from comparison.contestants import Contestant
 from comparison.measure import OutOfTime, Race, settle
 from comparison.process import Ended
 from comparison.results import Cell, Result
-from comparison.rows import SUITES, Case, Row, select
+from comparison.rows import FAR, NEAR, SUITES, Case, Row, in_each_state, select
 
 
 def race(at_size_two: str, deadline: float = 60, budget: float = 600) -> list[Cell]:
@@ -40,6 +42,34 @@ class Failures(unittest.TestCase):
     def test_the_budget_ends_the_race(self) -> None:
         with self.assertRaises(OutOfTime):
             race("sleep 600", budget=0.2)
+
+
+class StateOfTheCores(unittest.TestCase):
+    def test_a_sample_counts_only_for_the_state_on_both_sides_of_it(self) -> None:
+        states = [NEAR, NEAR, NEAR, FAR, FAR, FAR, FAR, NEAR, None, None]
+        results = [Result(row) for row in in_each_state([Row(Case("host", "lat"), 8, 3)])]
+        launches = itertools.count(1)
+
+        def launcher(ranks: int) -> list[str]:
+            return ["sh", "-c", f"echo 'host lat (us): 8={next(launches)}.0'"]
+
+        peer = Contestant("peer", launcher)
+        race = Race(results, [peer], None, 60, cores=iter(states).__next__)
+        with contextlib.redirect_stderr(io.StringIO()):
+            race.run(3)
+        self.assertEqual(
+            [(r.row.cores, r.row.target, r.cells["peer"].samples) for r in results],
+            [(NEAR, 3, [1]), (FAR, 1, [2])],
+        )
+        self.assertEqual(race.dropped, 3)
+
+    def test_the_flag_tells_the_state(self) -> None:
+        for crossing, state in ("0.068", NEAR), ("0.250", FAR), ("7.000", None), ("", None):
+            with tempfile.TemporaryDirectory() as folder:
+                floor = Path(folder, "floor")
+                floor.write_text(f"#!/bin/sh\necho 'flag: 8={crossing}'\n")
+                floor.chmod(0o755)
+                self.assertEqual(machine.state_of_cores(floor), state)
 
 
 class Routes(unittest.TestCase):

@@ -1,6 +1,7 @@
 """Ratios, verdicts and how they are shown."""
 
 import json
+import re
 import unittest
 from xml.etree import ElementTree
 
@@ -33,6 +34,14 @@ class Verdicts(unittest.TestCase):
             self.assertEqual(
                 result("lat", 2, nearwire=ours, ucx=ours, floor=floor).verdict, verdict
             )
+
+    def test_near_the_floor_does_not_excuse_being_behind(self) -> None:
+        self.assertEqual(result("lat", 2, nearwire=0.1, ucx=0.09, floor=0.07).verdict, "missed")
+
+    def test_the_worst_ratio_is_first(self) -> None:
+        rows = [result("lat", 1, nearwire=1, ucx=theirs) for theirs in (3, 0.5, 2)]
+        table = report.markdown(rows, ["nearwire", "ucx"], "", [])
+        self.assertEqual(re.findall(r"ucx \| ([\d.]+)×", table), ["0.50", "2.00", "3.00"])
 
     def test_a_failure_never_wins(self) -> None:
         row = result("lat", 1, nearwire=1, ucx=2)
