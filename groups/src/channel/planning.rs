@@ -56,11 +56,13 @@ impl Plan {
             let words = route.packed();
             self.words[index * words.len()..][..words.len()].copy_from_slice(&words);
             self.jobs += route.stripes;
-            // A peer that sends to us makes room for our first send in the same turn.
+            // A peer that sends to us is one call behind at most, so a ring that holds two calls
+            // always has room.
             let has_receive = transfers.binary_search_by_key(&(true, group[0].route ^ 1), |it| {
                 (it.route % 2 == 0, it.route)
             });
-            self.waits += pieces.div_ceil(SLOTS) - u64::from(has_receive.is_ok());
+            self.waits +=
+                pieces.div_ceil(SLOTS) - u64::from(has_receive.is_ok() && 2 * pieces <= SLOTS);
         }
         Ok(())
     }
