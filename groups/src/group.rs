@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
 use nearwire::extension::{Contact, error, within};
-use nearwire::{Error, ErrorKind, Match, Result, To};
+use nearwire::{Error, ErrorKind, Match, Result, Status, To};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{Channel, ChannelOptions, Member, Patience, cause, invalid};
@@ -16,7 +15,7 @@ use crate::{Channel, ChannelOptions, Member, Patience, cause, invalid};
 /// Groups take the matching spaces from this one up, so a program that has any keeps below it.
 pub const FIRST_SPACE: u32 = 1 << 31;
 
-/// The first byte of a round's message.
+/// The first byte of a round's message. The last is also its tag.
 const VALUE: u8 = 0;
 const REFUSAL: u8 = 1;
 const GAVE_UP: u8 = 2;
@@ -44,15 +43,6 @@ struct Seat {
     contact: Contact,
     /// Where that member receives, or zero until it has said. Rounds use the next space.
     space: u32,
-}
-
-/// What each member sends to the others in [`FIRST_SPACE`]. Its tag stands for the set of them.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Hello {
-    /// Stands for their order.
-    order: u64,
-    space: u64,
 }
 
 impl Group {
@@ -162,7 +152,7 @@ impl Group {
             if rank == roster.rank {
                 return Ok(own.clone());
             }
-            let said = member.receive(from(&roster.seats[rank]));
+            let said = member.receive(from(&roster.seats[rank])).map(|it| it.0);
             match said.map_err(|why| roster.explain(member, why, rank, from))? {
                 said if said.first() == Some(&GAVE_UP) => Err(cause::decode(&said[1..])),
                 said => Ok(said),
@@ -180,6 +170,12 @@ impl Group {
 }
 
 impl Seat {
+    /// Takes its space from a hello, unless that is not one of a group.
+    fn learn(&mut self, hello: Status) -> bool {
+        self.space = if hello.data() > FIRST_SPACE { hello.data() & !1 } else { 0 };
+        self.space != 0
+    }
+
     fn in_round(&self) -> To {
         nearwire::to(self.peer).space(self.space + 1)
     }
@@ -220,19 +216,24 @@ impl Roster {
     }
 
     /// Learns the others' spaces. A hello is taken only once all have come, and one that has not
-    /// been taken can be withdrawn, so an attempt that times out leaves nothing for the next.
+    /// been taken can be withdrawn, so an attempt that times out leaves nothing for the next. Once
+    /// either of two attempts has taken the other's hello they fail together, or else the one that
+    /// is left would pair up with the other's next.
     fn greet(&mut self, member: &mut Member<'_>) -> Result<()> {
+        // A hello's bytes stand for the members' order, and its tag for the set of them.
         let mut ids: Vec<_> = self.seats.iter().map(|seat| seat.contact.endpoint).collect();
-        let hello = Hello { order: FxBuildHasher.hash_one(&ids), space: self.space().into() };
+        let order = FxBuildHasher.hash_one(&ids).to_ne_bytes();
         ids.sort_unstable();
         let tag = FxBuildHasher.hash_one(&ids);
         let start = |seat: &Seat| {
             let to = nearwire::to(seat.peer).space(FIRST_SPACE).tag(tag).synchronous();
-            member.start_send(bytemuck::bytes_of(&hello).to_vec(), to)
+            member.start_send(order.to_vec(), to.data(self.space()))
         };
         let mut sends: Vec<_> = self.others().map(start).collect();
         let from = |seat: &Seat| nearwire::from(seat.peer).space(FIRST_SPACE).tag(tag);
         let others: Vec<_> = (0..self.seats.len()).filter(|rank| *rank != self.rank).collect();
+        let gave_up = nearwire::from_any().space(self.space() + 1).tag(GAVE_UP.into());
+        member.alarm = Some(gave_up);
         let mut hear = || {
             for &rank in &others {
                 let come = member.await_message(from(&self.seats[rank]));
@@ -241,17 +242,35 @@ impl Roster {
             let mut differs = None;
             for &rank in &others {
                 let said = member.receive(from(&self.seats[rank]));
-                let said = said.map_err(|why| self.explain(member, why, rank, from))?;
-                let theirs = bytemuck::try_pod_read_unaligned(&said).unwrap_or(Hello::zeroed());
-                let space = u32::try_from(theirs.space).ok().filter(|it| *it > FIRST_SPACE);
-                self.seats[rank].space = space.unwrap_or(0) & !1;
-                differs =
-                    differs.or((theirs.order != hello.order || space.is_none()).then_some(rank));
+                let (said, hello) = said.map_err(|why| self.explain(member, why, rank, from))?;
+                let agrees = self.seats[rank].learn(hello) && said == order;
+                differs = differs.or((!agrees).then_some(rank));
             }
             Ok(differs)
         };
         let heard = hear();
-        match member.end_sends(&mut sends, heard)?.map(|rank| self.seats[rank].peer) {
+        let heard = member.end_sends(&mut sends, heard);
+        member.alarm = None;
+        let heard = match member.has_come(gave_up) {
+            true => member
+                .receive(gave_up)
+                .and_then(|(said, _)| Err(cause::decode(said.get(1..).unwrap_or_default()))),
+            false => heard,
+        };
+        if heard.is_err() {
+            // The attempt that has taken our hello must be told, and its own may be still here.
+            for (_, &rank) in
+                sends.iter().zip(&others).filter(|it| matches!(it.0.result(), Some(Ok(_))))
+            {
+                let seat = &mut self.seats[rank];
+                if seat.space == 0
+                    && let Some(hello) = member.look(from(seat))
+                {
+                    seat.learn(hello);
+                }
+            }
+        }
+        match heard?.map(|rank| self.seats[rank].peer) {
             Some(peer) => {
                 Err(invalid(format!("peer {peer} has named its members in another order")))
             }
@@ -287,7 +306,9 @@ impl Roster {
     /// Breaks the group, and fails the others' present or next round.
     fn give_up(&self, member: &mut Member<'_>, why: &Error) {
         let _ = self.broken.set(why.clone());
-        let start = |seat: &Seat| member.start_send(self.telling(GAVE_UP, why), seat.in_round());
+        let start = |seat: &Seat| {
+            member.start_send(self.telling(GAVE_UP, why), seat.in_round().tag(GAVE_UP.into()))
+        };
         let mut sends: Vec<_> = self.others().filter(|it| it.space != 0).map(start).collect();
         member.patience = Patience::new(Some(Duration::from_millis(100)));
         let _ = member.end_sends(&mut sends, Ok(()));

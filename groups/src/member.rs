@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use nearwire::extension::Inside;
-use nearwire::{Endpoint, ErrorKind, Match, Request, Result, SharedEndpoint, To};
+use nearwire::extension::{Inside, error};
+use nearwire::{Endpoint, ErrorKind, Match, Request, Result, SharedEndpoint, Status, To};
 
 use crate::{Group, Patience};
 
@@ -12,6 +12,8 @@ use crate::{Group, Patience};
 pub struct Member<'a> {
     endpoint: Either<'a>,
     pub(crate) patience: Patience<'a>,
+    /// A message whose coming fails any wait. It is left.
+    pub(crate) alarm: Option<Match>,
 }
 
 #[derive(Debug)]
@@ -31,13 +33,13 @@ macro_rules! call {
 
 impl<'a> From<&'a mut Endpoint> for Member<'a> {
     fn from(endpoint: &'a mut Endpoint) -> Self {
-        Self { endpoint: Either::Own(endpoint), patience: Patience::new(None) }
+        Self { endpoint: Either::Own(endpoint), patience: Patience::new(None), alarm: None }
     }
 }
 
 impl<'a> From<&'a SharedEndpoint> for Member<'a> {
     fn from(endpoint: &'a SharedEndpoint) -> Self {
-        Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None) }
+        Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None), alarm: None }
     }
 }
 
@@ -92,7 +94,7 @@ impl Member<'_> {
         let outcome = outcome.and_then(|value| {
             let mut slice = Duration::ZERO;
             while !call!(self.wait_all(sends, Some(slice)))? {
-                slice = self.patience.slice()?;
+                slice = self.check_alarm().and_then(|()| self.patience.slice())?;
             }
             Ok(value)
         });
@@ -103,7 +105,18 @@ impl Member<'_> {
     }
 
     pub(crate) fn has_come(&mut self, from: Match) -> bool {
-        matches!(call!(self.try_peek(from)), Ok(Some(_)))
+        self.look(from).is_some()
+    }
+
+    pub(crate) fn look(&mut self, from: Match) -> Option<Status> {
+        call!(self.try_peek(from)).ok()?
+    }
+
+    fn check_alarm(&mut self) -> Result<()> {
+        match self.alarm.is_some_and(|alarm| self.has_come(alarm)) {
+            true => Err(error(ErrorKind::Cancelled, "another member has given up", None)),
+            false => Ok(()),
+        }
     }
 
     /// Waits for a message, and leaves it.
@@ -111,8 +124,8 @@ impl Member<'_> {
         self.in_slices(|member, slice| call!(member.peek(from.timeout(slice))).map(drop))
     }
 
-    pub(crate) fn receive(&mut self, from: Match) -> Result<Vec<u8>> {
-        self.in_slices(|member, slice| call!(member.recv_vec(from.timeout(slice))).map(|it| it.0))
+    pub(crate) fn receive(&mut self, from: Match) -> Result<(Vec<u8>, Status)> {
+        self.in_slices(|member, slice| call!(member.recv_vec(from.timeout(slice))))
     }
 
     fn in_slices<T>(
@@ -121,6 +134,7 @@ impl Member<'_> {
     ) -> Result<T> {
         let mut slice = Duration::ZERO;
         loop {
+            self.check_alarm()?;
             match wait(self, slice) {
                 Err(why) if matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Withdrawn) => {}
                 answer => return answer,

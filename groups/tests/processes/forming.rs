@@ -1,10 +1,10 @@
 //! Groups, and their tagged messages.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nearwire::{Address, Endpoint, ErrorKind, from_any, to};
-use nearwire_groups::{Group, Groups};
+use nearwire_groups::{Group, Groups, Patience};
 
 use crate::rig::PATIENCE;
 use crate::support::{Cast, ranks};
@@ -121,6 +121,34 @@ fn a_timeout_names_the_late_and_leaves_nothing_behind() {
         let group = endpoint.group().unwrap();
         pass_around(&mut endpoint, &group, 0);
         endpoint.close().unwrap();
+    });
+}
+
+/// Rank 2 stalls once it has greeted, so the others have heard each other when rank 0 gives up.
+#[test]
+fn an_attempt_that_is_given_up_midway_leaves_the_next_in_step() {
+    ranks(3, |rank| {
+        let mut endpoint = rank.join();
+        let mut group = if rank.rank == 2 {
+            let mut stall = || {
+                rank.post("stalled", b"");
+                rank.take("given-up").is_empty()
+            };
+            endpoint.with_patience(Patience::new(Some(PATIENCE)).asking(&mut stall)).group()
+        } else {
+            rank.take("stalled");
+            endpoint.within(if rank.rank == 0 { 3 * BRIEF } else { PATIENCE }).group()
+        };
+        if rank.rank == 0 {
+            rank.post("given-up", b"");
+        }
+        while let Err(why) = group {
+            assert!(why.kind() == ErrorKind::TimedOut, "{why}");
+            let started = Instant::now();
+            group = endpoint.within(PATIENCE).group();
+            assert!(started.elapsed() < PATIENCE, "{group:?}");
+        }
+        pass_around(&mut endpoint, &group.unwrap(), 0);
     });
 }
 
