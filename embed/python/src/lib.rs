@@ -33,6 +33,7 @@ mod sim;
 mod state;
 mod status;
 mod stream_work;
+mod subclass;
 mod view;
 mod wait;
 
@@ -42,8 +43,8 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<messenger::Messenger>()?;
-    module.add_class::<endpoint::Endpoint>()?;
-    module.add_class::<group::Group>()?;
+    subclass::add_subclass::<endpoint::Endpoint>(module)?;
+    subclass::add_subclass::<group::Group>(module)?;
     module.add_class::<channel::Channel>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<status::Status>()?;

@@ -101,7 +101,7 @@ impl Messenger {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Read, ready, stream)?);
-        let to = self.ranks.to(dest, tag, space)?;
+        let to = (dest, tag, space);
         self.spare.hold(py, quick::send(py, &self.state, &self.ranks, view, to, timeout)?)
     }
 
@@ -121,10 +121,8 @@ impl Messenger {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<Status>> {
         let (py, view) = (buffer.py(), self.view(buffer, Access::Write, ready, stream)?);
-        self.spare.hold(
-            py,
-            quick::receive(py, &self.state, view, self.ranks.wanted(source, tag, space)?, timeout)?,
-        )
+        let from = (source, tag, space);
+        self.spare.hold(py, quick::receive(py, &self.state, &self.ranks, view, from, timeout)?)
     }
 
     /// Starts a `send`.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use nearwire::To;
 use pyo3::prelude::*;
 
-use crate::arguments::{Timeout, Wanted};
+use crate::arguments::{Number, Space, Timeout};
 use crate::array_wire::is_plain;
 use crate::operation::{BufferRequest, Operation};
 use crate::ranks::Ranks;
@@ -45,17 +45,17 @@ pub fn send(
     state: &EndpointState,
     ranks: &Ranks,
     view: View,
-    to: To,
+    (dest, tag, space): (Number, Number, Space),
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     state.reap(py);
-    let (raw, timed) = (view.raw(), within(to, timeout));
+    let (raw, to) = (view.raw(), within(ranks.to(dest, tag, space)?, timeout));
     if view.is_plain()
-        && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, timed))?
+        && let Some(status) = state.core().call_briefly(py, |it| it.try_send(raw, to))?
     {
         return Ok(ranks.status(Status::from(state.core().rank(), status)));
     }
-    send_slowly(py, state, ranks, view, to, timeout)
+    send_slowly(py, state, ranks, view, (dest, tag, space), timeout)
 }
 
 #[inline(never)]
@@ -64,7 +64,7 @@ fn send_slowly(
     state: &EndpointState,
     ranks: &Ranks,
     view: View,
-    to: To,
+    (dest, tag, space): (Number, Number, Space),
     mut timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     let (core, mut views) = (state.core(), [view]);
@@ -72,7 +72,7 @@ fn send_slowly(
         timeout = StreamWork::on(py, core, &mut views)?.outwait(py, core, &mut views, timeout)?;
     }
     let [view] = views;
-    let send = Operation::send(py, core, view, within(to, timeout))?;
+    let send = Operation::send(py, core, view, within(ranks.to(dest, tag, space)?, timeout))?;
     state.run(py, ranks, send, &StreamWork::default(), None)
 }
 
@@ -80,12 +80,13 @@ fn send_slowly(
 pub fn receive(
     py: Python<'_>,
     state: &EndpointState,
+    ranks: &Ranks,
     view: View,
-    wanted: Wanted,
+    (source, tag, space): (Option<Number>, Option<Number>, Space),
     timeout: Option<Timeout>,
 ) -> PyResult<Status> {
     state.reap(py);
-    let (raw, from) = (view.raw(), wanted.within(None).only_if(is_plain));
+    let (raw, from) = (view.raw(), ranks.from(source, tag, space)?.only_if(is_plain));
     if view.is_plain()
         && let Some(request) = state.core().call_briefly(py, |it| it.try_recv(raw, from))?
         && let Some(Ok(status)) = request.result()
@@ -93,8 +94,9 @@ pub fn receive(
         // A handler that raised as the call returns would take the message with it.
         py.check_signals()
             .inspect_err(|_| _ = BufferRequest::new(request, view).unreceive(py, state.core()))?;
-        return Ok(wanted.ranks.status(Status::received(status)));
+        return Ok(ranks.status(Status::received(status)));
     }
+    let wanted = ranks.wanted(source, tag, space)?;
     let receive = Operation::receive(py, state.core(), view, wanted.within(timeout), true)?;
-    state.run(py, &wanted.ranks, receive, &StreamWork::default(), None)
+    state.run(py, ranks, receive, &StreamWork::default(), None)
 }

@@ -29,29 +29,39 @@ impl Ranks {
     }
 
     #[inline(always)]
+    pub fn from(
+        &self,
+        source: Option<Number>,
+        tag: Option<Number>,
+        space: Space,
+    ) -> PyResult<Match> {
+        let any_tag = match (&self.0, source.map(|source| source.0 as usize)) {
+            (None, peer) => peer.map_or(from_any(), from).space(space.0),
+            (Some(group), None) => without(space, Ok(group.from_any()))?,
+            (Some(group), Some(rank)) => without(space, group.from(rank))?,
+        };
+        Ok(tag.map_or(any_tag, |tag| any_tag.tag(tag.0)))
+    }
+
     pub fn wanted(
         &self,
         source: Option<Number>,
         tag: Option<Number>,
         space: Space,
     ) -> PyResult<Wanted> {
-        let any_tag = match (&self.0, source.map(|source| source.0 as usize)) {
-            (None, peer) => peer.map_or(from_any(), from).space(space.0),
-            (Some(group), None) => without(space, Ok(group.from_any()))?,
-            (Some(group), Some(rank)) => without(space, group.from(rank))?,
-        };
-        let from = tag.map_or(any_tag, |tag| any_tag.tag(tag.0));
+        let from = self.from(source, tag, space)?;
         Ok(Wanted { ranks: self.clone(), from, source, tag, space })
     }
 
     /// The caller's number for a peer.
+    #[inline(always)]
     pub fn of(&self, peer: usize) -> usize {
         self.0.as_ref().and_then(|group| group.rank_of(peer)).unwrap_or(peer)
     }
 
     #[inline(always)]
     pub fn status(&self, status: Status) -> Status {
-        if self.0.is_none() { status } else { status.renumbered(|peer| self.of(peer)) }
+        status.renumbered(|peer| self.of(peer))
     }
 
     #[cold]

@@ -62,6 +62,7 @@ impl Status {
     }
 
     /// Gives its two ends other numbers.
+    #[inline(always)]
     pub fn renumbered(self, number: impl Fn(usize) -> usize) -> Self {
         Self { source: number(self.source), peer: number(self.peer), ..self }
     }
