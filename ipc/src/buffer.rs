@@ -175,6 +175,11 @@ impl Buffer {
         self.allocation
     }
 
+    /// Its allocation, or for VMM the piece that holds its first byte.
+    pub fn extent(&self) -> Span {
+        self.extent
+    }
+
     /// Whether its attributes allow an export. The driver may still refuse one.
     pub fn is_exportable(&self) -> bool {
         self.exportable

@@ -7,16 +7,22 @@
 mod protocol;
 
 use core::arch::asm;
-use core::ops::Range;
 
 use protocol::plan::{Header, flag, has};
 use protocol::{Block, Fence, Launch, NOTES, PARAMETER_WORDS, THREADS};
 
 /// About 50 µs.
 const PATIENCE: u32 = 128;
+/// The word of a header that has its flags.
+const FLAGS: u32 = Header::WORDS - 1;
 
-/// It has the generic address of the plan's words after its header.
-struct Thread(u64);
+/// One that `BURSTS` reads the plan where the launch has put it. The other has the generic address
+/// of a copy, which is quicker when threads read different words.
+struct Thread<const BURSTS: bool> {
+    words: u64,
+    /// Its index in the team that makes a copy, and the size of that.
+    team: (u32, u32),
+}
 
 /// Runs an instruction that gives one value. None is pure, so none is moved out of its loop.
 macro_rules! ask {
@@ -36,15 +42,19 @@ macro_rules! run {
     };
 }
 
-/// Calls `$body` with a load and a store of `$unit` bytes.
+/// Calls `$body` with a load and a store of `$unit` bytes. A `match` would become a table in memory.
 macro_rules! by_unit {
     ($unit:expr, $body:expr) => {
-        match $unit {
-            16 => by_unit!(@ "v2.u64 {{{0}, {1}}}, [{2}];", "v2.u64 [{2}], {{{0}, {1}}};", $body),
-            8 => by_unit!(@ "u64 {0}, [{2}]; // {1}", "u64 [{2}], {0}; // {1}", $body),
-            4 => by_unit!(@ "u32 {0}, [{2}]; // {1}", "u32 [{2}], {0}; // {1}", $body),
-            2 => by_unit!(@ "u16 {0}, [{2}]; // {1}", "u16 [{2}], {0}; // {1}", $body),
-            _ => by_unit!(@ "u8 {0}, [{2}]; // {1}", "u8 [{2}], {0}; // {1}", $body),
+        if $unit & 16 != 0 {
+            by_unit!(@ "v2.u64 {{{0}, {1}}}, [{2}];", "v2.u64 [{2}], {{{0}, {1}}};", $body)
+        } else if $unit & 8 != 0 {
+            by_unit!(@ "u64 {0}, [{2}]; // {1}", "u64 [{2}], {0}; // {1}", $body)
+        } else if $unit & 4 != 0 {
+            by_unit!(@ "u32 {0}, [{2}]; // {1}", "u32 [{2}], {0}; // {1}", $body)
+        } else if $unit & 2 != 0 {
+            by_unit!(@ "u16 {0}, [{2}]; // {1}", "u16 [{2}], {0}; // {1}", $body)
+        } else {
+            by_unit!(@ "u8 {0}, [{2}]; // {1}", "u8 [{2}], {0}; // {1}", $body)
         }
     };
     (@ $load:literal, $store:literal, $body:expr) => {
@@ -92,6 +102,16 @@ fn copy_one(load: impl Fn(u64) -> (u64, u64), store: impl Fn(u64, (u64, u64)), e
     store(ends[0], load(ends[1]));
 }
 
+/// The compiler would copy the whole parameter for each thread.
+#[inline(always)]
+fn parameter(at: u32) -> u64 {
+    ask!(
+        reg64,
+        "{{ .reg .b64 at; mov.u64 at, nearwire_channel_param_0; add.u64 at, at, {1}; ld.param.u64 {0}, [at]; }}",
+        u64::from(8 * at)
+    )
+}
+
 /// A word of the block's shared memory, which has its notes and then its copy of the plan.
 #[inline(always)]
 fn shared(at: usize) -> u64 {
@@ -99,7 +119,7 @@ fn shared(at: usize) -> u64 {
     start + 8 * at as u64
 }
 
-impl Block for Thread {
+impl<const BURSTS: bool> Block for Thread<BURSTS> {
     fn block(&self) -> (u32, u32) {
         (ask!(reg32, "mov.u32 {}, %ctaid.x;"), ask!(reg32, "mov.u32 {}, %nctaid.x;"))
     }
@@ -109,9 +129,9 @@ impl Block for Thread {
     }
 
     /// The first thread of each warp does one.
-    fn chores(&self, count: usize) -> Range<usize> {
+    fn chores(&self, count: usize) -> impl Iterator<Item = usize> + use<BURSTS> {
         let (warp, lane) = (self.thread().0 as usize / 32, self.thread().0 % 32);
-        warp..warp + usize::from(lane == 0 && warp < count)
+        (lane == 0 && warp < count).then_some(warp).into_iter()
     }
 
     fn any(&mut self, vote: bool) -> bool {
@@ -127,16 +147,22 @@ impl Block for Thread {
         run!("barrier.sync 0;");
     }
 
+    /// The compiler drops the code for the flags that are known here.
+    #[inline(always)]
     fn header(&self, at: u32) -> u64 {
-        ask!(
-            reg64,
-            "{{ .reg .b64 at; mov.u64 at, nearwire_channel_param_0; add.u64 at, at, {1}; ld.param.u64 {0}, [at]; }}",
-            u64::from(8 * at)
-        )
+        let word = parameter(at);
+        match (at == FLAGS, BURSTS) {
+            (false, _) => word,
+            (true, true) => word & !flag::BELLS | flag::LAST,
+            (true, false) => word & !flag::BURSTS,
+        }
     }
 
     fn word(&self, at: u32) -> u64 {
-        ask!(reg64, "ld.u64 {}, [{}];", self.0 + u64::from(8 * at))
+        match BURSTS {
+            true => parameter(Header::WORDS + at),
+            false => ask!(reg64, "ld.u64 {}, [{}];", self.words + u64::from(8 * at)),
+        }
     }
 
     fn note(&mut self, at: usize, value: u64) {
@@ -149,6 +175,10 @@ impl Block for Thread {
 
     fn load(&mut self, address: u64) -> u64 {
         ask!(reg64, "ld.acquire.sys.global.u64 {}, [{}];", address)
+    }
+
+    fn peek(&mut self, address: u64) -> u64 {
+        ask!(reg64, "ld.relaxed.gpu.global.u64 {}, [{}];", address)
     }
 
     fn store(&mut self, address: u64, value: u64) {
@@ -173,20 +203,31 @@ impl Block for Thread {
     }
 
     #[inline(always)]
+    fn in_teams(&mut self, count: u32, copy: impl Fn(&mut Self, u32)) {
+        let (shift, thread) = (THREADS.ilog2() - (count - 1).min(2), self.thread().0);
+        self.team = (thread & ((1 << shift) - 1), 1 << shift);
+        if thread >> shift < count {
+            copy(self, thread >> shift);
+        }
+    }
+
+    #[inline(always)]
     fn copy_units(&mut self, count: u32, unit: u32, ends: impl Fn(&Self, u32) -> [u64; 2]) {
-        let mut at = self.thread().0;
+        let mut at = self.team.0;
         while at < count {
             let ends = ends(self, at);
             by_unit!(unit, |load, store| copy_one(load, store, ends));
-            at += THREADS;
+            at += self.team.1;
         }
     }
 
     #[inline(always)]
     fn copy(&mut self, ends @ [to, from]: [u64; 2], len: u32) {
-        let (unit, thread) = (1 << ((to | from) as u32 | 16).trailing_zeros(), self.thread().0);
+        // A short copy takes the unit that leaves no tail, since that would be a second round trip.
+        let alignment = (to | from) as u32 | 16 | if len <= self.team.1 { len } else { 0 };
+        let (unit, thread) = (alignment & alignment.wrapping_neg(), self.team.0);
         let body = len & !(unit - 1);
-        let range = [thread * unit, THREADS * unit, body];
+        let range = [thread * unit, self.team.1 * unit, body];
         by_unit!(unit, |load, store| copy_adjacent(load, store, ends, range));
         self.copy_units(len - body, 1, |_, at| {
             [to + u64::from(body + at), from + u64::from(body + at)]
@@ -205,18 +246,23 @@ pub unsafe extern "ptx-kernel" fn nearwire_channel(_: Parameter) {
     unsafe {
         asm!(".shared .align 16 .b64 nearwire_channel_shared[{}];", const NOTES + PARAMETER_WORDS)
     };
-    let mut thread = Thread(0);
-    thread.0 = Header::body(&thread, 0);
-    if thread.0 == 0 || has(&thread, flag::STAGE) {
+    let mut launch = Launch::default();
+    let mut thread = Thread::<true> { words: 0, team: (0, 0) };
+    while let Some(has_ended) = launch.burst(&mut thread, PATIENCE) {
+        if has_ended {
+            return;
+        }
+    }
+    let (words, team) = (Header::body(&thread, 0), thread.thread());
+    let mut thread = Thread::<false> { words, team };
+    if words == 0 || has(&thread, flag::STAGE) {
         // A warp reads one word of a parameter at a time, so each takes every 16th.
-        let index = thread.thread().0;
-        let at = index % 32 * (THREADS / 32) + index / 32;
+        let at = team.0 % 32 * (THREADS / 32) + team.0 / 32;
         if at < Header::words(&thread, 0) as u32 {
-            thread.note(NOTES + at as usize, thread.header(Header::WORDS + at));
+            thread.note(NOTES + at as usize, parameter(Header::WORDS + at));
         }
         thread.sync();
-        thread.0 = ask!(reg64, "cvta.shared.u64 {}, {};", shared(NOTES));
+        thread.words = ask!(reg64, "cvta.shared.u64 {}, {};", shared(NOTES));
     }
-    let mut launch = Launch::default();
     while !launch.turn(&mut thread, PATIENCE) {}
 }

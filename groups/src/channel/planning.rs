@@ -5,7 +5,7 @@ use nearwire::{ErrorKind, Result};
 use nearwire_layout::{End, Form};
 
 use super::area::{GRAIN, PLAN_WORDS};
-use crate::protocol::plan::{Message, Route};
+use crate::protocol::plan::{BURST, Message, Route};
 use crate::protocol::words::SLOTS;
 
 /// A message has fewer stripes, rather than shares that are shorter than this.
@@ -28,6 +28,8 @@ pub struct Plan {
     pub jobs: u64,
     /// How often the call would wait for a peer that does all that it can each time.
     pub waits: u64,
+    /// Whether every job can be a burst.
+    pub bursts: bool,
 }
 
 impl Plan {
@@ -37,6 +39,7 @@ impl Plan {
         transfers.sort_by_key(|it| (it.route % 2 == 0, it.route));
         let by_route = || transfers.chunk_by(|a, b| a.route == b.route);
         (self.routes, self.jobs, self.waits) = (by_route().count() as u64, 0, 0);
+        self.bursts = true;
         let mut next = self.routes as usize * Route::WORDS as usize;
         self.words.clear();
         self.words.resize(next + transfers.len() * Message::WORDS as usize, 0);
@@ -47,7 +50,10 @@ impl Plan {
             for transfer in group {
                 let stripes = (transfer.len / LEAST_SHARE).clamp(1, whole.stripes);
                 let share = transfer.len.div_ceil(stripes).max(1).next_multiple_of(GRAIN);
-                route.stripes = route.stripes.max(transfer.len.div_ceil(share));
+                let stripes = transfer.len.div_ceil(share).max(1);
+                self.bursts &=
+                    share <= route.slot_bytes && (pieces == 0 || stripes == route.stripes);
+                route.stripes = route.stripes.max(stripes);
                 pieces += share.div_ceil(route.slot_bytes);
                 let message = Message { share, ..self.describe(transfer)? }.packed();
                 self.words[next..][..message.len()].copy_from_slice(&message);
@@ -55,6 +61,7 @@ impl Plan {
             }
             let words = route.packed();
             self.words[index * words.len()..][..words.len()].copy_from_slice(&words);
+            self.bursts &= messages <= BURST;
             self.jobs += route.stripes;
             // A peer that sends to us is one call behind at most, so a ring that holds two calls
             // always has room.

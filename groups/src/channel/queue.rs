@@ -73,7 +73,10 @@ impl Queue {
         self.plan.make(transfers, &self.routes)?;
         let is_alone = transfers.iter().all(|it| it.route / 2 == self.rings.board.rank);
         let waits = if self.flags & flag::BELLS == 0 || is_alone { 0 } else { self.plan.waits };
-        let flags = self.flags | if on_host { flag::SYSTEM } else { 0 };
+        let bursts =
+            self.plan.bursts && self.flags & flag::BELLS == 0 && self.plan.words.len() <= ROOM;
+        let flags =
+            self.flags | (u64::from(on_host) * flag::SYSTEM) | (u64::from(bursts) * flag::BURSTS);
         self.launch_in_order(driver, flags, waits.min(MOST_LAUNCHES - 1), stream)
             .map_err(|why| within(driver_error(why), format_args!("queueing on {stream}")))
     }

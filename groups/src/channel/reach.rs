@@ -2,18 +2,25 @@
 
 use nearwire::Result;
 use nearwire::extension::driver_error;
+use nearwire_ipc::driver::Span;
 use nearwire_ipc::{Buffer, Entered, Error, Gpus, Kind, Place, Side};
 use nearwire_layout::{End, Form};
 
 pub struct Reach<'a> {
-    pub gpus: &'a Gpus,
-    pub place: Place,
-    pub driver: &'a Entered<'a>,
+    gpus: &'a Gpus,
+    place: Place,
+    driver: &'a Entered<'a>,
+    /// The last allocation that was found on the GPU. It lives, as all of a call's buffers do.
+    known: Span,
     /// Whether the CPU may be able to touch one of the buffers so far.
     pub on_host: bool,
 }
 
-impl Reach<'_> {
+impl<'a> Reach<'a> {
+    pub fn new(gpus: &'a Gpus, place: Place, driver: &'a Entered<'a>) -> Self {
+        Self { gpus, place, driver, known: Span::default(), on_host: false }
+    }
+
     /// A kernel's fault would ruin the application's context, so every byte is accounted for.
     pub fn end(&mut self, (address, cursor): End, len: u64) -> Result<End> {
         if len == 0 {
@@ -41,12 +48,18 @@ impl Reach<'_> {
     }
 
     fn range(&mut self, address: u64, len: u64) -> Result<u64, Error> {
+        if self.known.holds(address, len) {
+            return Ok(address);
+        }
         let buffer = self.gpus.classify(address, len)?;
         let is_plain = matches!(buffer.kind(), Kind::Device | Kind::Pool);
         self.on_host |= !is_plain;
         let found = match self.driver.programs() {
             _ if buffer.kind() == Kind::Host => None,
-            _ if is_plain && buffer.place() == Some(self.place) => Some(address),
+            _ if is_plain && buffer.place() == Some(self.place) => {
+                self.known = buffer.extent();
+                Some(address)
+            }
             Some(programs) => programs.reach(self.place.context(), Side::of(&buffer, 0), len),
             None => Some(address),
         };

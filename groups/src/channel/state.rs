@@ -129,8 +129,7 @@ impl State {
         };
         let call = || {
             let driver = self.life.enter().map_err(driver_error)?;
-            let mut reach =
-                Reach { gpus: &self.gpus, place: self.place, driver: &driver, on_host: false };
+            let mut reach = Reach::new(&self.gpus, self.place, &driver);
             transfers.clear();
             for (buffer, peer, is_send) in calls() {
                 let transfer = self.admit(&mut reach, &buffer, peer, is_send);

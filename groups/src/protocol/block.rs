@@ -1,7 +1,5 @@
 //! What the protocol needs of a GPU.
 
-use core::ops::Range;
-
 /// The words that the threads of a block share.
 pub const NOTES: usize = 24;
 
@@ -27,7 +25,7 @@ pub trait Block {
         (0, 1)
     }
     /// Which of up to 16 things this thread does, so that none waits for another.
-    fn chores(&self, count: usize) -> Range<usize> {
+    fn chores(&self, count: usize) -> impl Iterator<Item = usize> + use<Self> {
         0..count
     }
     /// Waits for the block's other threads, and says whether any has voted yes.
@@ -46,6 +44,10 @@ pub trait Block {
     fn noted(&self, at: usize) -> u64;
     /// Acquire.
     fn load(&mut self, address: u64) -> u64;
+    /// Relaxed, so that the next load need not wait for it.
+    fn peek(&mut self, address: u64) -> u64 {
+        self.load(address)
+    }
     /// Relaxed.
     fn store(&mut self, address: u64, value: u64);
     /// Relaxed, and atomic on this GPU.
@@ -54,6 +56,10 @@ pub trait Block {
     fn add(&mut self, address: u64, value: u64) -> u64;
     /// It covers what other threads did before the last `sync`.
     fn fence(&mut self, fence: Fence);
+    /// Makes up to four copies side by side, each with a team of the block's threads.
+    fn in_teams(&mut self, count: u32, copy: impl Fn(&mut Self, u32)) {
+        (0..count).for_each(|index| copy(self, index));
+    }
     /// Does this thread's part of `count` copies of `unit` bytes, a power of two up to 16. `ends`
     /// gives the destination and the source of each, which are aligned to it.
     fn copy_units(&mut self, count: u32, unit: u32, ends: impl Fn(&Self, u32) -> [u64; 2]);

@@ -85,6 +85,75 @@ impl Job {
         Route::peer(block, self.route)
     }
 
+    /// Moves all its messages if the marks allow that now, and otherwise none. Each must be one piece
+    /// in each of the route's stripes. This takes half the time of a `turn`, which is the one to say
+    /// what is wrong if it never works.
+    #[inline(always)]
+    pub fn burst<B: Block>(self, block: &mut B, begins: bool) -> Outcome {
+        let count = block.peek(self.own(block, own::COUNT));
+        let (messages, is_send) = (Route::messages(block, self.route) as u32, self.is_send(block));
+        let (mut waits, mut overlaps) = (false, false);
+        for chore in block.chores(SLOTS as usize + 1) {
+            if chore == SLOTS as usize {
+                overlaps = begins && block.swap(self.own(block, own::CURSOR), 1) != 0;
+                continue;
+            }
+            // Acquire: as in `turn`.
+            let theirs = block.load(self.near(block, line::MARKS + 8 * chore as u64));
+            let index = (chore as u32).wrapping_sub(count as u32) % SLOTS as u32;
+            waits |= index < messages
+                && !(may_move(count + u64::from(index), is_send, theirs)
+                    && (is_send
+                        || marked_len(theirs) == Message::len(block, self.message(block, index))));
+        }
+        if block.any(waits | overlaps) {
+            return match begins && block.any(overlaps) {
+                true => super::launch::report(block, Fault::Overlap, self.peer(block), [0; 2]),
+                false => Outcome::Blocked,
+            };
+        }
+        block.in_teams(
+            messages,
+            #[inline(always)]
+            |block: &mut B, index| {
+                let message = self.message(block, index);
+                let share = Message::share(block, message);
+                let offset = u64::from(self.stripe) * share;
+                let len = (Message::len(block, message) - offset).min(share) as u32;
+                self.copy(block, message, (count + u64::from(index)) % SLOTS, offset, len);
+            },
+        );
+        block.sync();
+        for index in block.chores(messages as usize) {
+            let (count, message) = (count + index as u64, self.message(block, index as u32));
+            let address = self.far(block, line::MARKS + 8 * (count % SLOTS));
+            let mark = mark(count, Message::len(block, message));
+            self.release(block);
+            block.store(address, mark);
+        }
+        if block.thread().0 == 0 {
+            block.store(self.own(block, own::COUNT), count + u64::from(messages));
+            self.end(block);
+        }
+        Outcome::Finished
+    }
+
+    /// The word at which one of its messages starts.
+    #[inline(always)]
+    fn message(self, block: &impl Block, index: u32) -> u32 {
+        Route::first(block, self.route) as u32 + index * Message::WORDS
+    }
+
+    /// Precedes a mark, on seeing which the other end may read a slot, or fill it again.
+    #[inline(always)]
+    fn release(self, block: &mut impl Block) {
+        block.fence(match self.is_send(block) {
+            true if has(block, flag::SYSTEM) => Fence::System,
+            true => Fence::Gpu,
+            false => Fence::Loads,
+        });
+    }
+
     /// Moves the pieces that the marks allow now.
     #[inline(always)]
     pub fn turn(self, block: &mut impl Block, begins: bool) -> Outcome {
@@ -94,7 +163,7 @@ impl Job {
                 note::CURSOR if begins => block.swap(self.own(block, own::CURSOR), 1),
                 note::CURSOR => block.load(self.own(block, own::CURSOR)),
                 note::COUNT => block.load(self.own(block, own::COUNT)),
-                // Acquire: pairs with the first fence in the other end's `publish`.
+                // Acquire: pairs with the other end's `release`.
                 slot => block.load(self.near(block, line::MARKS + 8 * slot as u64)),
             };
             block.note(chore, value);
@@ -108,7 +177,7 @@ impl Job {
             (cursor.saturating_sub(1) as u32 % (1 << INDEX_BITS), cursor >> INDEX_BITS);
         let (mut moved, mut published, mut batch, mut outcome) = (0, 0, 0, Outcome::Finished);
         while index < Route::messages(block, self.route) as u32 {
-            let message = Route::first(block, self.route) as u32 + index * Message::WORDS;
+            let message = self.message(block, index);
             let (len, share) = (Message::len(block, message), Message::share(block, message));
             let offset = u64::from(self.stripe) * share + done;
             let left = len.min(u64::from(self.stripe + 1) * share).saturating_sub(offset);
@@ -183,12 +252,7 @@ impl Job {
         if block.thread().0 != 0 {
             return;
         }
-        // Release: the other end may read a slot, or fill it again, once it sees the mark.
-        block.fence(match self.is_send(block) {
-            true if has(block, flag::SYSTEM) => Fence::System,
-            true => Fence::Gpu,
-            false => Fence::Loads,
-        });
+        self.release(block);
         let start = block.noted(note::COUNT);
         for piece in first..end {
             let slot = (start + u64::from(piece)) % SLOTS;

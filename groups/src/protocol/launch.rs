@@ -13,13 +13,51 @@ pub struct Launch {
     finished: u32,
     /// The turns since it moved anything, or looked at the board.
     idle: u32,
+    has_left_bursts: bool,
 }
 
 impl Launch {
+    /// The start of a turn: a try at the next job as a burst. `None` once that is of no use.
+    #[inline(always)]
+    pub fn burst(&mut self, block: &mut impl Block, patience: u32) -> Option<bool> {
+        if self.has_left_bursts || !has(block, flag::BURSTS) {
+            return None;
+        }
+        let Some(job) = Job::nth(block, block.block().0 + self.finished * block.block().1) else {
+            self.end(block, false);
+            return Some(true);
+        };
+        match job.burst(block, self.idle == 0) {
+            Outcome::Finished => (self.finished, self.idle) = (self.finished + 1, 0),
+            Outcome::Failed => {
+                self.end(block, false);
+                return Some(true);
+            }
+            _ if self.idle < patience => self.idle += 1,
+            _ => {
+                if is_leader(block) {
+                    job.end(block);
+                }
+                self.has_left_bursts = true;
+            }
+        }
+        Some(false)
+    }
+
+    #[inline(always)]
+    fn end(&self, block: &mut impl Block, is_blocked: bool) {
+        if Header::ticket(block, 0) != 0 || has(block, flag::BELLS) {
+            arrive(block, is_blocked);
+        }
+    }
+
     /// Gives each of the block's jobs a turn, and returns whether the block has ended. The board is
     /// far away, so a block that spins looks at it only after `patience` idle turns.
     #[inline(always)]
     pub fn turn(&mut self, block: &mut impl Block, patience: u32) -> bool {
+        if let Some(has_ended) = self.burst(block, patience) {
+            return has_ended;
+        }
         if has(block, flag::STAGE) {
             stage(block);
             return true;
@@ -66,9 +104,7 @@ impl Launch {
                 next = job.after(block, block.block().1);
             }
         }
-        if Header::ticket(block, 0) != 0 || has(block, flag::BELLS) {
-            arrive(block, unfinished && !failed);
-        }
+        self.end(block, unfinished && !failed);
         true
     }
 }

@@ -14,7 +14,13 @@ pub mod flag {
     pub const SYSTEM: u64 = 8;
     /// It only stores the words that follow the header at its `body`.
     pub const STAGE: u64 = 16;
+    /// It is the only one of its call, and tries each job as a burst first.
+    pub const BURSTS: u64 = 32;
 }
+
+/// The most messages of a burst, which moves them all at once or not at all. It is half a ring, so
+/// that two ends that both wait for a whole burst never wait for each other.
+pub const BURST: u64 = super::words::SLOTS / 2;
 
 /// Defines a record whose fields are packed into words, with the one way to write it and read it.
 /// A kernel reads a field where it needs it, since it has too few registers to keep them.

@@ -98,6 +98,7 @@ fn rings_outlive_their_graphs(gpu: Gpu) {
         });
         let call = call.unwrap();
         station.close().unwrap();
+        rig.meet();
         // Nobody sends, and yet no replay stays blocked.
         (0..20).for_each(|_| rig.app.replay(&graph, station.stream).unwrap());
         rig.app.synchronize(station.stream).unwrap();
