@@ -138,6 +138,7 @@ impl Case {
             let waits = if self.has_bells && !is_alone { plan.waits } else { 0 };
             for turn in 0..=waits {
                 let flags = (u64::from(self.has_bells) * flag::BELLS)
+                    | (u64::from(plan.bursts && !self.has_bells) * flag::BURSTS)
                     | (u64::from(turn == 0) * flag::FIRST)
                     | (u64::from(turn == waits) * flag::LAST);
                 let ticket = if self.is_captured { 0 } else { call as u64 + 1 };
