@@ -98,7 +98,13 @@ pub(crate) fn invalid(text: impl Display) -> Failure {
 /// The argument called `name`, which may not be null.
 #[inline(always)]
 pub(crate) fn given<T>(pointer: Option<T>, name: &str) -> Result<T> {
-    pointer.ok_or_else(|| invalid(format_args!("the argument `{name}` is null")))
+    // By value, since a message that borrowed the name would have every call store it.
+    #[cold]
+    #[inline(never)]
+    fn null(name: &str) -> Failure {
+        invalid(format_args!("the argument `{name}` is null"))
+    }
+    pointer.ok_or_else(|| null(name))
 }
 
 impl From<Error> for Failure {
@@ -157,11 +163,16 @@ impl<T> Fused<T> {
     /// Runs the body of a call on the handle called `name`.
     #[inline(always)]
     pub fn call(this: Option<&mut Self>, name: &str, body: impl FnOnce(&mut T) -> Result) -> c_int {
+        #[cold]
+        #[inline(never)]
+        fn blown(name: &str) -> Failure {
+            let text = format_args!("an earlier call met a bug in nearwire; close this {name}");
+            fail(NW_ERROR_INTERNAL, text)
+        }
         guard(|| {
             let this = given(this, name)?;
             if std::mem::replace(&mut this.blown, true) {
-                let text = format_args!("an earlier call met a bug in nearwire; close this {name}");
-                return Err(fail(NW_ERROR_INTERNAL, text));
+                return Err(blown(name));
             }
             let result = body(&mut this.value);
             this.blown = false;

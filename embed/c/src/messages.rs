@@ -9,10 +9,10 @@ use nearwire_groups::FIRST_SPACE;
 
 use crate::endpoint::nw_endpoint;
 use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
-use crate::group::Spaces;
+use crate::group::{Spaces, nw_group, rank_in};
 use crate::memory::nw_memory;
 use crate::opaque::{Seal, list};
-use crate::options::{Options, nw_claim, nw_options, timeout};
+use crate::options::{Options, group_in, nw_claim, nw_options, timeout, without};
 use crate::status::nw_status;
 
 /// The end of an operation that was NW_PENDING. Its buffer is the caller's again.
@@ -54,14 +54,57 @@ unsafe fn operation(
 ) -> c_int {
     let code = nw_endpoint::call(endpoint, |endpoint, seal| {
         // SAFETY: the caller's promise.
-        let options = unsafe { Options::new(options) }?;
-        let (ended, group) = (body(endpoint, options, seal)?, options.group().map(|it| &*it.inner));
-        Ok(ended.map_or(unfinished, |result| nw_status::report(result, group, status.take())))
+        let ended = body(endpoint, unsafe { Options::new(options) }?, seal)?;
+        Ok(ended.map_or(unfinished, |result| nw_status::report(result, status.take())))
     });
     if let Some(status) = status {
         status.write(nw_status::blank(None));
     }
     code
+}
+
+/// If the options name a group, returns what the call gives once that has been taken out of them.
+/// So other calls pay one test for groups.
+macro_rules! in_any_group {
+    ($is_send:expr, $call:expr, $endpoint:ident, $peer:ident, $options:ident, $status:ident) => {
+        if let Some(group) = group_in($options) {
+            let call = move |$endpoint: Option<&mut _>, $peer, $options, $status: Out<_>| $call;
+            return in_group(group, $endpoint, ($peer, $is_send), $options, $status, call);
+        }
+    };
+}
+
+/// # Safety
+/// That of [`without`].
+#[cold]
+#[inline(never)]
+unsafe fn in_group(
+    group: &nw_group,
+    mut endpoint: Option<&mut nw_endpoint>,
+    way: (i64, bool),
+    options: *const nw_options,
+    status: Out<nw_status>,
+    call: impl FnOnce(Option<&mut nw_endpoint>, i64, *const nw_options, Out<nw_status>) -> c_int,
+) -> c_int {
+    let (mut found, mut plain) = (MaybeUninit::new(nw_status::blank(None)), None);
+    let code = nw_endpoint::call(endpoint.as_deref_mut(), |_, seal| {
+        // SAFETY: the caller's promise.
+        plain = Some(unsafe { without(group, options, way, seal) }?);
+        Ok(NW_OK)
+    });
+    let code =
+        plain.map_or(code, |(peer, options)| call(endpoint, peer, &options, Some(&mut found)));
+    if let Some(status) = status {
+        // SAFETY: it had a value from the start.
+        let status = status.write(unsafe { found.assume_init() });
+        status.peer = rank_in(&group.inner, status.peer);
+    }
+    code
+}
+
+fn cleared<T>(out: &mut MaybeUninit<*mut T>) -> &mut MaybeUninit<*mut T> {
+    out.write(std::ptr::null_mut());
+    out
 }
 
 /// Sends `len` bytes of any memory, and returns once the receiver can get them without this
@@ -78,8 +121,16 @@ pub unsafe extern "C" fn nw_send(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
-        operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
-            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag, seal)?)))
+        in_any_group!(
+            true,
+            nw_send(endpoint, buffer, len, peer, tag, options, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
+        operation(endpoint, options, status, NW_OK, |endpoint, options, _| {
+            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag)?)))
         })
     }
 }
@@ -97,6 +148,14 @@ pub unsafe extern "C" fn nw_recv(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
+        in_any_group!(
+            false,
+            nw_recv(endpoint, buffer, len, peer, tag, options, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
         operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
             Ok(Some(endpoint.recv(&mut options.buffer(buffer, len)?, from)))
@@ -116,15 +175,24 @@ pub unsafe extern "C" fn nw_recv_alloc(
     options: *const nw_options,
     status: Option<&mut MaybeUninit<nw_status>>,
 ) -> c_int {
-    let start = start.map(|it| it.write(std::ptr::null_mut()));
-    let memory = memory.map(|it| it.write(std::ptr::null_mut()));
+    let start = start.map(cleared);
+    let memory = memory.map(cleared);
     // SAFETY: C's promise about the options.
     unsafe {
+        in_any_group!(
+            false,
+            nw_recv_alloc(endpoint, start, memory, peer, tag, options, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
         operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
             let (start, memory) = (given(start, "start")?, given(memory, "memory")?);
             Ok(Some(endpoint.recv_vec::<u8>(options.from(peer, tag, seal)?).map(
                 |(mut bytes, status)| {
-                    (*start, *memory) = (bytes.as_mut_ptr().cast(), nw_memory::own(bytes));
+                    start.write(bytes.as_mut_ptr().cast());
+                    memory.write(nw_memory::own(bytes));
                     status
                 },
             )))
@@ -147,12 +215,16 @@ pub unsafe extern "C" fn nw_isend(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
-        operation(endpoint, options, status, NW_PENDING, |endpoint, options, seal| {
-            Ok(endpoint.submit_send(
-                options.buffer(buffer, len)?,
-                options.to(peer, tag, seal)?,
-                context,
-            ))
+        in_any_group!(
+            true,
+            nw_isend(endpoint, buffer, len, peer, tag, options, context, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
+        operation(endpoint, options, status, NW_PENDING, |endpoint, options, _| {
+            Ok(endpoint.submit_send(options.buffer(buffer, len)?, options.to(peer, tag)?, context))
         })
     }
 }
@@ -171,6 +243,14 @@ pub unsafe extern "C" fn nw_irecv(
 ) -> c_int {
     // SAFETY: C's promises about the options and the buffer.
     unsafe {
+        in_any_group!(
+            false,
+            nw_irecv(endpoint, buffer, len, peer, tag, options, context, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
         operation(endpoint, options, status, NW_PENDING, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
             Ok(endpoint.submit_recv(options.buffer(buffer, len)?, from, context))
@@ -276,6 +356,14 @@ pub unsafe extern "C" fn nw_probe(
 ) -> c_int {
     // SAFETY: C's promises about the options and the claim.
     unsafe {
+        in_any_group!(
+            false,
+            nw_probe(endpoint, peer, tag, options, claim, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
         operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
             Ok(Some(match claim.is_null() {
@@ -298,6 +386,14 @@ pub unsafe extern "C" fn nw_iprobe(
 ) -> c_int {
     // SAFETY: C's promises about the options and the claim.
     unsafe {
+        in_any_group!(
+            false,
+            nw_iprobe(endpoint, peer, tag, options, claim, status),
+            endpoint,
+            peer,
+            options,
+            status
+        );
         operation(endpoint, options, status, NW_AGAIN, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
             let found = match claim.is_null() {

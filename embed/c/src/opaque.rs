@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use crate::error::{NW_ERROR_BAD_BUFFER, Result, fail, given, invalid};
 
 /// No struct of any release is larger.
-const MOST_STRUCT_BYTES: usize = 4096;
+pub(crate) const MOST_STRUCT_BYTES: usize = 4096;
 
 /// Views the start of a `T`, which starts with its size in a `u32`, as the `First` that it was in the
 /// first release. Each has added whole words. One from a later release is accepted if all that we do
@@ -37,7 +37,9 @@ pub(crate) unsafe fn sized<'a, T, First>(
     // SAFETY: the caller's promise; it is viewed only once its size has been checked.
     unsafe {
         let size = pointer.cast::<u32>().read() as usize;
-        if !(size_of::<First>()..=size_of::<T>()).contains(&size) || !size.is_multiple_of(8) {
+        // A size that is too small, or not of whole words, makes this huge.
+        let later_words = size.wrapping_sub(size_of::<First>()).rotate_right(3);
+        if later_words > (size_of::<T>() - size_of::<First>()) / 8 {
             check(pointer.cast(), size, size_of::<T>(), name)?;
         }
         Ok(Some(&*pointer.cast()))

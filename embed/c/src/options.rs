@@ -9,7 +9,7 @@ use nearwire::{Match, Message, RawBuffer, To};
 use crate::error::{Failure, Result, invalid};
 use crate::group::nw_group;
 use crate::layout::nw_layout;
-use crate::opaque::{Seal, check_range, sized};
+use crate::opaque::{MOST_STRUCT_BYTES, Seal, check_range, sized};
 
 /// As the peer of a receive or a probe: any.
 pub const NW_ANY_PEER: i64 = -1;
@@ -97,11 +97,11 @@ const _: () = assert!(size_of::<First>() == offset_of!(nw_options, layout));
 
 /// Options whose pointers C has vouched for.
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>, Option<&'a nw_group>);
+pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>);
 
-impl<'a> Options<'a> {
+impl Options<'_> {
     // SAFETY: zero is a value of every field.
-    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None, None);
+    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None);
 
     /// # Safety
     /// `options` is null, or is as its fields describe for as long as the result lives.
@@ -109,14 +109,11 @@ impl<'a> Options<'a> {
     pub unsafe fn new(options: *const nw_options) -> Result<Self> {
         const KNOWN: u32 =
             NW_HOST | NW_GPU | NW_AFTER_STREAM | NW_SYNCHRONOUS | NW_WRITABLE | NW_READY;
-        // SAFETY: the caller's promise; a later field is read only from options that have it.
+        // SAFETY: the caller's promise; the layout is read only from options that have one.
         let this = unsafe {
             sized(options, "nw_options")?.map_or(Self::DEFAULT, |first: &First| {
-                let has = |offset| first.size as usize > offset;
-                let layout =
-                    has(offset_of!(nw_options, layout)).then(|| (*options).layout.as_ref());
-                let group = has(offset_of!(nw_options, group)).then(|| (*options).group.as_ref());
-                Self(first, layout.flatten(), group.flatten())
+                let has_layout = first.size as usize > size_of::<First>();
+                Self(first, if has_layout { (*options).layout.as_ref() } else { None })
             })
         };
         if this.0.flags & !KNOWN != 0 {
@@ -166,33 +163,15 @@ impl<'a> Options<'a> {
     }
 
     #[inline(always)]
-    pub fn group(self) -> Option<&'a nw_group> {
-        self.2
-    }
-
-    /// The endpoint's number for `peer`, and the matching space.
-    #[inline(always)]
-    fn route(self, peer: i64, is_send: bool, seal: Seal) -> Result<(i64, u32)> {
-        match self.2 {
-            None => Ok((peer, self.0.space)),
-            Some(_) if self.0.space != 0 => Err(invalid("nw_options has both a group and a space")),
-            Some(group) => group.route(peer, is_send, seal),
-        }
-    }
-
-    #[inline(always)]
-    pub fn to(self, peer: i64, tag: u64, seal: Seal) -> Result<To> {
-        let (peer, space) = self.route(peer, true, seal)?;
-        let to = nearwire::to(peer_number(peer)?).tag(tag).space(space).data(self.0.data);
+    pub fn to(self, peer: i64, tag: u64) -> Result<To> {
+        let to = nearwire::to(peer_number(peer)?).tag(tag).space(self.0.space).data(self.0.data);
         let to = if self.has(NW_SYNCHRONOUS) { to.synchronous() } else { to };
         Ok(self.timeout().map_or(to, |timeout| to.timeout(timeout)))
     }
 
     #[inline(always)]
     pub fn from(self, peer: i64, tag: u64, seal: Seal) -> Result<Match> {
-        let peer = if self.0.claim.is_null() { peer } else { NW_ANY_PEER };
-        let (peer, space) = self.route(peer, false, seal)?;
-        let like = |from: Match| from.tag_ignoring(tag, self.0.ignore).space(space);
+        let like = |from: Match| from.tag_ignoring(tag, self.0.ignore).space(self.0.space);
         // SAFETY: the promise of `new`.
         let from = match unsafe { self.0.claim.as_ref() } {
             None if peer == NW_ANY_PEER => like(nearwire::from_any()),
@@ -202,9 +181,44 @@ impl<'a> Options<'a> {
                 .ok_or_else(|| invalid("nw_options.claim is not from a probe of this endpoint"))?
                 .claimed(),
         };
-        if self.2.is_some() && from.matching_space() != space {
-            return Err(invalid("nw_options.claim is not from a probe of nw_options.group"));
-        }
         Ok(self.timeout().map_or(from, |timeout| from.timeout(timeout)))
     }
+}
+
+/// The group that options name.
+///
+/// # Safety
+/// That of [`Options::new`].
+#[inline(always)]
+pub(crate) unsafe fn group_in<'a>(options: *const nw_options) -> Option<&'a nw_group> {
+    // SAFETY: the caller's promise; the group is read only from options that have one.
+    unsafe {
+        let is_whole = !options.is_null()
+            && (size_of::<nw_options>()..=MOST_STRUCT_BYTES).contains(&((*options).size as usize));
+        if is_whole { (*options).group.as_ref() } else { None }
+    }
+}
+
+/// The peer and the options that make the same call without the group.
+///
+/// # Safety
+/// That of [`Options::new`], and `group` is what [`group_in`] gave.
+pub(crate) unsafe fn without(
+    group: &nw_group,
+    options: *const nw_options,
+    (rank, is_send): (i64, bool),
+    seal: Seal,
+) -> Result<(i64, nw_options)> {
+    // SAFETY: the caller's promise.
+    let (checked, whole) = unsafe { (Options::new(options)?, options.read()) };
+    if whole.space != 0 {
+        return Err(invalid("nw_options has both a group and a space"));
+    }
+    let is_claim = !is_send && !whole.claim.is_null();
+    let (peer, space) = group.route(if is_claim { NW_ANY_PEER } else { rank }, is_send, seal)?;
+    if is_claim && checked.from(peer, 0, seal)?.matching_space() != space {
+        return Err(invalid("nw_options.claim is not from a probe of nw_options.group"));
+    }
+    let size = size_of::<nw_options>() as u32;
+    Ok((peer, nw_options { size, space, group: std::ptr::null(), ..whole }))
 }

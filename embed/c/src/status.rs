@@ -3,10 +3,8 @@
 use std::ffi::{c_char, c_int};
 
 use nearwire::{Error, Rung, Status};
-use nearwire_groups::Group;
 
 use crate::error::{Failure, NW_OK, Out};
-use crate::group::rank_in;
 
 /// No rung: nothing was carried. Given to nw_get_counts(), all rungs.
 pub const NW_RUNG_NONE: c_int = 0;
@@ -106,19 +104,12 @@ impl nw_status {
 
     /// Writes the status if it is wanted, and returns the code.
     #[inline(always)]
-    pub(crate) fn report(
-        result: nearwire::Result<Status>,
-        group: Option<&Group>,
-        out: Out<Self>,
-    ) -> c_int {
+    pub(crate) fn report(result: nearwire::Result<Status>, out: Out<Self>) -> c_int {
         match out {
             None => result.map_or_else(|error| Failure::from(error).0, |_| NW_OK),
             Some(out) => {
                 let (code, status) = Self::of_result(result);
-                let status = out.write(status);
-                if let Some(group) = group {
-                    status.peer = rank_in(group, status.peer);
-                }
+                out.write(status);
                 code
             }
         }
