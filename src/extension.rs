@@ -7,12 +7,13 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_ipc::Gpus;
+use nearwire_ipc::{After, Buffer, Gpus};
 use nearwire_layout::End;
 use nearwire_shm::{Health, Line};
 
 pub use crate::error::Bytes;
 use crate::link::Core;
+pub use crate::memory::pack::copy;
 use crate::settings::Settings;
 use crate::{Endpoint, Error, ErrorKind, RawBuffer, Result, Rung};
 
@@ -121,6 +122,12 @@ impl Origin {
         self.settings.rungs.has(rung)
     }
 
+    /// What a buffer is, and the work that it waits for.
+    pub fn classify(&self, raw: &RawBuffer) -> Result<(Buffer, After)> {
+        let is_ready = raw.after == After::BlockingCopies && self.settings.gpu_ready;
+        Ok((raw.classify(&self.gpus)?, if is_ready { After::Nothing } else { raw.after }))
+    }
+
     /// Opens another like it, in no job.
     pub fn open(&self) -> Result<Endpoint> {
         let settings = Settings { progress_thread: false, ..self.settings.clone() };
@@ -129,12 +136,33 @@ impl Origin {
 }
 
 /// A buffer's address and layout, if it could exist, and could be written if it is a target.
+#[inline(always)]
 pub fn end_of(buffer: &RawBuffer, is_target: bool) -> Result<End> {
     buffer.check_sound()?;
     if is_target {
         buffer.check_target()?;
     }
     Ok(buffer.end())
+}
+
+/// Whether a buffer is empty, or stated to be host memory that waits for nothing.
+#[inline(always)]
+pub fn is_plain(buffer: &RawBuffer) -> bool {
+    buffer.is_plain() || buffer.is_empty()
+}
+
+/// A buffer whose stream has been waited for.
+pub fn without_stream(buffer: RawBuffer) -> RawBuffer {
+    if buffer.names_stream() {
+        RawBuffer { after: After::BlockingCopies, ..buffer }
+    } else {
+        buffer
+    }
+}
+
+/// A vector, or an error if there is no memory.
+pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+    crate::endpoint::new_vec(len)
 }
 
 /// Starts a thread that the application's signals never go to.

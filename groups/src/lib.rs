@@ -1,4 +1,5 @@
-//! Groups of [`nearwire`] endpoints, and channels: GPU messages that are enqueued on a stream.
+//! Groups of [`nearwire`] endpoints, their collectives, and channels, which enqueue GPU messages
+//! and collectives on a stream.
 //!
 //! ```
 //! use nearwire_groups::Groups;
@@ -11,8 +12,11 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 
+mod board;
 mod cause;
 mod channel;
+mod collective;
+mod forming;
 mod group;
 mod member;
 mod patience;
@@ -20,11 +24,15 @@ mod patience;
 pub mod protocol;
 
 pub use channel::{Channel, ChannelOptions, ChannelRung, Enqueued};
+#[doc(hidden)]
+pub use collective::rounds;
+pub use collective::{Collective, Element, Located, Pattern, Pending, Reduction, Typed, parts};
 pub use group::{FIRST_SPACE, Group};
 pub use member::{Groups, Member};
 pub use nearwire_ipc::Stream;
 #[doc(hidden)]
 pub use patience::Patience;
+pub use protocol::element::{Op, Type};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -16,10 +16,27 @@ pub struct Member<'a> {
     pub(crate) alarm: Option<Match>,
 }
 
-#[derive(Debug)]
 enum Either<'a> {
     Own(&'a mut Endpoint),
     Shared(&'a SharedEndpoint),
+    /// With what a front end does while it waits.
+    Neither(Option<&'a mut dyn FnMut() -> bool>),
+}
+
+impl std::fmt::Debug for Either<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Endpoint")
+    }
+}
+
+impl Either<'_> {
+    fn progress(&mut self) -> bool {
+        match self {
+            Self::Own(endpoint) => endpoint.take_turn(),
+            Self::Shared(endpoint) => endpoint.take_turn(),
+            Self::Neither(work) => work.as_mut().is_some_and(|work| work()),
+        }
+    }
 }
 
 macro_rules! call {
@@ -27,17 +44,20 @@ macro_rules! call {
         match &mut $member.endpoint {
             Either::Own(endpoint) => endpoint.$($call)*,
             Either::Shared(endpoint) => endpoint.$($call)*,
+            Either::Neither(_) => unreachable!("only collectives go without an endpoint"),
         }
     };
 }
 
 impl<'a> From<&'a mut Endpoint> for Member<'a> {
+    #[inline]
     fn from(endpoint: &'a mut Endpoint) -> Self {
         Self { endpoint: Either::Own(endpoint), patience: Patience::new(None), alarm: None }
     }
 }
 
 impl<'a> From<&'a SharedEndpoint> for Member<'a> {
+    #[inline]
     fn from(endpoint: &'a SharedEndpoint) -> Self {
         Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None), alarm: None }
     }
@@ -49,13 +69,13 @@ pub trait Groups<'a>: Into<Member<'a>> {
     fn group(self) -> Result<Group> {
         let mut member = self.into();
         let peers: Vec<_> = (0..call!(member.size())).collect();
-        Group::form(&mut member, &peers)
+        Group::form(&mut member, &peers, true)
     }
 
     /// Forms a group of these peers in this order, among them the endpoint's own rank. Each of them
     /// must call it with the same endpoints in the same order, by its own numbers for them.
     fn group_of(self, peers: &[usize]) -> Result<Group> {
-        Group::form(&mut self.into(), peers)
+        Group::form(&mut self.into(), peers, true)
     }
 
     /// The endpoint, for a call that gives up this long from now.
@@ -73,10 +93,41 @@ impl<'a> Groups<'a> for &'a mut Endpoint {}
 impl<'a> Groups<'a> for &'a SharedEndpoint {}
 impl<'a> Groups<'a> for Member<'a> {}
 
+impl<'a> Member<'a> {
+    /// For collectives only, where some other thread moves the endpoint's work on.
+    #[doc(hidden)]
+    #[inline]
+    pub fn alone(patience: Patience<'a>) -> Self {
+        Self { endpoint: Either::Neither(None), patience, alarm: None }
+    }
+
+    /// The same, where `work` must be called during a wait. It says whether it has more to do.
+    #[doc(hidden)]
+    #[inline]
+    pub fn beside(patience: Patience<'a>, work: &'a mut dyn FnMut() -> bool) -> Self {
+        Self { endpoint: Either::Neither(Some(work)), patience, alarm: None }
+    }
+}
+
 /// A send that a member has started.
 pub(crate) type Sending = Request<Vec<u8>>;
 
 impl Member<'_> {
+    /// Whether it has work that a sleep holds up.
+    pub(crate) fn has_work(&self) -> bool {
+        !matches!(self.endpoint, Either::Neither(None))
+    }
+
+    /// Moves that on, and says whether there is more to do.
+    pub(crate) fn progress(&mut self) -> bool {
+        self.endpoint.progress()
+    }
+
+    /// Polls for something that wakes nobody.
+    pub(crate) fn until<T>(&mut self, poll: impl FnMut() -> Option<T>) -> Result<T> {
+        self.patience.until_beside(poll, || self.endpoint.progress())
+    }
+
     pub(crate) fn rank(&mut self) -> usize {
         call!(self.rank())
     }

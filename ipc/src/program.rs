@@ -10,11 +10,11 @@ use crate::driver::{Context, Event};
 use crate::error::Result;
 use crate::{Side, Stream};
 
-/// Some kernels that do the same work, each with one parameter of another number of words.
+/// Some kernels that each take one parameter, of words.
 #[derive(Debug)]
 pub struct Program {
     /// Their PTX.
-    pub text: fn() -> String,
+    pub text: &'static str,
     /// Their names.
     pub kernels: &'static [&'static CStr],
     /// Starts a launch of so many blocks on the CPU, for the simulated driver.

@@ -219,7 +219,7 @@ impl Calls for Engine {
     }
 }
 
-pub(super) fn new_vec<T: Pod>(bytes: usize) -> Result<Vec<T>> {
+pub(crate) fn new_vec<T: Pod>(bytes: usize) -> Result<Vec<T>> {
     let (size, len) = (size_of::<T>(), Bytes(bytes as u64));
     if !bytes.is_multiple_of(size) {
         return Err(Error::invalid(format!(

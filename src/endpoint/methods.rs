@@ -36,6 +36,13 @@ macro_rules! endpoint_methods {
                 self.briefly(|engine| call(Inside(&mut engine.core)))?
             }
 
+            /// [`progress`](Self::progress), for a caller that waits for something else. Returns
+            /// whether it has more to do.
+            #[doc(hidden)]
+            pub fn take_turn(self: $this) -> bool {
+                self.briefly(|engine| engine.progress() || engine.is_busy()).unwrap_or(false)
+            }
+
             /// Connects, unless that is done already, and returns the peer's number. The other side need
             /// not be in the library, and need not connect in turn to receive or to answer.
             pub fn connect(self: $this, address: &Address) -> Result<usize> {

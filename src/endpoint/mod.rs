@@ -12,6 +12,7 @@ mod scope;
 mod shared;
 mod single;
 
+pub(crate) use calls::new_vec;
 pub use futures::Endings;
 pub use request::Request;
 pub use scope::{Scope, Ticket};

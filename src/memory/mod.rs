@@ -5,7 +5,7 @@ mod array;
 mod buffer;
 mod device;
 mod heap;
-mod pack;
+pub(crate) mod pack;
 mod raw;
 mod region;
 mod strided;

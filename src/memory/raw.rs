@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 
 use bytemuck::Pod;
-use nearwire_ipc::{After, Stream};
+use nearwire_ipc::{After, Buffer, Gpus, Stream};
 use nearwire_layout::{Cursor, End, LayoutRef};
 
 use super::pack;
@@ -161,6 +161,17 @@ impl RawBuffer {
         let (address, span) = (self.address, self.end().1.span(self.len as u64));
         let text = format!("there can be no buffer of {span} bytes at {address:#x}");
         Err(Error::new(ErrorKind::BadBuffer, text))
+    }
+
+    /// Finds out what it is.
+    #[inline]
+    pub(crate) fn classify(&self, gpus: &Gpus) -> Result<Buffer> {
+        let len = self.len as u64;
+        self.check_sound()?;
+        if self.is_plain() && !self.is_contiguous() {
+            return Ok(Buffer::host_at(self.end(), len));
+        }
+        gpus.classify_at(self.end(), len, self.stated == Stated::Gpu).map_err(Error::of_driver)
     }
 
     /// Fails for a target that overlaps itself.

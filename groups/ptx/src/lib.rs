@@ -8,9 +8,11 @@ mod protocol;
 
 use core::arch::asm;
 
+use protocol::element::Vector;
 use protocol::plan::{Header, flag, has};
-use protocol::{Block, Fence, Launch, NOTES, PARAMETER_WORDS, THREADS};
+use protocol::{Block, Fence, Launch, NOTES, PARAMETERS, THREADS};
 
+const PARAMETER_WORDS: usize = PARAMETERS[cfg!(feature = "long") as usize];
 /// About 50 µs.
 const PATIENCE: u32 = 128;
 /// The word of a header that has its flags.
@@ -154,6 +156,7 @@ impl<const BURSTS: bool> Block for Thread<BURSTS> {
         match (at == FLAGS, BURSTS) {
             (false, _) => word,
             (true, true) => word & !flag::BELLS | flag::LAST,
+            (true, false) if cfg!(feature = "long") => word & !flag::BURSTS & !flag::FOLDS,
             (true, false) => word & !flag::BURSTS,
         }
     }
@@ -179,6 +182,23 @@ impl<const BURSTS: bool> Block for Thread<BURSTS> {
 
     fn peek(&mut self, address: u64) -> u64 {
         ask!(reg64, "ld.relaxed.gpu.global.u64 {}, [{}];", address)
+    }
+
+    fn load_vector(&mut self, address: u64) -> Vector {
+        let (low, high);
+        // SAFETY: as for `ask`.
+        unsafe {
+            asm!("ld.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) low, out(reg64) high, in(reg64) address)
+        };
+        [low, high]
+    }
+
+    fn store_vector(&mut self, address: u64, [low, high]: Vector) {
+        run!("st.global.v2.u64 [{}], {{{}, {}}};", address, low, high);
+    }
+
+    fn opaque(&self, value: u32) -> u32 {
+        ask!(reg32, "cvt.u32.u64 {}, {};", u64::from(value))
     }
 
     fn store(&mut self, address: u64, value: u64) {

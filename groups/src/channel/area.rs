@@ -1,7 +1,7 @@
 //! How a rank's memory for a channel is cut up. Every rank can work that out for every other.
 //!
 //! It has the rank's state, the own words and the lines of each ring's end, room for a long plan,
-//! and the slots of the rings that lead to it.
+//! the slots of the rings that lead to it, and the cells of collectives.
 
 use nearwire::extension::{Bytes, error};
 use nearwire::{ErrorKind, Result};
@@ -27,21 +27,27 @@ pub struct Area {
     pub peers: Vec<usize>,
     stripes: u64,
     slot_bytes: u64,
+    /// The bytes at its end for the cells of collectives.
+    pub cell_room: u64,
 }
 
 impl Area {
     pub fn new(peers: Vec<usize>, budget: u64, most_stripes: u64) -> Result<Self> {
-        let mut area = Self { peers, stripes: 0, slot_bytes: 0 };
+        let mut area = Self { peers, stripes: 0, slot_bytes: 0, cell_room: 0 };
         let (fixed, slots) = (area.slots_start(), area.peers.len() as u64 * SLOTS);
         let room = budget.saturating_sub(fixed) / slots;
         if room < GRAIN {
             let (budget, least) = (Bytes(budget), Bytes(fixed + slots * GRAIN));
-            let text = format!("{budget} of memory are too few for its rings, which need {least}");
+            let text = format!("its memory leaves {budget} for its rings, which need {least}");
             return Err(error(ErrorKind::Limit, text, None));
         }
         area.stripes = (room / GOOD_SLOT).clamp(1, most_stripes.min(STRIPES));
         area.slot_bytes = (room / area.stripes / GRAIN * GRAIN).min(LONGEST_SLOT);
         Ok(area)
+    }
+
+    pub fn with_cells(self, cell_room: u64) -> Self {
+        Self { cell_room, ..self }
     }
 
     /// The bytes at its start, which must be zero at first.
@@ -63,7 +69,7 @@ impl Area {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.slots_start() + self.peers.len() as u64 * self.ring_bytes()
+        self.slots_start() + self.peers.len() as u64 * self.ring_bytes() + self.cell_room
     }
 
     fn index(&self, peer: usize) -> u64 {

@@ -7,11 +7,13 @@ use nearwire::extension::{driver_error, error};
 use nearwire::{Endpoint, Error, ErrorKind, RawBuffer, Request, Result, from, to};
 use nearwire_ipc::{Entered, Stream};
 
-use super::board::{Board, closed_early, mismatch};
-use crate::{Patience, invalid};
+use crate::board::{Board, closed_early, mismatch};
+use crate::{Collective, Group, Member, Patience, invalid};
 
 #[derive(Debug)]
 pub struct Blocking {
+    /// For collectives, if all ranks are connected.
+    pub group: Option<Group>,
     /// The channel's own, so that a call needs no other.
     pub endpoint: Endpoint,
     /// By rank, its number for each peer.
@@ -29,6 +31,23 @@ impl Blocking {
             ))),
             false => Ok(()),
         }
+    }
+
+    pub fn collective(
+        group: &Group,
+        board: &Board,
+        driver: &Entered<'_>,
+        (call, stream): (&Collective<'_>, Stream),
+        mut patience: Patience<'_>,
+    ) -> Result<()> {
+        let venue = group.venue()?;
+        let is_over = || {
+            driver.is_idle(stream).map_err(driver_error).and_then(|it| board.check().map(|()| it))
+        };
+        patience.until(|| is_over().map(|it| it.then_some(())).transpose())??;
+        let watch = &mut || board.check().map_err(|why| venue.board.fail(why)).is_err();
+        let outcome = venue.run(&mut Member::beside(patience.shortened(), watch), call);
+        outcome.map_err(|why| board.fail(why))
     }
 
     pub fn exchange(

@@ -2,7 +2,7 @@
 
 mod area;
 mod blocking;
-mod board;
+mod collective;
 mod opening;
 mod options;
 mod planning;
@@ -20,10 +20,11 @@ use nearwire::extension::{Dependant, error};
 use nearwire::{ErrorKind, RawBuffer, Result};
 use nearwire_ipc::Stream;
 
-use self::board::Board;
 pub use self::options::{ChannelOptions, ChannelRung};
-use self::state::{Carrier, State};
-use crate::{Group, Member, Patience};
+use self::state::Carrier;
+pub(crate) use self::state::State;
+use crate::board::Board;
+use crate::{Collective, Group, Member, Patience};
 
 /// Sends and receives that take their place in a stream, and can be captured in a graph.
 ///
@@ -74,7 +75,12 @@ impl Channel {
         member: &mut Member<'_>,
         options: &ChannelOptions,
     ) -> Result<Self> {
-        let channel = Self(Arc::new(State::open(group, member, options)?));
+        member.inside(|mut inside| {
+            inside.warm_up();
+            Ok(())
+        })?;
+        let state = group.venue()?.session(member, |session| State::open(session, options))?;
+        let channel = Self(Arc::new(state));
         let dependant = Arc::downgrade(&channel.0);
         member.inside(|mut inside| {
             inside.adopt(dependant);
@@ -158,6 +164,23 @@ impl Channel {
         patience: Patience<'_>,
     ) -> Result<Enqueued> {
         self.0.exchange([recvs, sends], stream, Some(patience))
+    }
+
+    /// Enqueues a collective, for which all ranks must have rings with each other. Its buffers are
+    /// [raw](Collective::raw).
+    pub fn enqueue(&self, call: Collective<'static>, stream: Stream) -> Result<Enqueued> {
+        self.enqueue_with(&call, stream, Patience::new(None))
+    }
+
+    /// The same, for a front end, whose buffers must be raw.
+    #[doc(hidden)]
+    pub fn enqueue_with(
+        &self,
+        call: &Collective<'_>,
+        stream: Stream,
+        patience: Patience<'_>,
+    ) -> Result<Enqueued> {
+        self.0.collective(call, stream, patience)
     }
 
     /// Fails if the channel has, on any rank. It does not wait.

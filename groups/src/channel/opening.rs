@@ -9,14 +9,17 @@ use nearwire::{Address, Error, ErrorKind, MAX_RANKS, Result, Rung};
 use nearwire_ipc::{Handle, ImportOptions, Place, Stream};
 use nearwire_shm::linux::lent::Segment;
 
-use super::area::{Area, STRIPES};
+use super::area::{Area, GRAIN, STRIPES};
 use super::blocking::Blocking;
-use super::board::Board;
 use super::queue::Queue;
 use super::rings::{self, Mapping, Rings};
 use super::{Carrier, ChannelOptions, ChannelRung};
+use crate::board::Board;
+use crate::collective::{Session, Venue};
+use crate::forming::borrow;
+use crate::group::{Group, check_rank};
+use crate::invalid;
 use crate::protocol::plan::flag;
-use crate::{Group, Member, invalid};
 
 /// More would only queue up on the bus.
 const HOST_STRIPES: u64 = 8;
@@ -35,13 +38,12 @@ struct Offer {
     peers: [u64; MAX_RANKS / 64],
 }
 
-pub struct Opening<'a, 'b> {
-    group: &'a Group,
-    member: &'a mut Member<'b>,
+pub struct Opening<'a, 'b, 'c> {
+    session: &'a mut Session<'b, 'c>,
     options: &'a ChannelOptions,
     offers: Vec<Offer>,
-    pub contacts: Vec<Contact>,
-    pub origin: Origin,
+    contacts: &'b [Contact],
+    origin: &'b Origin,
     pub place: Place,
     pub board: Arc<Board>,
     pub passed_over: Vec<(ChannelRung, String)>,
@@ -68,16 +70,19 @@ fn find_place(origin: &Origin, gpu: Option<u32>) -> Result<Place> {
     })
 }
 
-fn make_offer(group: &Group, origin: &Origin, options: &ChannelOptions) -> Result<(Offer, Place)> {
+fn make_offer(
+    Venue { board, origin, .. }: &Venue,
+    options: &ChannelOptions,
+) -> Result<(Offer, Place)> {
     if let Some(why) = &options.refusal {
         return Err(invalid(why));
     }
     let mut peers = [if options.peers.is_none() { u64::MAX } else { 0 }; MAX_RANKS / 64];
-    for &rank in options.peers.iter().flatten().chain([&group.rank()]) {
-        group.peer(rank)?;
+    for &rank in options.peers.iter().flatten().chain([&board.rank]) {
+        check_rank(rank, board.size)?;
         peers[rank / 64] |= 1 << (rank % 64);
     }
-    let place = find_place(origin, options.gpu)?;
+    let place = options.groups_place.map_or_else(|| find_place(origin, options.gpu), Ok)?;
     let life = origin.gpus.life(place).map_err(driver_error)?;
     let driver = life.enter().map_err(driver_error)?;
     let multiprocessors = driver.programs().and_then(|it| it.multiprocessors(place.ordinal()).ok());
@@ -92,56 +97,30 @@ fn make_offer(group: &Group, origin: &Origin, options: &ChannelOptions) -> Resul
     Ok((offer, place))
 }
 
-/// Maps what another rank has lent.
-fn borrow(member: &mut Member<'_>, from: &Contact, token: u64, len: usize) -> Result<Segment> {
-    let fetch = || match from.fetch(token) {
-        Poll::Ready(file) => Some(file),
-        Poll::Pending => None,
-    };
-    let file = member.patience.until(fetch)?.map_err(|why| {
-        let kind = if from.is_alive() { ErrorKind::System } else { ErrorKind::PeerLost };
-        error(kind, format!("a rank gave no shared memory: {why}"), None)
-    })?;
-    Segment::map(file, len).map_err(system_error)
-}
-
-impl<'a, 'b> Opening<'a, 'b> {
+impl<'a, 'b, 'c> Opening<'a, 'b, 'c> {
     /// Tells the others where this rank stands, and maps the board.
-    pub fn begin(
-        group: &'a Group,
-        member: &'a mut Member<'b>,
-        options: &'a ChannelOptions,
-    ) -> Result<Self> {
-        let origin = member.inside(|inside| inside.origin())?;
-        let (rank, size) = (group.rank(), group.size());
-        let own = make_offer(group, &origin, options).and_then(|(offer, place)| {
+    pub fn begin(session: &'a mut Session<'b, 'c>, options: &'a ChannelOptions) -> Result<Self> {
+        let venue @ Venue { origin, contacts, .. } = session.venue;
+        let (rank, size) = (venue.board.rank, venue.board.size);
+        let own = make_offer(venue, options).and_then(|(offer, place)| {
             let made = (rank == 0).then(|| Segment::new(Board::bytes(size)));
             let made = made.transpose().map_err(system_error)?;
             let board = made.as_ref().map_or(0, |(_, loan)| loan.token());
             Ok((Offer { board, ..offer }, place, made))
         });
         let said = own.as_ref().map(|it| bytemuck::bytes_of(&it.0).to_vec()).map_err(Error::clone);
-        let heard = group.round(member, said)?;
+        let heard = session.tell(said)?;
         let ((_, place, made), offers) = (own?, read::<Offer>(&heard?)?);
-        let contacts: Vec<_> = group.contacts().cloned().collect();
         let (segment, _loan) = match made {
             Some((segment, loan)) => (Ok(segment), Some(loan)),
-            None => (borrow(member, &contacts[0], offers[0].board, Board::bytes(size)), None),
+            None => {
+                (borrow(session.member, &contacts[0], offers[0].board, Board::bytes(size)), None)
+            }
         };
         let board = segment.map(|segment| Arc::new(Board::new(segment, rank, size)));
-        group.round(member, nothing(&board))??;
+        session.tell(nothing(&board))??;
         let passed_over = Vec::new();
-        Ok(Self {
-            group,
-            member,
-            options,
-            offers,
-            contacts,
-            origin,
-            place,
-            board: board?,
-            passed_over,
-        })
+        Ok(Self { session, options, offers, contacts, origin, place, board: board?, passed_over })
     }
 
     /// The ranks that a rank has rings with.
@@ -149,6 +128,11 @@ impl<'a, 'b> Opening<'a, 'b> {
         let names =
             |one: usize, other: usize| self.offers[one].peers[other / 64] >> (other % 64) & 1 != 0;
         (0..self.offers.len()).filter(|other| names(rank, *other) || names(*other, rank)).collect()
+    }
+
+    /// Whether all ranks have rings with each other, as collectives need.
+    fn is_whole(&self) -> bool {
+        (0..self.offers.len()).all(|rank| self.peers_of(rank).len() == self.offers.len())
     }
 
     fn sharers(&self, rank: usize) -> u32 {
@@ -170,13 +154,13 @@ impl<'a, 'b> Opening<'a, 'b> {
 
     /// A round. What it holds is this rank's own value, or the first rank's refusal.
     fn agree<T>(&mut self, own: Result<T>) -> Result<Result<T>> {
-        Ok(self.group.round(self.member, nothing(&own))?.and(own))
+        Ok(self.session.tell(nothing(&own))?.and(own))
     }
 
     /// The same, with what each rank says.
     fn tell<T>(&mut self, own: Result<(T, Vec<u8>)>) -> Result<Result<(T, Vec<Vec<u8>>)>> {
         let said = own.as_ref().map(|it| it.1.clone()).map_err(Error::clone);
-        Ok(self.group.round(self.member, said)?.and_then(|heard| Ok((own?.0, heard))))
+        Ok(self.session.tell(said)?.and_then(|heard| Ok((own?.0, heard))))
     }
 
     fn allows(&self, rung: ChannelRung) -> Result<()> {
@@ -193,15 +177,12 @@ impl<'a, 'b> Opening<'a, 'b> {
     /// Sets up the best rung that works on all ranks.
     pub fn climb(&mut self) -> Result<(ChannelRung, Carrier)> {
         rings::sweep();
-        self.member.inside(|mut inside| {
-            inside.warm_up();
-            Ok(())
-        })?;
         let load =
             |()| Rings::new(&self.origin.gpus, self.place, &self.board).map_err(driver_error);
         let loaded = self.allows(ChannelRung::HostSlots).and_then(load);
         let mut rings = match self.agree(loaded)? {
             Ok(rings) => rings,
+            Err(why) if self.options.groups_place.is_some() => return Err(why),
             Err(why) => {
                 self.pass_over(ChannelRung::DeviceSlots, &why);
                 self.pass_over(ChannelRung::HostSlots, &why);
@@ -226,14 +207,24 @@ impl<'a, 'b> Opening<'a, 'b> {
             | if self.takes_turns() { flag::BELLS } else { 0 };
         Ok((
             rung,
-            Carrier::Slots(Box::new(Queue::new(rings, &areas, flags, self.most_blocks(rank)))),
+            Carrier::Slots(Box::new(Queue::new(
+                rings,
+                &areas,
+                flags,
+                self.most_blocks(rank),
+                self.options.groups_place.is_none(),
+            ))),
         ))
     }
 
     fn areas(&self, part: u64, most_stripes: u64) -> Result<Vec<Area>> {
+        let is_whole = self.is_whole();
         let area = |rank: usize| {
             let stripes = (self.most_blocks(rank) / 2).max(4).min(most_stripes);
-            Area::new(self.peers_of(rank), self.offers[rank].memory / part, stripes)
+            let budget = self.offers[rank].memory / part;
+            let cell_room = if is_whole { budget / 4 / GRAIN * GRAIN } else { 0 };
+            let area = Area::new(self.peers_of(rank), budget - cell_room, stripes);
+            area.map(|area| area.with_cells(cell_room))
         };
         (0..self.offers.len()).map(area).collect()
     }
@@ -289,7 +280,7 @@ impl<'a, 'b> Opening<'a, 'b> {
                 Poll::Ready(import) => Some(import),
                 Poll::Pending => None,
             };
-            let import = this.member.patience.until(import)?.map_err(driver_error)?;
+            let import = this.session.member.until(import)?.map_err(driver_error)?;
             let address = import.address();
             Ok((Mapping::Imported { _import: import }, address))
         };
@@ -314,7 +305,7 @@ impl<'a, 'b> Opening<'a, 'b> {
         };
         let pin = |this: &mut Self, rings: &Rings, peer: usize| {
             let segment =
-                borrow(this.member, &this.contacts[peer], tokens[peer], len(&areas[peer]))?;
+                borrow(this.session.member, &this.contacts[peer], tokens[peer], len(&areas[peer]))?;
             rings.pin_area(segment).map_err(driver_error)
         };
         Ok(self.map_areas(rings, own, pin)?.map(|()| areas))
@@ -330,7 +321,10 @@ impl<'a, 'b> Opening<'a, 'b> {
         let connected = self.peers_of(self.board.rank).into_iter().try_for_each(|rank| {
             endpoint.connect(&Address::from_bytes(&addresses[rank])?).map(|it| peers[rank] = it)
         });
-        self.agree(connected)?.map(|()| Blocking { endpoint, peers })
+        self.agree(connected)??;
+        let form = || Group::form(&mut (&mut endpoint).into(), &peers, false);
+        let group = self.is_whole().then(form).transpose()?;
+        Ok(Blocking { group, endpoint, peers })
     }
 }
 

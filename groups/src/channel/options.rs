@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use nearwire_ipc::Place;
+
 /// How a channel carries its messages. All its ranks use the same one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -40,12 +42,21 @@ pub struct ChannelOptions {
     pub(super) memory: u64,
     pub(super) highest: ChannelRung,
     pub(super) refusal: Option<String>,
+    /// Set for the channel of a group's blocking collectives.
+    pub(super) groups_place: Option<Place>,
 }
 
 impl Default for ChannelOptions {
     fn default() -> Self {
         let highest = ChannelRung::default();
-        Self { gpu: None, peers: None, memory: 60 << 20, highest, refusal: None }
+        Self {
+            gpu: None,
+            peers: None,
+            memory: 60 << 20,
+            highest,
+            refusal: None,
+            groups_place: None,
+        }
     }
 }
 
@@ -53,6 +64,10 @@ impl ChannelOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    pub(crate) fn for_group(place: Place) -> Self {
+        Self { groups_place: Some(place), ..Self::default() }
     }
 
     /// Uses the primary context of this GPU. By default it is the calling thread's context.
@@ -66,7 +81,7 @@ impl ChannelOptions {
         Self { peers: Some(ranks.to_vec()), ..self }
     }
 
-    /// The most bytes for this rank's rings: 60 MiB by default. On the host it takes a quarter.
+    /// The most bytes for this rank's rings and collectives: 60 MiB by default. On the host it takes a quarter.
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: bytes as u64, ..self }
     }

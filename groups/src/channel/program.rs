@@ -6,14 +6,11 @@ use std::sync::atomic::fence;
 use nearwire_ipc::program::{Program, SimulatedLaunch, SimulatedMemory};
 
 use crate::protocol::plan::{Header, flag, has};
-use crate::protocol::{Block, Fence, Launch, NOTES, PARAMETER_WORDS};
-
-/// The words of each kernel's parameter. A shorter one launches sooner.
-pub const PARAMETERS: [usize; 2] = [64, PARAMETER_WORDS];
+use crate::protocol::{Block, Fence, Launch, NOTES};
 
 pub static PROGRAM: Program = Program {
-    text,
-    kernels: &[c"nearwire_channel_short", c"nearwire_channel"],
+    text: include_str!("kernel.ptx"),
+    kernels: &[c"nearwire_channel", c"nearwire_long"],
     simulate: |blocks, parameter| {
         Box::new(OnCpu {
             parameter: parameter.to_vec(),
@@ -21,14 +18,6 @@ pub static PROGRAM: Program = Program {
         })
     },
 };
-
-fn text() -> String {
-    const LONG: &str = include_str!("kernel.ptx");
-    let [short, long] = PARAMETERS.map(|words| format!("param_0[{}]", 8 * words));
-    let entry = &LONG[LONG.find(".visible .entry").unwrap_or(0)..];
-    [LONG, &entry.replace(&long, &short).replace("nearwire_channel", "nearwire_channel_short")]
-        .concat()
-}
 
 /// Its blocks take turns, until each has ended.
 #[derive(Debug)]

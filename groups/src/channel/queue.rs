@@ -8,17 +8,30 @@ use nearwire::extension::{driver_error, within};
 use nearwire_ipc::{Entered, Spinner, Stream};
 
 use super::area::Area;
-use super::planning::{Plan, Transfer};
+use super::collective::Cells;
+use super::planning::{Plan, Reduction, Transfer};
 use super::rings::{Rings, programs};
-use super::{Enqueued, Progress, board};
-use crate::protocol::PARAMETER_WORDS;
+use super::{Enqueued, Progress};
+use crate::board;
+use crate::protocol::PARAMETERS;
 use crate::protocol::plan::{Header, Route, flag};
 use crate::protocol::words::{SLOTS, board as on_board, line, may_move, own};
 
 /// Past these, the last launch spins for the rest.
 const MOST_LAUNCHES: u64 = 1024;
-/// The words of a plan that fit a parameter.
-const ROOM: usize = PARAMETER_WORDS - Header::WORDS as usize;
+
+/// The words of a plan that fit the parameter of a kernel that can do what these flags say.
+fn room(flags: u64) -> usize {
+    PARAMETERS[usize::from(flags & flag::FOLDS == 0)] - Header::WORDS as usize
+}
+
+/// Those of one call.
+#[derive(Clone, Copy)]
+struct Launches {
+    flags: u64,
+    blocks: u64,
+    waits: u64,
+}
 
 #[derive(Debug)]
 pub struct Queue {
@@ -35,12 +48,15 @@ pub struct Queue {
     last_capture: Option<u64>,
     plan: Plan,
     parameter: Vec<u64>,
-    _spinner: Spinner,
+    /// `None` unless all ranks have rings with each other, and room.
+    pub cells: Option<Cells>,
+    /// A group's own channel spins only during its calls.
+    _spinner: Option<Spinner>,
 }
 
 impl Queue {
     /// `areas` are those of all ranks, of which `rings` has the peers'.
-    pub fn new(rings: Rings, areas: &[Area], flags: u64, most_blocks: u64) -> Self {
+    pub fn new(rings: Rings, areas: &[Area], flags: u64, most_blocks: u64, is_users: bool) -> Self {
         let rank = rings.board.rank;
         let route = |index: usize| {
             let (peer, near) = (index / 2, (rank, &areas[rank], rings.own_area()));
@@ -48,7 +64,10 @@ impl Queue {
                 |it: &(_, u64)| Area::route(index % 2 == 1, near, (peer, &areas[peer], it.1));
             rings.areas[peer].as_ref().map(route).unwrap_or_default()
         };
+        let room = areas.iter().map(|area| area.cell_room).min().unwrap_or(0);
+        let start = rings.own_area() + areas[rank].bytes() - areas[rank].cell_room;
         Self {
+            cells: Some(Cells::new(start, room, areas.len())).filter(|cells| cells.bytes > 0),
             routes: (0..2 * areas.len()).map(route).collect(),
             area: areas[rank].clone(),
             flags,
@@ -57,7 +76,7 @@ impl Queue {
             last_capture: None,
             plan: Plan::default(),
             parameter: Vec::new(),
-            _spinner: rings.gpus.spinner(),
+            _spinner: is_users.then(|| rings.gpus.spinner()),
             rings,
         }
     }
@@ -67,25 +86,39 @@ impl Queue {
         &mut self,
         driver: &Entered<'_>,
         transfers: &mut [Transfer],
+        reduction: Option<Reduction>,
         on_host: bool,
         stream: Stream,
     ) -> Result<Enqueued> {
         self.plan.make(transfers, &self.routes)?;
+        let mut blocks = self.plan.jobs.min(self.most_blocks);
+        if let Some(it) = &reduction {
+            let Some(needed) = self.plan.add(it, (transfers, &self.routes), self.most_blocks)?
+            else {
+                self.enqueue(driver, transfers, None, on_host, stream)?;
+                return self.enqueue(driver, &mut [], reduction, on_host, stream);
+            };
+            blocks = needed;
+        }
         let is_alone = transfers.iter().all(|it| it.route / 2 == self.rings.board.rank);
         let waits = if self.flags & flag::BELLS == 0 || is_alone { 0 } else { self.plan.waits };
-        let bursts =
-            self.plan.bursts && self.flags & flag::BELLS == 0 && self.plan.words.len() <= ROOM;
-        let flags =
-            self.flags | (u64::from(on_host) * flag::SYSTEM) | (u64::from(bursts) * flag::BURSTS);
-        self.launch_in_order(driver, flags, waits.min(MOST_LAUNCHES - 1), stream)
+        let folds = u64::from(reduction.is_some()) * flag::FOLDS;
+        let bursts = self.plan.bursts
+            && self.flags & flag::BELLS == 0
+            && self.plan.words.len() <= room(folds);
+        let flags = self.flags
+            | folds
+            | (u64::from(on_host) * flag::SYSTEM)
+            | (u64::from(bursts) * flag::BURSTS);
+        let launches = Launches { flags, blocks, waits: waits.min(MOST_LAUNCHES - 1) };
+        self.launch_in_order(driver, launches, stream)
             .map_err(|why| within(driver_error(why), format_args!("queueing on {stream}")))
     }
 
     fn launch_in_order(
         &mut self,
         driver: &Entered<'_>,
-        flags: u64,
-        waits: u64,
+        launches: Launches,
         stream: Stream,
     ) -> Result<Enqueued, nearwire_ipc::Error> {
         let programs = programs(driver)?;
@@ -97,7 +130,7 @@ impl Queue {
                 // SAFETY: the rings keep the board pinned until this call has ended.
                 unsafe { programs.wait_word(stream, done, before as u32) }?;
             }
-            self.launch(driver, flags, waits, before + 1, stream)?;
+            self.launch(driver, launches, before + 1, stream)?;
             (self.last_stream, self.rings.issued) = (id, before + 1);
             return Ok(Enqueued(Progress::Plain(Arc::clone(&self.rings.board), before + 1)));
         };
@@ -111,7 +144,7 @@ impl Queue {
             self.rings.graphs.push(Arc::downgrade(&token));
             programs.keep_with(capture, token)?;
         }
-        self.launch(driver, flags, waits, 0, stream)?;
+        self.launch(driver, launches, 0, stream)?;
         driver.record(event, stream)?;
         self.last_capture = Some(capture.id);
         Ok(Enqueued(Progress::Captured(self.rings.graphs.last().cloned().unwrap_or_default())))
@@ -120,8 +153,7 @@ impl Queue {
     fn launch(
         &mut self,
         driver: &Entered<'_>,
-        flags: u64,
-        waits: u64,
+        Launches { flags, blocks, waits }: Launches,
         ticket: u64,
         stream: Stream,
     ) -> Result<(), nearwire_ipc::Error> {
@@ -143,9 +175,9 @@ impl Queue {
             ..Header::default()
         };
         let mut words = &plan.words[..];
-        if words.len() > ROOM {
+        if words.len() > room(flags) {
             header.body = rings.own_area() + self.area.plan_start();
-            for (body, words) in (header.body..).step_by(8 * ROOM).zip(words.chunks(ROOM)) {
+            for (body, words) in (header.body..).step_by(8 * room(0)).zip(words.chunks(room(0))) {
                 let stage =
                     Header { body, flags: flag::STAGE, words: words.len() as u64, ..header };
                 launch(stage, words, 1)?;
@@ -159,7 +191,7 @@ impl Queue {
             }
             let ends = [(0, flag::FIRST), (waits, flag::LAST)];
             header.flags = ends.iter().filter(|it| it.0 == turn).fold(flags, |all, it| all | it.1);
-            launch(header, words, plan.jobs.min(self.most_blocks))?;
+            launch(header, words, blocks)?;
         }
         Ok(())
     }

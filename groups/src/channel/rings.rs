@@ -11,11 +11,11 @@ use nearwire_ipc::{
 use nearwire_shm::linux::fork::PerProcess;
 use nearwire_shm::linux::lent::Segment;
 
-use super::board::Board;
-use super::program::{PARAMETERS, PROGRAM};
+use super::program::PROGRAM;
+use crate::board::Board;
 use crate::lock;
-use crate::protocol::THREADS;
 use crate::protocol::words::board;
+use crate::protocol::{PARAMETERS, THREADS};
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -54,7 +54,8 @@ pub struct Rings {
     pub graphs: Vec<Weak<()>>,
     pub event: Option<Event>,
     module: Option<Module>,
-    stream: Option<Stream>,
+    /// For what no caller has named a stream for.
+    pub stream: Option<Stream>,
     board_pin: Option<Pin>,
     pub board: Arc<Board>,
 }

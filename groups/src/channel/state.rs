@@ -9,16 +9,18 @@ use std::time::Duration;
 use nearwire::extension::{Bytes, Dependant, driver_error, end_of, error, within};
 use nearwire::{Error, ErrorKind, RawBuffer, Result};
 use nearwire_ipc::{Gpus, Life, Place, Stream};
+use nearwire_layout::End;
 
 use super::blocking::Blocking;
-use super::board::Board;
 use super::opening::Opening;
 use super::planning::Transfer;
 use super::queue::Queue;
 use super::reach::Reach;
-use super::{ChannelOptions, ChannelRung, Enqueued, Progress, rings, watcher};
-use crate::protocol::words::LEN_BITS;
-use crate::{Group, Member, Patience, invalid, lock};
+use super::{ChannelOptions, ChannelRung, Enqueued, Progress, collective, rings, watcher};
+use crate::board::{Board, COLLECTIVE_LEN_BITS, MESSAGE_LEN_BITS};
+use crate::collective::Session;
+use crate::collective::flow::Flow;
+use crate::{Collective, Member, Patience, invalid, lock};
 
 /// How long a wait goes on after a failure, for the launches that are left to end.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -49,12 +51,13 @@ pub struct State {
 }
 
 impl State {
-    pub fn open(group: &Group, member: &mut Member<'_>, options: &ChannelOptions) -> Result<Self> {
-        let mut opening = Opening::begin(group, member, options)?;
-        let (board, gpus) = (Arc::clone(&opening.board), Arc::clone(&opening.origin.gpus));
+    pub fn open(session: &mut Session<'_, '_>, options: &ChannelOptions) -> Result<Self> {
+        let venue = session.venue;
+        let mut opening = Opening::begin(session, options)?;
+        let (board, gpus) = (Arc::clone(&opening.board), Arc::clone(&venue.origin.gpus));
         let opened = opening.climb().and_then(|(rung, carrier)| {
             let life = gpus.life(opening.place).map_err(driver_error)?;
-            let contacts = opening.contacts.clone();
+            let contacts = venue.contacts.clone();
             Ok(Self {
                 watcher: watcher::start(board.clone(), contacts, gpus.clone(), life.clone())?,
                 board: Arc::clone(&board),
@@ -62,7 +65,7 @@ impl State {
                 place: opening.place,
                 rung,
                 takes_turns: opening.takes_turns(),
-                linger: opening.origin.linger(),
+                linger: venue.origin.linger(),
                 passed_over: opening.passed_over,
                 gpus,
                 life,
@@ -141,7 +144,7 @@ impl State {
             match carrier {
                 _ if transfers.is_empty() => {}
                 Carrier::Slots(queue) => {
-                    return queue.enqueue(&driver, transfers, reach.on_host, stream);
+                    return queue.enqueue(&driver, transfers, None, reach.on_host, stream);
                 }
                 Carrier::Blocking(blocking) => {
                     Blocking::check_stream(&driver, stream)?;
@@ -174,12 +177,78 @@ impl State {
             }));
         }
         let len = buffer.len() as u64;
-        if len >> LEN_BITS != 0 {
-            let text = format!("a message must be shorter than {}", Bytes(1 << LEN_BITS));
-            return Err(error(ErrorKind::Limit, text, None));
+        let end = reach_end(reach, buffer, !is_send, MESSAGE_LEN_BITS)?;
+        Ok(Transfer { route: 2 * peer + usize::from(is_send), end, len, label: len })
+    }
+
+    pub fn collective(
+        &self,
+        call: &Collective<'_>,
+        stream: Stream,
+        patience: Patience<'_>,
+    ) -> Result<Enqueued> {
+        self.check()?;
+        let refused = |why| self.refuse(within(why, format_args!("its {}", call.pattern)));
+        let flow = Flow::new(call, self.board.rank, self.board.size).map_err(refused)?;
+        if self.rung != ChannelRung::Blocking {
+            return self.enqueue_flow(&flow, Some(stream));
         }
-        let end = reach.end(end_of(buffer, !is_send)?, len)?;
-        Ok(Transfer { route: 2 * peer + usize::from(is_send), end, len })
+        let run = || {
+            let (guard, driver) = (lock(&self.carrier), self.life.enter().map_err(driver_error)?);
+            reach_ends(&mut Reach::new(&self.gpus, self.place, &driver), &flow)?;
+            Blocking::check_stream(&driver, stream)?;
+            let Carrier::Blocking(blocking) = &guard.0 else { return self.check_open() };
+            let group = blocking.group.as_ref().ok_or_else(needs_all_peers)?;
+            Blocking::collective(group, &self.board, &driver, (call, stream), patience)
+        };
+        run().map(|()| Enqueued(Progress::Over)).map_err(refused)
+    }
+
+    /// With no stream it takes the channel's own.
+    pub fn enqueue_flow(&self, flow: &Flow<'_>, stream: Option<Stream>) -> Result<Enqueued> {
+        let mut guard = self.check().map(|()| lock(&self.carrier))?;
+        let mut enqueue = || {
+            let mut last = Enqueued(Progress::Over);
+            let (Carrier::Slots(queue), transfers) = &mut *guard else {
+                return self.check_open().map(|()| last);
+            };
+            let (cells, driver) = (
+                queue.cells.ok_or_else(needs_all_peers)?,
+                self.life.enter().map_err(driver_error)?,
+            );
+            let mut reach = Reach::new(&self.gpus, self.place, &driver);
+            let (ends, stream) = (reach_ends(&mut reach, flow)?, stream.or(queue.rings.stream));
+            self.is_unreported.store(true, Relaxed);
+            collective::calls(flow, ends, cells, transfers, |transfers, reduction| {
+                if !transfers.is_empty() || reduction.is_some() {
+                    let stream = stream.unwrap_or(Stream::DEFAULT);
+                    last = queue.enqueue(&driver, transfers, reduction, reach.on_host, stream)?;
+                }
+                Ok(())
+            })?;
+            Ok(last)
+        };
+        enqueue().map_err(|why| self.refuse(within(why, format_args!("its {}", flow.pattern))))
+    }
+
+    /// See [`collective::is_one_step`].
+    pub fn is_one_step(&self, flow: &Flow<'_>) -> bool {
+        self.with_queue(|queue| queue.cells)
+            .flatten()
+            .is_some_and(|cells| collective::is_one_step(flow, cells))
+    }
+
+    /// Waits for its last call, which is mostly about to end.
+    pub fn finish(&self, call: &Enqueued, member: &mut Member<'_>) -> Result<()> {
+        const SOON: Duration = Duration::from_micros(500);
+        let is_over = || {
+            self.life.let_time_pass();
+            call.is_over().then_some(())
+        };
+        match Patience::new(Some(SOON)).until(is_over) {
+            Ok(()) => self.check(),
+            Err(_) => self.wait(None, member),
+        }
     }
 
     fn with_queue<T>(&self, look: impl FnOnce(&Queue) -> T) -> Option<T> {
@@ -188,7 +257,16 @@ impl State {
         if let Carrier::Slots(queue) = &guard.0 { Some(look(queue)) } else { None }
     }
 
-    pub fn synchronize(&self, stream: Option<Stream>, mut patience: Patience<'_>) -> Result<()> {
+    pub fn synchronize(&self, stream: Option<Stream>, patience: Patience<'_>) -> Result<()> {
+        self.wait(stream, &mut Member::alone(patience))?;
+        self.with_queue(Queue::audit).unwrap_or(Ok(())).map_err(|why| self.fail(why))?;
+        self.is_unreported.store(false, Relaxed);
+        self.gpus.close_retired();
+        rings::sweep();
+        Ok(())
+    }
+
+    fn wait(&self, stream: Option<Stream>, member: &mut Member<'_>) -> Result<()> {
         self.check_open()?;
         let ticket = self.with_queue(|queue| queue.rings.issued).unwrap_or(0);
         let failed =
@@ -204,7 +282,7 @@ impl State {
             Ok(has_fired) => (has_fired && self.board.has_ended(ticket)).then_some(Ok(())),
             Err(why) => Some(Err(why)),
         };
-        match patience.until(|| poll().or_else(|| self.board.has_failed().then_some(Ok(())))) {
+        match member.until(|| poll().or_else(|| self.board.has_failed().then_some(Ok(())))) {
             Ok(Ok(())) => {}
             Ok(Err(why)) => _ = failed(why),
             Err(why) => {
@@ -218,12 +296,7 @@ impl State {
             let _ = Patience::new(Some(DRAIN)).until(poll);
         }
         let _ = driver.destroy_event(event);
-        self.check()?;
-        self.with_queue(Queue::audit).unwrap_or(Ok(())).map_err(|why| self.fail(why))?;
-        self.is_unreported.store(false, Relaxed);
-        self.gpus.close_retired();
-        rings::sweep();
-        Ok(())
+        self.check()
     }
 
     /// Whether a plain call has not ended.
@@ -235,6 +308,35 @@ impl State {
             }
             Err(why) => matches!(why, TryLockError::WouldBlock),
         }
+    }
+}
+
+fn needs_all_peers() -> Error {
+    invalid("it needs a channel in which all ranks name each other, and that has memory to spare")
+}
+
+fn reach_end(
+    reach: &mut Reach<'_>,
+    buffer: &RawBuffer,
+    is_target: bool,
+    len_bits: u32,
+) -> Result<End> {
+    if buffer.len() >> len_bits != 0 {
+        let text = format!("a buffer must be shorter than {}", Bytes(1 << len_bits));
+        return Err(error(ErrorKind::Limit, text, None));
+    }
+    reach.end(end_of(buffer, is_target)?, buffer.len() as u64)
+}
+
+/// Those of its source and its target.
+fn reach_ends(reach: &mut Reach<'_>, flow: &Flow<'_>) -> Result<[End; 2]> {
+    let mut end = |buffer| reach_end(reach, buffer, false, COLLECTIVE_LEN_BITS);
+    Ok([end(&flow.source)?, end(&flow.target)?])
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        let _ = self.close();
     }
 }
 

@@ -7,8 +7,8 @@ use nearwire::extension::{Contact, error, spawn};
 use nearwire::{Error, ErrorKind, Result};
 use nearwire_ipc::{Gpus, Life};
 
-use super::board::Board;
 use super::rings;
+use crate::board::Board;
 use crate::patience::SLICE;
 
 pub fn lost(rank: usize) -> Error {

@@ -1,5 +1,7 @@
 //! What the protocol needs of a GPU.
 
+use super::element::Vector;
+
 /// The words that the threads of a block share.
 pub const NOTES: usize = 24;
 
@@ -56,6 +58,19 @@ pub trait Block {
     fn add(&mut self, address: u64, value: u64) -> u64;
     /// It covers what other threads did before the last `sync`.
     fn fence(&mut self, fence: Fence);
+    /// Loads from an address that is aligned to 16.
+    fn load_vector(&mut self, address: u64) -> Vector {
+        [self.peek(address), self.peek(address + 8)]
+    }
+    /// Stores at one.
+    fn store_vector(&mut self, address: u64, [low, high]: Vector) {
+        self.store(address, low);
+        self.store(address + 8, high);
+    }
+    /// Hides a value from the compiler.
+    fn opaque(&self, value: u32) -> u32 {
+        value
+    }
     /// Makes up to four copies side by side, each with a team of the block's threads.
     fn in_teams(&mut self, count: u32, copy: impl Fn(&mut Self, u32)) {
         (0..count).for_each(|index| copy(self, index));

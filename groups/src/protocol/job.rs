@@ -1,7 +1,7 @@
 //! A call's work on one end of one ring.
 
 use super::plan::{Header, Message, Route, flag, has};
-use super::words::{Fault, SLOTS, board, line, mark, marked_len, may_move, own};
+use super::words::{Fault, SLOTS, board, label_of, line, mark, may_move, own};
 use super::{Block, Fence};
 
 /// The notes. The first are the other end's marks.
@@ -104,7 +104,7 @@ impl Job {
             waits |= index < messages
                 && !(may_move(count + u64::from(index), is_send, theirs)
                     && (is_send
-                        || marked_len(theirs) == Message::len(block, self.message(block, index))));
+                        || label_of(theirs) == Message::label(block, self.message(block, index))));
         }
         if block.any(waits | overlaps) {
             return match begins && block.any(overlaps) {
@@ -127,7 +127,7 @@ impl Job {
         for index in block.chores(messages as usize) {
             let (count, message) = (count + index as u64, self.message(block, index as u32));
             let address = self.far(block, line::MARKS + 8 * (count % SLOTS));
-            let mark = mark(count, Message::len(block, message));
+            let mark = mark(count, Message::label(block, message));
             self.release(block);
             block.store(address, mark);
         }
@@ -187,12 +187,13 @@ impl Job {
                 let count = block.noted(note::COUNT) + u64::from(moved);
                 let (slot, is_send) = (count % SLOTS, self.is_send(block));
                 let theirs = block.noted(slot as usize);
-                let is_ready = may_move(count, is_send, theirs);
-                if !is_ready || !is_send && marked_len(theirs) != len {
+                let (is_ready, label) =
+                    (may_move(count, is_send, theirs), Message::label(block, message));
+                if !is_ready || !is_send && label_of(theirs) != label {
                     // Every message has a piece in the first stripe, so there the two are a pair.
                     outcome = if is_ready && self.stripe == 0 {
-                        let lens = [len, marked_len(theirs)];
-                        super::launch::report(block, Fault::Length, self.peer(block), lens)
+                        let labels = [label, label_of(theirs)];
+                        super::launch::report(block, Fault::Length, self.peer(block), labels)
                     } else if moved == 0 {
                         Outcome::Blocked
                     } else {
@@ -201,7 +202,7 @@ impl Job {
                     break;
                 }
                 if block.thread().0 == 0 {
-                    block.note(note::MARKS + slot as usize, mark(count, len));
+                    block.note(note::MARKS + slot as usize, mark(count, label));
                 }
                 self.copy(block, message, slot, offset, piece);
                 (moved, batch) = (moved + 1, batch + piece);
@@ -227,21 +228,7 @@ impl Job {
     fn copy<B: Block>(self, block: &mut B, message: u32, slot: u64, offset: u64, len: u32) {
         let slot = u64::from(self.stripe) * SLOTS + slot;
         let slot = Route::slots(block, self.route) + slot * Route::slot_bytes(block, self.route);
-        let is_send = self.is_send(block);
-        let ends = |slot, buffer| if is_send { [slot, buffer] } else { [buffer, slot] };
-        if Message::rows(block, message) == 0 {
-            return block.copy(ends(slot, Message::address(block, message) + offset), len);
-        }
-        let shift = Message::shift(block, message) as u32;
-        block.copy_units(
-            len >> shift,
-            1 << shift,
-            #[inline(always)]
-            |block: &B, unit| {
-                let at = u64::from(unit << shift);
-                ends(slot + at, Message::locate(block, message, offset + at))
-            },
-        );
+        Message::copy(block, message, self.is_send(block), slot, offset, len);
     }
 
     /// Tells the other end that some of this turn's pieces have moved, and wakes it if it waits for

@@ -1,5 +1,6 @@
 //! One block's part in one launch.
 
+use super::fold::fold;
 use super::job::{Job, Outcome, on_board};
 use super::plan::{Header, flag, has};
 use super::words::{Fault, board, state};
@@ -24,12 +25,16 @@ impl Launch {
             return None;
         }
         let Some(job) = Job::nth(block, block.block().0 + self.finished * block.block().1) else {
-            self.end(block, false);
-            return Some(true);
+            self.has_left_bursts = has(block, flag::FOLDS);
+            if !self.has_left_bursts {
+                self.end(block, false);
+            }
+            return Some(!self.has_left_bursts);
         };
         match job.burst(block, self.idle == 0) {
             Outcome::Finished => (self.finished, self.idle) = (self.finished + 1, 0),
             Outcome::Failed => {
+                abandon(block);
                 self.end(block, false);
                 return Some(true);
             }
@@ -104,6 +109,11 @@ impl Launch {
                 next = job.after(block, block.block().1);
             }
         }
+        if failed {
+            abandon(block);
+        } else if has(block, flag::FOLDS) && has(block, flag::LAST) && !is_abandoned(block) {
+            fold(block);
+        }
         self.end(block, unfinished && !failed);
         true
     }
@@ -112,6 +122,19 @@ impl Launch {
 #[inline(always)]
 fn is_leader(block: &impl Block) -> bool {
     block.thread().0 == 0
+}
+
+#[inline(always)]
+fn abandon(block: &mut impl Block) {
+    if is_leader(block) {
+        block.store(in_state(block, state::ABANDONED), 1);
+    }
+}
+
+/// Whether an earlier launch has failed to fetch the terms. One that has jobs fetches its own.
+#[inline(always)]
+fn is_abandoned(block: &mut impl Block) -> bool {
+    Header::count(block, 0) == 0 && block.peek(in_state(block, state::ABANDONED)) != 0
 }
 
 #[inline(always)]
@@ -199,13 +222,13 @@ fn sleep(block: &mut impl Block) {
 
 /// Fails the channel, unless it has failed. Each rank's host then rings its bell.
 #[inline(always)]
-pub(super) fn report(block: &mut impl Block, fault: Fault, peer: u64, lens: [u64; 2]) -> Outcome {
+pub(super) fn report(block: &mut impl Block, fault: Fault, peer: u64, labels: [u64; 2]) -> Outcome {
     if is_leader(block) && !has_failed(block) && block.swap(in_state(block, state::FAULTED), 1) == 0
     {
         let record = in_own_entry(block, board::FAULT);
         block.store(record, fault as u64 | peer << 8);
-        block.store(record + 8, lens[0]);
-        block.store(record + 16, lens[1]);
+        block.store(record + 8, labels[0]);
+        block.store(record + 16, labels[1]);
         // Release: pairs with the Acquire of each host that reads the record.
         block.fence(Fence::System);
         let blame = board::blame(Header::rank(block, 0), true);

@@ -3,10 +3,12 @@
 //!
 //! Each direction of a pair has some rings, its *stripes*. A message is cut into one share for each
 //! stripe that it uses, and a share into pieces of a slot at most. Both ends count a ring's pieces.
-//! When one has filled or emptied a slot it stores a *mark* at the other: the lap, and the length
+//! When one has filled or emptied a slot it stores a *mark* at the other: the lap, and the label
 //! of the message. Only marks decide what may move.
 
 mod block;
+pub mod element;
+mod fold;
 mod job;
 mod launch;
 pub mod plan;
@@ -17,5 +19,6 @@ pub use launch::Launch;
 
 /// The threads of a block on a GPU.
 pub const THREADS: u32 = 512;
-/// The most words of a launch's parameter. A block copies it with one word for each thread.
-pub const PARAMETER_WORDS: usize = 500;
+/// The words of each kernel's parameter, which a block copies with one for each thread. The short
+/// one launches sooner, and it alone can reduce.
+pub const PARAMETERS: [usize; 2] = [80, 500];

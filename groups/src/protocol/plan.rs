@@ -16,6 +16,8 @@ pub mod flag {
     pub const STAGE: u64 = 16;
     /// It is the only one of its call, and tries each job as a burst first.
     pub const BURSTS: u64 = 32;
+    /// Each block ends with its share of the plan's [`Fold`](super::Fold).
+    pub const FOLDS: u64 = 64;
 }
 
 /// The most messages of a burst, which moves them all at once or not at all. It is half a ring, so
@@ -106,7 +108,7 @@ record! {
 
 record! {
     /// A buffer.
-    Message[5] by word {
+    Message[7] by word {
         /// Its first byte, or for a list the lowest.
         address: 0, 0, 64;
         /// Its bytes.
@@ -122,6 +124,35 @@ record! {
         rows: 4, 24, 24;
         /// With rows, every run is aligned to two to the power of this.
         shift: 4, 48, 3;
+        /// With rows, the bytes that they describe before its first.
+        skip: 5, 0, 64;
+        /// See [`LABEL_BITS`](super::words::LABEL_BITS).
+        label: 6, 0, 64;
+    }
+}
+
+record! {
+    /// A reduction. The plan ends with it, the message of this rank's term, and that of the result.
+    Fold[3] by word {
+        /// The cell of the first term.
+        cells: 0, 0, 64;
+        /// The bytes from one to the next.
+        cell_bytes: 1, 0, 64;
+        /// How many terms there are.
+        terms: 2, 0, 16;
+        /// The one that is not in its cell, if it is among them.
+        own: 2, 16, 16;
+        /// The code of its operation.
+        op: 2, 32, 8;
+        /// That of its type.
+        element: 2, 40, 8;
+    }
+}
+
+impl Fold {
+    /// Where it starts in a plan of so many words.
+    pub(super) const fn at(words: u32) -> u32 {
+        words - Self::WORDS - 2 * Message::WORDS
     }
 }
 
@@ -132,9 +163,35 @@ pub(crate) fn has(block: &impl Block, flag: u64) -> bool {
 }
 
 impl Message {
+    /// Copies some bytes of the message at word `at` out to adjacent ones, or in from them.
+    #[inline(always)]
+    pub(super) fn copy<B: Block>(
+        block: &mut B,
+        at: u32,
+        is_out: bool,
+        flat: u64,
+        offset: u64,
+        len: u32,
+    ) {
+        let ends = |flat, buffer| if is_out { [flat, buffer] } else { [buffer, flat] };
+        if Self::rows(block, at) == 0 {
+            return block.copy(ends(flat, Self::address(block, at) + offset), len);
+        }
+        let (shift, offset) = (Self::shift(block, at) as u32, Self::skip(block, at) + offset);
+        block.copy_units(
+            len >> shift,
+            1 << shift,
+            #[inline(always)]
+            |block: &B, unit| {
+                let done = u64::from(unit << shift);
+                ends(flat + done, Self::locate(block, at, offset + done))
+            },
+        );
+    }
+
     /// Where a byte lies of the message at word `at`, which has rows.
     #[inline(always)]
-    pub(super) fn locate(block: &impl Block, at: u32, offset: u64) -> u64 {
+    fn locate(block: &impl Block, at: u32, offset: u64) -> u64 {
         let (first, rows) = (Self::first(block, at) as u32, Self::rows(block, at) as u32);
         let row = |index: u32, column: u32| block.word(first + 2 * index + column);
         let (mut address, mut count) = (Self::address(block, at), Self::item(block, at));

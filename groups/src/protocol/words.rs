@@ -33,6 +33,8 @@ pub mod state {
     pub const BUSY: u64 = 16;
     /// Set by the one block that reports a fault.
     pub const FAULTED: u64 = 24;
+    /// Set once a block has given up a call, whose reduction must then leave its target alone.
+    pub const ABANDONED: u64 = 32;
     /// Its length.
     pub const BYTES: u64 = 128;
 }
@@ -41,6 +43,8 @@ pub mod state {
 pub mod board {
     /// Zero, or [`blame`]. It never returns to zero.
     pub const FAILED: u64 = 0;
+    /// One while a host may be asleep on it.
+    pub const SLEEPERS: u64 = 8;
     /// Zero while the rank's stream sleeps, and otherwise one.
     pub const BELL: u64 = 0;
     /// The ticket of the rank's last plain call to have ended.
@@ -48,7 +52,7 @@ pub mod board {
     /// Set once the rank has closed its end.
     pub const CLOSED: u64 = 128;
     /// What the rank's kernel has found: a [`Fault`](super::Fault) with a peer above its byte,
-    /// and two lengths.
+    /// and two labels.
     pub const FAULT: u64 = 136;
     /// What the rank's host has found, up to the end of its entry.
     pub const REASON: u64 = 192;
@@ -69,7 +73,7 @@ pub mod board {
 /// What a kernel can find wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// A message has another length than its receive.
+    /// A message has another label than its receive.
     Length = 1,
     /// A call cannot end, because the peer has closed.
     Closed,
@@ -77,21 +81,22 @@ pub enum Fault {
     Overlap,
 }
 
-/// Messages are shorter than two to the power of this.
-pub const LEN_BITS: u32 = 40;
+/// The bits of a message's *label*, in which its two ends must agree: its length, or for a collective
+/// more than that. Two are left for the lap, since a mark is of this lap or the one before.
+pub const LABEL_BITS: u32 = 62;
 
 /// What an end stores once it has moved its piece number `count`.
-pub const fn mark(count: u64, len: u64) -> u64 {
-    (count / SLOTS + 1) << LEN_BITS | len
+pub const fn mark(count: u64, label: u64) -> u64 {
+    (count / SLOTS + 1) << LABEL_BITS | label
 }
 
-/// The length in a mark.
-pub const fn marked_len(mark: u64) -> u64 {
-    mark & ((1 << LEN_BITS) - 1)
+/// The label in a mark.
+pub const fn label_of(mark: u64) -> u64 {
+    mark & ((1 << LABEL_BITS) - 1)
 }
 
 /// Whether piece number `count` may move, by the other end's mark for its slot. A sender needs the
 /// mark of the lap before.
 pub const fn may_move(count: u64, is_send: bool, mark: u64) -> bool {
-    (count / SLOTS + !is_send as u64) << LEN_BITS == mark - marked_len(mark)
+    (count / SLOTS + !is_send as u64) << LABEL_BITS == mark - label_of(mark)
 }

@@ -127,6 +127,7 @@ impl Case {
                         route: 2 * it.ranks[1 - end] + 1 - end,
                         end: ([SOURCES, TARGETS][end] + index * SPAN, Cursor::CONTIGUOUS),
                         len: it.lens[end],
+                        label: it.lens[end],
                     });
                 }
             }

@@ -9,6 +9,7 @@ mod case;
 mod memory;
 mod mutants;
 mod orders;
+#[allow(dead_code, reason = "the model has no reductions")]
 #[path = "../../src/channel/planning.rs"]
 mod planning;
 mod properties;
@@ -21,7 +22,7 @@ use nearwire_groups::protocol;
 use case::Event::{Abort, Close, Death, DeathInAbort};
 use case::{Case, Event, Grain, Message, SLOT, message};
 use mutants::{Mutant, Word};
-use protocol::words::{LEN_BITS, SLOTS};
+use protocol::words::{LABEL_BITS, SLOTS};
 
 const EVENTS: &[Event] = &[Death, Abort, DeathInAbort, Close];
 /// It has a piece in each stripe.
@@ -29,7 +30,7 @@ const SPLIT: u64 = 2 * SLOT;
 /// It goes round the ring in each.
 const LAPPING: u64 = (SLOTS + 1) * SPLIT;
 /// The next piece but one starts a lap, whose number wraps round in a mark.
-const WRAPPING: u64 = (SLOTS << (64 - LEN_BITS)) - SLOTS - 1;
+const WRAPPING: u64 = (SLOTS << (64 - LABEL_BITS)) - SLOTS - 1;
 
 fn is_long() -> bool {
     std::env::var_os("MODEL_LONG").is_some()

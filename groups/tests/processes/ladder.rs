@@ -146,7 +146,7 @@ fn what_one_rank_lacks_is_named_on_all() {
         rig.app.select(0).unwrap();
         expect(ChannelOptions::new().gpu(4), ErrorKind::Driver, "there is no GPU 4");
         expect(ChannelOptions::new().peers(&[2]), ErrorKind::InvalidInput, "no rank 2");
-        expect(ChannelOptions::new().memory(KIB), ErrorKind::Limit, "1 KiB of memory are too few");
+        expect(ChannelOptions::new().memory(KIB), ErrorKind::Limit, "for its rings, which need");
         group.channel(&mut endpoint).unwrap();
     });
 }

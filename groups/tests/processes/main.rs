@@ -17,8 +17,11 @@ mod shared {
 #[path = "../../../tests/support/mod.rs"]
 mod support;
 
+mod cases;
+mod reference;
 mod station;
 
+mod collectives;
 mod deaths;
 mod exchanges;
 mod failures;

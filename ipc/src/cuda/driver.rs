@@ -436,7 +436,7 @@ unsafe impl Programs for Cuda {
     }
 
     fn load(&self, program: &'static Program) -> Result<Module> {
-        self.api.load_module((program.text)(), program.kernels)
+        self.api.load_module(program.text.into(), program.kernels)
     }
 
     fn unload(&self, module: &Module) -> Result<()> {

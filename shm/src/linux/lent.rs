@@ -11,7 +11,7 @@ use rustix::io::fcntl_dupfd_cloexec;
 use super::fork::{self, Fd, PerProcess};
 use super::lock;
 use super::segment::{self, Mapping};
-use crate::{Error, Mapped};
+use crate::{Error, Mapped, Memory};
 
 /// The top two bits of these tokens. The heap's are far above any that is issued.
 const TOKEN: u64 = 3 << 62;
@@ -49,9 +49,14 @@ pub struct Segment(Mapping);
 impl Segment {
     /// Makes zeroed bytes, with memory behind them.
     pub fn new(len: usize) -> Result<(Self, Loan), Error> {
+        Self::sparse(len, len)
+    }
+
+    /// The same, with memory behind only the first `reserved`.
+    pub fn sparse(len: usize, reserved: usize) -> Result<(Self, Loan), Error> {
         let make = || {
             let file = segment::create("nearwire-group", len)?;
-            segment::reserve(&file, 0..len)?;
+            segment::reserve(&file, 0..reserved)?;
             Ok::<_, io::Error>((Mapping::of(&file, len, true)?, file))
         };
         let (mapping, file) = make().map_err(|why| Error::system("allocate shared memory", why))?;
@@ -65,6 +70,14 @@ impl Segment {
     pub fn map(file: OwnedFd, len: usize) -> Result<Self, Error> {
         let mapping = Fd::new(|| Ok(file)).and_then(|file| Mapping::of(&file, len, true));
         mapping.map(Self).map_err(|why| Error::system("map a peer's shared memory", why))
+    }
+
+    /// Puts memory behind part of its view, so that touching that cannot fail.
+    pub fn reserve(&self, part: Mapped) -> Result<(), Error> {
+        let start = part.as_ptr().addr() - self.0.view().as_ptr().addr();
+        self.0
+            .populate(start, part.len())
+            .map_err(|why| Error::system("allocate shared memory", why))
     }
 
     /// The bytes.

@@ -78,6 +78,15 @@ impl Mapping {
         Ok(Self { map: ManuallyDrop::new(map), epoch: fork::epoch() })
     }
 
+    /// Puts pages behind part of it.
+    pub fn populate(&self, start: usize, len: usize) -> io::Result<()> {
+        match self.map.advise_range(Advice::PopulateWrite, start, len) {
+            // Before Linux 5.14 they come as they are touched.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
     /// Gives children a private mapping of `file` in its place. Neither may ever be dropped.
     pub fn bequeath(&self, file: &Fd) -> io::Result<()> {
         let mut no_fork = NoFork::new();

@@ -148,12 +148,7 @@ impl Gpu {
     /// Finds out what a caller's buffer is.
     #[inline]
     pub fn classify(&self, raw: &RawBuffer) -> Result<Buffer> {
-        let len = raw.len as u64;
-        raw.check_sound()?;
-        if raw.is_plain() && !raw.is_contiguous() {
-            return Ok(Buffer::host_at(raw.end(), len));
-        }
-        self.gpus.classify_at(raw.end(), len, raw.stated == Stated::Gpu).map_err(Error::of_driver)
+        raw.classify(&self.gpus)
     }
 
     /// A handle to one of our buffers. A failure is counted as a refusal.

@@ -68,7 +68,8 @@ impl SimulatedMemory for Reach<'_> {
 
 impl State {
     fn word(&self, address: u64) -> Option<&AtomicU64> {
-        let (part, _) = *self.memory.resolve(address, 8)?.first().filter(|_| address.is_multiple_of(8))?;
+        let (part, _) =
+            *self.memory.resolve(address, 8)?.first().filter(|_| address.is_multiple_of(8))?;
         // SAFETY: it is aligned, and mapped while the state is borrowed. All who share such a word
         // use atomics, or copy it while it rests.
         Some(unsafe { AtomicU64::from_ptr(part.start as *mut u64) })

@@ -1,8 +1,10 @@
-//! The host memory that a channel's ranks share, as their hosts use it.
+//! The host memory in which the ranks of a channel, or of a group, say that it has failed or closed.
 #![allow(unsafe_code, reason = "views a segment that it holds")]
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
 
 use nearwire::extension::{Bytes, error};
 use nearwire::{Error, ErrorKind, Result};
@@ -10,10 +12,15 @@ use nearwire_ipc::driver::Span;
 use nearwire_shm::linux::fork;
 use nearwire_shm::linux::lent::Segment;
 use nearwire_shm::{Mapped, Memory};
+use rustix::thread::futex::{self, Timespec};
 
-use crate::protocol::words::{Fault, board};
+use crate::collective::signature::Signature;
+use crate::protocol::words::{Fault, LABEL_BITS, board};
 use crate::{cause, lock};
 
+/// The bits of a label that have a length, in a plain message and in a collective's.
+pub const MESSAGE_LEN_BITS: u32 = 40;
+pub const COLLECTIVE_LEN_BITS: u32 = LABEL_BITS - Signature::BITS;
 const REASON_BYTES: usize = (board::ENTRY - board::REASON) as usize;
 
 #[derive(Debug)]
@@ -24,18 +31,26 @@ pub struct Board {
     /// The first failure that this process has seen, which it then keeps to.
     known: Mutex<Option<Error>>,
     epoch: u32,
-    _segment: Segment,
+    /// The board is its start.
+    pub segment: Segment,
 }
 
 fn at(rank: usize, word: u64) -> usize {
     (board::entry(rank as u64) + word) as usize
 }
 
-/// The error for two lengths that disagree.
-pub fn mismatch([sender, receiver]: [usize; 2], [sent, wanted]: [u64; 2]) -> Error {
-    let (sent, wanted) = (Bytes(sent), Bytes(wanted));
-    let text =
-        format!("rank {sender} sent {sent} to rank {receiver}, whose receive is of {wanted}");
+/// The error for the labels of a message and of its receive, which disagree.
+pub fn mismatch([sender, receiver]: [usize; 2], labels: [u64; 2]) -> Error {
+    let [ours, theirs] = labels.map(|label| Signature(label >> COLLECTIVE_LEN_BITS));
+    let [sent, wanted] = labels.map(|label| Bytes(label % (1 << COLLECTIVE_LEN_BITS)));
+    let text = if labels.iter().all(|label| label >> MESSAGE_LEN_BITS == 0) {
+        let [sent, wanted] = labels.map(Bytes);
+        format!("rank {sender} sent {sent} to rank {receiver}, whose receive is of {wanted}")
+    } else if ours == theirs {
+        format!("in {ours}, rank {sender} gives {sent} to rank {receiver}, which expects {wanted}")
+    } else {
+        format!("rank {sender} has called {ours}, but rank {receiver} {theirs}")
+    };
     error(ErrorKind::InvalidInput, text, Some(sender))
 }
 
@@ -55,14 +70,15 @@ impl Board {
 
     pub fn new(segment: Segment, rank: usize, size: usize) -> Self {
         // SAFETY: the board holds the segment, and every way to it asks `is_inherited` first.
-        let view = unsafe { segment.view() };
+        let view = unsafe { segment.view() }.slice(0, Self::bytes(size));
         let (known, epoch) = (Mutex::default(), fork::epoch());
-        let board = Self { view, rank, size, known, epoch, _segment: segment };
+        let board = Self { view, rank, size, known, epoch, segment };
         board.ring(rank);
         board
     }
 
     /// Whether this is a forked child, which must call nothing else.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.epoch != fork::epoch()
     }
@@ -77,11 +93,13 @@ impl Board {
         self.view.load(at(self.rank, board::DONE), Acquire) >= ticket
     }
 
+    #[inline]
     pub fn has_failed(&self) -> bool {
         // Relaxed: `failure` reads it again.
         self.view.load(board::FAILED as usize, Relaxed) != 0
     }
 
+    #[inline]
     pub fn is_closed(&self, rank: usize) -> bool {
         // Acquire: pairs with the Release in `close`.
         self.view.load(at(rank, board::CLOSED), Acquire) != 0
@@ -94,10 +112,41 @@ impl Board {
         self.view.store(at(rank, board::BELL), 1, Relaxed);
     }
 
+    fn wake_all(&self) {
+        (0..self.size).for_each(|rank| self.ring(rank));
+        self.wake_sleepers();
+    }
+
+    fn sleepers(&self) -> &AtomicU32 {
+        // SAFETY: it is aligned, lasts as long as the board, and is used only with this size.
+        unsafe { AtomicU32::from_ptr(self.view.as_ptr().add(board::SLEEPERS as usize).cast()) }
+    }
+
+    /// Sleeps if `is_needed` still holds, until a rank wakes it or for this long at most. Wakers have no
+    /// fence, so one that comes at that very instant may miss it. That costs only this sleep.
+    pub fn sleep(&self, limit: Duration, is_needed: impl FnOnce() -> bool) {
+        // SeqCst: it comes before the look.
+        self.sleepers().store(1, SeqCst);
+        Mapped::fence(SeqCst);
+        if is_needed() {
+            let limit = Timespec::try_from(limit).ok();
+            // Every outcome means "look again".
+            let _ = futex::wait(self.sleepers(), futex::Flags::empty(), 1, limit.as_ref());
+        }
+    }
+
+    #[inline(always)]
+    pub fn wake_sleepers(&self) {
+        // Relaxed: a sleeper looks again for itself.
+        if self.sleepers().load(Relaxed) != 0 && self.sleepers().swap(0, Relaxed) != 0 {
+            let _ = futex::wake(self.sleepers(), futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
     pub fn close(&self) {
         // Release: whoever sees it also sees the marks of our calls that have ended.
         self.view.store(at(self.rank, board::CLOSED), 1, Release);
-        (0..self.size).for_each(|rank| self.ring(rank));
+        self.wake_all();
     }
 
     /// Fails the channel for every rank, unless it has failed. Returns the failure that holds.
@@ -117,7 +166,7 @@ impl Board {
                 *known = Some(why);
             }
         }
-        (0..self.size).for_each(|rank| self.ring(rank));
+        self.wake_all();
         known.get_or_insert_with(|| self.failure()).clone()
     }
 
@@ -135,7 +184,7 @@ impl Board {
         let blame = self.view.load(board::FAILED as usize, Acquire) as usize;
         let rank = (blame >> 1).wrapping_sub(1);
         if rank >= self.size {
-            return error(ErrorKind::System, "the channel's shared memory is corrupt", None);
+            return error(ErrorKind::System, "its shared memory is corrupt", None);
         }
         if blame & 1 == 0 {
             let mut reason = [0; REASON_BYTES];

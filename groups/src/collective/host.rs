@@ -1,0 +1,189 @@
+//! Any collective on host memory: its bytes pass through the group's rounds, a piece at a time.
+#![allow(unsafe_code, reason = "copies between the caller's buffers and shared memory")]
+
+use nearwire::Result;
+use nearwire_layout::{Cursor, End};
+
+use super::flow::{Flow, LINE, piece_of};
+use super::reducing::Reducer;
+use super::rounds::INLINE;
+use super::session::{Verdict, flag};
+use super::{Pattern, Session};
+
+/// The bytes of each of a rank's two buffers.
+pub const BUFFER: usize = 896 << 10;
+/// What a round carries for each peer, so that it stays in the caches. Where ranks share cores a
+/// round costs far more, and takes all that fits.
+const PIECE: usize = 32 << 10;
+const CROWDED_PIECE: usize = 256 << 10;
+/// Once a rank would read so much of the others, each reduces one slice.
+const SLICED_FROM: usize = 32 << 10;
+const CROWDED_SLICED_FROM: usize = 128 << 10;
+
+/// What a group keeps for it between calls.
+#[derive(Debug, Default)]
+pub struct Workspace {
+    terms: Vec<u64>,
+    /// Stands in for a buffer that has a layout, in a reduction.
+    relay: Vec<u8>,
+}
+
+/// # Safety
+/// Both ends must be host memory, and nobody else may write the first one's bytes.
+#[inline(always)]
+unsafe fn copy(ends: [End; 2], len: usize) {
+    // SAFETY: the same promise.
+    unsafe { nearwire::extension::copy(ends, len as u64) }
+}
+
+fn flat(address: u64) -> End {
+    (address, Cursor::CONTIGUOUS)
+}
+
+#[inline(always)]
+fn at((address, cursor): End, offset: usize) -> End {
+    cursor.after(address, offset as u64)
+}
+
+/// How the rounds of one call are cut up. Ranks that agree in the call agree in this.
+#[derive(Clone, Copy)]
+struct Shape {
+    piece: usize,
+    /// One for each rank, or one for all.
+    cells: usize,
+}
+
+impl Shape {
+    /// The bytes of each cell of a rank whose longest range has so many.
+    #[inline(always)]
+    fn stride(self, longest: usize) -> usize {
+        let len = longest.min(self.piece);
+        if len * self.cells <= INLINE { len } else { len.next_multiple_of(LINE) }
+    }
+
+    #[inline(always)]
+    fn cell(self, rank: usize) -> usize {
+        if self.cells == 1 { 0 } else { rank }
+    }
+}
+
+/// Runs a flow whose source and target are at these ends. If some rank has its buffers on a GPU it
+/// stops after one round, and gives false.
+///
+/// # Safety
+/// The ends must be host memory with the lengths of the flow's buffers, which nobody else touches.
+#[inline(always)]
+pub unsafe fn run(
+    session: &mut Session<'_, '_>,
+    workspace: &mut Workspace,
+    whole: &Flow<'_>,
+    ends: [End; 2],
+) -> Result<bool> {
+    let ([source, target], is_crowded) = (ends, session.venue.is_crowded);
+    let (rank, size) = (whole.rank, whole.size);
+    let is_sliced =
+        whole.is_sliced_from(if is_crowded { CROWDED_SLICED_FROM } else { SLICED_FROM });
+    let sliced;
+    let flow = if is_sliced {
+        sliced = whole.sliced();
+        &sliced
+    } else {
+        whole
+    };
+    let mut shape = Shape { piece: if is_crowded { CROWDED_PIECE } else { PIECE }, cells: 1 };
+    if flow.is_pairwise {
+        shape = Shape { piece: shape.piece.min(BUFFER / size / LINE * LINE), cells: size };
+    } else if flow.pattern == Pattern::Broadcast && !is_crowded {
+        // The root writes one piece while the others read the last.
+        shape.piece = (flow.target.len() / 4).next_multiple_of(LINE).clamp(4 << 10, PIECE);
+    }
+    let (piece, longest) = (shape.piece, flow.gives.longest());
+    let (stride, header) =
+        (shape.stride(longest), [flow.signature.0, whole.balance(), longest as u64]);
+    let has_takers = flow.gives.ranks.clone().any(|taker| taker != rank);
+    // Where a rank has put this round's bytes for a cell.
+    let incoming = |session: &Session<'_, '_>, giver: usize, cell: usize| {
+        let stride = shape.stride(session.seat.rounds.header(giver)[2] as usize);
+        session.seat.rounds.incoming(giver, stride * shape.cells).as_ptr() as u64
+            + (cell * stride) as u64
+    };
+    let (mut done, mut end) = (0, 1);
+    // SAFETY: the flow's ranges lie within the ends. A cell is a piece long at most, so whatever a
+    // header says, it lies within the group's memory, which has room after its last.
+    unsafe {
+        while done < end {
+            let outgoing = session.outgoing(stride * shape.cells)?.as_ptr() as u64;
+            if flow.is_pairwise {
+                for taker in flow.gives.ranks.clone().filter(|taker| *taker != rank) {
+                    let (start, len) = piece_of(flow.gives.of(taker), done, piece);
+                    copy([flat(outgoing + (taker * stride) as u64), at(source, start)], len);
+                }
+            } else if has_takers {
+                let (start, len) = piece_of(flow.gives.of(flow.gives.ranks.start), done, piece);
+                copy([flat(outgoing), at(source, start)], len);
+            }
+            session.meet(header)?;
+            if done == 0 {
+                let Verdict { any, longest, .. } = session.verdict(Some(whole))?;
+                if any & flag::ON_DEVICE != 0 {
+                    return Ok(false);
+                }
+                // A slice's result goes out in the round after its terms have come.
+                end = longest + if is_sliced { piece } else { 0 };
+            }
+            if is_sliced && done > 0 && whole.writes {
+                for giver in (0..size).filter(|giver| *giver != rank) {
+                    let (start, len) = piece_of(flow.gives.of(giver), done - piece, piece);
+                    copy([at(target, start), flat(incoming(session, giver, giver))], len);
+                }
+            }
+            let own = at(source, piece_of(flow.gives.of(rank), done, piece).0);
+            let Some(reduction) = flow.reduction else {
+                for giver in flow.takes.ranks.clone() {
+                    let (start, len) = piece_of(flow.takes.of(giver), done, piece);
+                    let from = if giver == rank {
+                        own
+                    } else {
+                        flat(incoming(session, giver, shape.cell(rank)))
+                    };
+                    if at(target, start) != from {
+                        copy([at(target, start), from], len);
+                    }
+                }
+                done += piece;
+                continue;
+            };
+            let (start, len) = piece_of(flow.takes.of(0), done, piece);
+            done += piece;
+            if len == 0 {
+                continue;
+            }
+            let Workspace { terms, relay } = workspace;
+            if !(source.1.is_contiguous() && target.1.is_contiguous()) && relay.len() < len {
+                relay.resize(len, 0);
+            }
+            let relay = flat(relay.as_mut_ptr() as u64);
+            terms.clear();
+            terms.extend(flow.takes.ranks.clone().map(|giver| match giver == rank {
+                true if own.1.is_contiguous() => own.0,
+                true => {
+                    copy([relay, own], len);
+                    relay.0
+                }
+                false => incoming(session, giver, shape.cell(rank)),
+            }));
+            let result = match is_sliced {
+                true => {
+                    flat(session.outgoing(stride * size)?.as_ptr() as u64 + (rank * stride) as u64)
+                }
+                false if target.1.is_contiguous() => at(target, start),
+                false => relay,
+            };
+            Reducer::new(reduction).run(result.0, terms, rank, len);
+            if whole.writes && result != at(target, start) {
+                copy([at(target, start), result], len);
+            }
+        }
+    }
+    Ok(true)
+}

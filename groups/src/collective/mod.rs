@@ -1,0 +1,21 @@
+//! Collectives: calls that all members of a group make together.
+
+mod call;
+mod device;
+pub(crate) mod flow;
+mod host;
+mod reducing;
+mod requests;
+#[doc(hidden)]
+pub mod rounds;
+mod session;
+pub(crate) mod signature;
+mod staging;
+mod typed;
+mod venue;
+
+pub use call::{Collective, Pattern, parts};
+pub use requests::Pending;
+pub(crate) use session::Session;
+pub use typed::{Element, Located, Reduction, Typed};
+pub(crate) use venue::Venue;

@@ -1,0 +1,179 @@
+//! A group's shared memory as one rank has it, and the way that each collective takes.
+#![allow(unsafe_code, reason = "runs the host's algorithm on the caller's buffers")]
+
+use std::sync::Mutex;
+
+use nearwire::extension::{Contact, Dependant, Origin, end_of, error, within};
+use nearwire::{Error, ErrorKind, Result};
+use nearwire_ipc::Readiness;
+use nearwire_shm::linux::lent::Segment;
+use nearwire_shm::{Mapped, Memory};
+
+use super::device::{Device, Whereabouts};
+use super::flow::Flow;
+use super::host::{BUFFER, Workspace};
+use super::requests::Requests;
+use super::rounds::Rounds;
+use super::session::Seat;
+use super::{Collective, Session};
+use crate::board::Board;
+use crate::{Member, lock};
+
+#[derive(Debug)]
+pub struct Venue {
+    pub board: Board,
+    /// By rank.
+    pub contacts: Vec<Contact>,
+    pub origin: Origin,
+    /// Whether the ranks outnumber their cores.
+    pub is_crowded: bool,
+    /// False for the group that stands in for a channel's kernels.
+    pub may_use_kernels: bool,
+    pub(super) readiness: Mutex<Readiness>,
+    pub(super) requests: Requests,
+    /// One call at a time has it.
+    inside: Mutex<(Seat, Workspace, Device)>,
+}
+
+impl Venue {
+    /// The bytes of its segment, and those at the start that need memory at once.
+    pub fn bytes(size: usize) -> [usize; 2] {
+        let rounds =
+            [Rounds::<Mapped>::bytes(size, BUFFER) + BUFFER, Rounds::<Mapped>::header_bytes(size)];
+        rounds.map(|bytes| Board::bytes(size) + bytes)
+    }
+
+    pub fn new(
+        segment: Segment,
+        rank: usize,
+        contacts: Vec<Contact>,
+        origin: Origin,
+        is_crowded: bool,
+        may_use_kernels: bool,
+    ) -> Self {
+        let size = contacts.len();
+        let board = Board::new(segment, rank, size);
+        // SAFETY: the board holds the segment, and `check` precedes every use.
+        let memory = unsafe { board.segment.view() };
+        let memory = memory.slice(Board::bytes(size), memory.len() - Board::bytes(size));
+        let seat = Seat { rounds: Rounds::new(memory, rank, size, BUFFER), reserved: 0, flags: 0 };
+        Self {
+            readiness: Mutex::new(Readiness::new(origin.gpus.clone())),
+            may_use_kernels,
+            requests: Requests::default(),
+            inside: Mutex::new((seat, Workspace::default(), Device::default())),
+            board,
+            contacts,
+            origin,
+            is_crowded,
+        }
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.board.is_inherited() {
+            let text = "this group was formed before a fork and belongs to the parent";
+            return Err(error(ErrorKind::Forked, text, None));
+        }
+        if self.board.is_closed(self.board.rank) {
+            return Err(error(ErrorKind::Withdrawn, "the group's endpoint has been closed", None));
+        }
+        self.board.check()
+    }
+
+    /// Breaks the group for a cause that lies with this rank. Returns the failure that holds.
+    #[cold]
+    pub fn give_up(&self, why: Error) -> Error {
+        let rank = self.board.rank;
+        self.board.fail(error(why.kind(), format!("on rank {rank}: {}", why.reason()), Some(rank)))
+    }
+
+    /// Runs something that uses the rounds, after the requests that have been started.
+    pub fn session<T>(
+        &self,
+        member: &mut Member<'_>,
+        work: impl FnOnce(&mut Session<'_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        self.await_requests(member)?;
+        let (seat, _, device) = &mut *lock(&self.inside);
+        self.check()?;
+        let mut session = Session { venue: self, seat, member };
+        work(&mut session).inspect_err(|_| device.note_miss(&mut session))
+    }
+
+    #[inline(always)]
+    fn await_requests(&self, member: &mut Member<'_>) -> Result<()> {
+        self.check().map_err(|why| within(why, "the group is broken, so form a new one"))?;
+        if self.requests.are_pending() {
+            let waited = member.until(|| (!self.requests.are_pending()).then_some(()));
+            waited.map_err(|why| self.give_up(within(why, "waiting for its earlier requests")))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn run(&self, member: &mut Member<'_>, call: &Collective<'_>) -> Result<()> {
+        let outcome = self.await_requests(member).and_then(|()| self.run_next(member, call, None));
+        outcome.map_err(|why| within(why, format_args!("{} failed", call.pattern)))
+    }
+
+    /// What a call's buffers are, and what they wait for as of now.
+    pub(super) fn locate(&self, call: &Collective<'_>) -> Result<Option<Whereabouts>> {
+        Whereabouts::of(self, &Flow::new(call, self.board.rank, self.board.size)?)
+    }
+
+    #[inline(always)]
+    pub(super) fn run_next(
+        &self,
+        member: &mut Member<'_>,
+        call: &Collective<'_>,
+        located: Option<Result<Option<Whereabouts>>>,
+    ) -> Result<()> {
+        let (seat, workspace, device) = &mut *lock(&self.inside);
+        let session = &mut Session { venue: self, seat, member };
+        let outcome = match &Flow::new(call, self.board.rank, self.board.size) {
+            Err(why) => Err(session.refuse(why.clone())),
+            Ok(flow) => match located.unwrap_or_else(|| Whereabouts::of(self, flow)) {
+                Err(why) => Err(session.refuse(why)),
+                Ok(Some(found)) => device.run(session, workspace, flow, &found),
+                Ok(None) => {
+                    let ends = [end_of(&flow.source, false)?, end_of(&flow.target, false)?];
+                    // SAFETY: they are host memory, which the call has to itself.
+                    unsafe { device.on_host(session, workspace, flow, ends) }
+                }
+            },
+        };
+        outcome.inspect_err(|_| device.note_miss(session))
+    }
+}
+
+impl Dependant for Venue {
+    fn is_busy(&self) -> bool {
+        self.check().is_ok() && self.requests.are_pending()
+    }
+
+    fn close(&self) -> Result<()> {
+        if self.board.is_inherited() || self.board.is_closed(self.board.rank) {
+            return Ok(());
+        }
+        let text = "it has closed its endpoint before its requests had ended";
+        let unfinished =
+            self.is_busy().then(|| self.give_up(error(ErrorKind::PeerLost, text, None)));
+        self.board.close();
+        self.requests.close();
+        lock(&self.inside).2 = Device::default();
+        unfinished.map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Venue {
+    fn drop(&mut self) {
+        if self.board.is_inherited() {
+            std::mem::forget(std::mem::take(&mut self.requests));
+            if let Ok(inside) = self.inside.get_mut() {
+                std::mem::forget(std::mem::take(&mut inside.2));
+            }
+        }
+        let _ = self.close();
+    }
+}

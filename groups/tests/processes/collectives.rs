@@ -1,0 +1,218 @@
+//! Every collective, bit for bit, in every way that it can run.
+
+use nearwire::sim::SimDriver;
+use nearwire_groups::{ChannelRung, Collective, Groups, Op, Pattern, Type};
+
+use crate::buf::Mem;
+use crate::cases::{Case, Runner, Way};
+use crate::rig::{Gpu, KIB, MIB, PATIENCE, Rig, simulate};
+use crate::station::{Station, each_way};
+use crate::views::Dice;
+
+on_both_drivers!(
+    every_reduction_on_a_channel,
+    random_calls_on_a_channel,
+    random_calls_on_the_lower_rungs,
+    random_blocking_calls_on_device_memory,
+    random_calls_on_mixed_memory,
+    long_calls_on_the_device,
+    a_captured_allreduce,
+);
+
+/// `COLLECTIVE_CASES` multiplies them.
+fn count(usual: u64) -> u64 {
+    usual * std::env::var("COLLECTIVE_CASES").map_or(1, |it| it.parse().unwrap())
+}
+
+fn reductions() -> impl Iterator<Item = (Op, Type)> {
+    let all = Op::ALL.iter().flat_map(|op| Type::ALL.iter().map(move |element| (*op, *element)));
+    all.filter(|(op, element)| op.applies_to(*element))
+}
+
+fn every_reduction(runner: &mut Runner, lens: &[usize]) {
+    assert_eq!(reductions().count(), 130);
+    for (seed, reduction) in (0..).zip(reductions()) {
+        for &len in lens {
+            let case = Case::new(Pattern::Allreduce, seed, len);
+            runner.check(&Case { reduction, is_in_place: seed % 2 == 0, ..case });
+        }
+    }
+}
+
+/// The lengths lie on both sides of every tier.
+fn random_calls(runner: &mut Runner, cases: u64, lens: &[usize]) {
+    let (all, mut dice): (Vec<_>, _) = (reductions().collect(), Dice::new(runner.rig.size as u64));
+    for seed in 0..count(cases) {
+        let pattern = Pattern::ALL[seed as usize % Pattern::ALL.len()];
+        let case = Case::new(pattern, seed, dice.pick(lens));
+        runner.check(&Case {
+            reduction: dice.pick(&all),
+            root: dice.below(runner.rig.size),
+            is_in_place: dice.below(2) == 0,
+            is_uneven: dice.below(2) == 0,
+            has_layouts: dice.below(2) == 0,
+            ..case
+        });
+    }
+}
+
+const SHORT: [usize; 9] = [0, 1, 16, 48, 104, 112, 1000, 5000, 20_000];
+const LONG: [usize; 5] = [32 * KIB, 32 * KIB + 16, 70_000, 140_000, 600_000];
+
+fn on_host(size: usize, body: impl Fn(&mut Runner)) {
+    simulate(
+        size,
+        |_| SimDriver::builder(),
+        |rig| body(&mut Runner::new(rig, Way::Blocking, &[Mem::Host])),
+    );
+}
+
+#[test]
+fn every_reduction_on_the_host() {
+    for size in [1, 2, 3, 5, 17] {
+        let lens: &[usize] = if size < 5 { &[48, 3000, 70_000] } else { &[48, 9000] };
+        on_host(size, |runner| every_reduction(runner, lens));
+    }
+}
+
+#[test]
+fn random_calls_on_the_host() {
+    for size in [1, 2, 3, 5, 17] {
+        on_host(size, |runner| {
+            random_calls(runner, if size < 5 { 330 } else { 110 }, &SHORT);
+            random_calls(
+                runner,
+                if size < 5 { 110 } else { 22 },
+                &LONG[..if size < 17 { 5 } else { 3 }],
+            );
+        });
+    }
+}
+
+#[test]
+fn random_requests() {
+    simulate(
+        3,
+        |_| SimDriver::builder(),
+        |rig| {
+            let mut runner = Runner::new(rig, Way::Request, &[Mem::Host, Mem::Heap, Mem::Device]);
+            random_calls(&mut runner, 110, &[0, 48, 5000, 140_000]);
+        },
+    );
+}
+
+fn sizes(gpu: Gpu) -> &'static [usize] {
+    if gpu == Gpu::Cuda { &[2, 3, 8] } else { &[1, 2, 3, 5] }
+}
+
+const ON_DEVICE: [Mem; 4] = [Mem::Device, Mem::Pool, Mem::Pieces, Mem::PrivateVmm];
+
+fn every_reduction_on_a_channel(gpu: Gpu) {
+    for &size in sizes(gpu) {
+        each_way(gpu, size, |rig| {
+            let mut runner =
+                Runner::new(rig, Way::Channel(ChannelRung::DeviceSlots), &[Mem::Device]);
+            every_reduction(&mut runner, if size == 2 { &[48, 20_000] } else { &[1000] });
+        });
+    }
+}
+
+fn on_rung(rig: &Rig, rung: ChannelRung, cases: u64) {
+    let mut runner = Runner::new(rig, Way::Channel(rung), &[Mem::Device, Mem::Pool, Mem::Pinned]);
+    random_calls(&mut runner, 3 * cases, &SHORT);
+    random_calls(&mut runner, cases, &LONG[..if rig.size < 5 { 5 } else { 4 }]);
+}
+
+fn random_calls_on_a_channel(gpu: Gpu) {
+    for &size in sizes(gpu) {
+        each_way(gpu, size, |rig| {
+            on_rung(rig, ChannelRung::DeviceSlots, if size < 5 { 33 } else { 11 })
+        });
+    }
+}
+
+fn random_calls_on_the_lower_rungs(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        on_rung(rig, ChannelRung::HostSlots, 11);
+        on_rung(rig, ChannelRung::Blocking, 11);
+    });
+}
+
+fn random_blocking_calls_on_device_memory(gpu: Gpu) {
+    for &size in sizes(gpu) {
+        each_way(gpu, size, |rig| {
+            let mut runner = Runner::new(rig, Way::Blocking, &ON_DEVICE);
+            random_calls(
+                &mut runner,
+                if size < 5 { 66 } else { 22 },
+                &[0, 8, 5000, 140_000, 140_000],
+            );
+            // Its own channel has been opened.
+            assert_eq!(rig.imports(), size - 1);
+        });
+    }
+}
+
+fn random_calls_on_mixed_memory(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        let mut runner = Runner::new(rig, Way::Blocking, &[Mem::Device]);
+        // After these, ranks that take turns enqueue early, and must be told that they were wrong.
+        let sum = Case { is_in_place: true, ..Case::new(Pattern::Allreduce, 1, 200_000) };
+        (0..2).for_each(|_| runner.check(&sum));
+        runner.use_kinds(if rig.rank == 1 { &[Mem::Host] } else { &[Mem::Device] });
+        runner.check(&sum);
+        runner.use_kinds(&[
+            Mem::Device,
+            Mem::Device,
+            Mem::Host,
+            Mem::Pinned,
+            Mem::Managed,
+            Mem::Pool,
+        ]);
+        random_calls(&mut runner, 110, &[8, 5000, 140_000]);
+    });
+}
+
+/// They take several cells.
+fn long_calls_on_the_device(gpu: Gpu) {
+    for size in [2, 3] {
+        each_way(gpu, size, |rig| {
+            let mut runner =
+                Runner::new(rig, Way::Channel(ChannelRung::DeviceSlots), &[Mem::Device]);
+            runner.shrink_channel(4 * MIB);
+            for (seed, pattern) in (0..).zip(Pattern::ALL) {
+                let case = Case::new(*pattern, seed, MIB + 48);
+                runner.check(&Case { is_in_place: seed % 2 == 1, is_uneven: size == 3, ..case });
+            }
+        });
+    }
+}
+
+fn a_captured_allreduce(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        let mut station = Station::new(rig);
+        let (buffer, stream) = (station.device(30 * KIB + 1), station.stream);
+        let bytes = buffer.all();
+        bytes.blank();
+        bytes.write(&vec![rig.rank as u8; bytes.len]);
+        rig.app.begin_capture(stream).unwrap();
+        rig.app.add_on(stream, bytes.address, bytes.len as u64, 1).unwrap();
+        let sum =
+            || Collective::raw(Pattern::Allreduce, None, bytes.raw()).op(Op::Sum).element(Type::U8);
+        station.enqueue(sum(), stream).unwrap();
+        let graph = rig.app.finish_graph(stream).unwrap();
+        let mut wanted = 1_u8;
+        for _ in 0..200 {
+            rig.app.replay(&graph, stream).unwrap();
+            wanted = wanted.wrapping_add(1).wrapping_mul(3);
+        }
+        // It comes after the stream that it names.
+        let after = Collective::raw(Pattern::Allreduce, None, bytes.after(stream));
+        station
+            .group
+            .run(station.endpoint.within(PATIENCE), after.op(Op::Sum).element(Type::U8))
+            .unwrap();
+        station.finish();
+        bytes.check_bytes(&vec![wanted.wrapping_mul(3); bytes.len]);
+    });
+}
