@@ -1,256 +1,275 @@
-//! The messages by which endpoints become a group.
+//! How endpoints become a group.
+//!
+//! The one with the lowest id is the *host*. It makes the group's memory, which starts with a guest
+//! book, and invites the others by a message. Each signs, and adds one to a count. The group exists
+//! from the moment that all are counted, and until then a member that gives up takes its one back.
+//! So all get the group or none does, and each can time out and try again by itself.
+#![allow(unsafe_code, reason = "views a segment that it holds")]
 
 use std::hash::BuildHasher;
+use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::task::Poll;
-use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
 use nearwire::extension::{Contact, error, system_error};
-use nearwire::{Error, ErrorKind, MAX_RANKS, Match, Result, Status, To};
-use nearwire_shm::linux::lent::Segment;
+use nearwire::{Error, ErrorKind, MAX_RANKS, Result};
+use nearwire_shm::linux::lent::{Loan, Segment};
+use nearwire_shm::{Mapped, Memory};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::collective::Venue;
-use crate::{FIRST_SPACE, Member, Patience, cause, invalid};
+use crate::{FIRST_SPACE, Member, invalid};
 
-/// The tag of a member's word that it has given up.
-const GAVE_UP: u64 = 1;
+/// The count, once the host has given up.
+const CALLED_OFF: u64 = u64::MAX;
 
 #[derive(Debug)]
 pub struct Roster {
-    pub rank: usize,
-    pub seats: Vec<Seat>,
+    /// By rank: the endpoint's number for each member, and the space in which that receives.
+    pub seats: Vec<(usize, u32)>,
     /// By peer number.
     pub ranks: FxHashMap<usize, usize>,
 }
 
-#[derive(Debug)]
-pub struct Seat {
-    pub peer: usize,
-    pub contact: Contact,
-    /// Where that member receives, or zero until it has said. Forming uses the next space.
-    pub space: u32,
+/// What a member signs.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Entry {
+    /// Stands for the order in which it has named the members.
+    order: u64,
+    space: u64,
+    /// A bit for each processor that it may run on.
+    processors: [u64; CpuSet::MAX_CPU / 64],
 }
 
-/// Maps what another rank has lent.
-pub fn borrow(member: &mut Member<'_>, from: &Contact, token: u64, len: usize) -> Result<Segment> {
-    let fetch = || match from.fetch(token) {
-        Poll::Ready(file) => Some(file),
-        Poll::Pending => None,
-    };
-    let file = member.until(fetch)?.map_err(|why| {
+/// The count, and then for each member, in the order of their ids, whether it is counted and its entry.
+struct Book(Mapped);
+
+impl Book {
+    const LINE: usize = 8 + size_of::<Entry>();
+
+    fn bytes(size: usize) -> usize {
+        Self::line(size)
+    }
+
+    fn line(index: usize) -> usize {
+        8 + index * Self::LINE
+    }
+
+    fn of(segment: &Segment, size: usize) -> Self {
+        // SAFETY: a book is used only beside its segment.
+        Self(unsafe { segment.view() }.slice(Venue::book_start(size), Self::bytes(size)))
+    }
+
+    fn count(&self) -> u64 {
+        // Acquire: pairs with the Release in `change`, so the entries of those counted are whole.
+        self.0.load(0, Acquire)
+    }
+
+    /// Changes the count, unless it is `all` or called off. Returns what it is then.
+    fn change(&self, all: u64, change: impl Fn(u64) -> u64) -> u64 {
+        loop {
+            let count = self.count();
+            // AcqRel: as in `count`.
+            if count >= all
+                || self.0.compare_exchange(0, count, change(count), AcqRel, Acquire).is_ok()
+            {
+                return if count >= all { count } else { change(count) };
+            }
+        }
+    }
+
+    fn mark(&self, index: usize, is_counted: bool) {
+        // Relaxed: it only names the late in an error.
+        self.0.store(Self::line(index), is_counted.into(), Relaxed);
+    }
+
+    fn entry(&self, index: usize) -> Entry {
+        let mut entry = Entry::zeroed();
+        self.0.read(Self::line(index) + 8, bytemuck::bytes_of_mut(&mut entry));
+        entry
+    }
+}
+
+/// Maps what another rank has lent. `None` if it no longer lends that.
+pub fn borrow(
+    member: &mut Member<'_>,
+    from: &Contact,
+    token: u64,
+    len: usize,
+) -> Result<Option<Segment>> {
+    let fetch = || if let Poll::Ready(file) = from.fetch(token) { Some(file) } else { None };
+    let failed = |why: io::Error| {
         let kind = if from.is_alive() { ErrorKind::System } else { ErrorKind::PeerLost };
         error(kind, format!("a rank gave no shared memory: {why}"), None)
-    })?;
-    Segment::map(file, len).map_err(system_error)
-}
-
-/// A bit for each processor that this thread may run on.
-fn processors() -> Vec<u8> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    let byte = |at: usize| (0..8).map(|bit| u8::from(allowed.is_set(8 * at + bit)) << bit).sum();
-    (0..CpuSet::MAX_CPU / 8).map(byte).collect()
-}
-
-/// Gives the members, and their shared memory unless the machine is a simulated one.
-pub fn form(
-    member: &mut Member<'_>,
-    peers: &[usize],
-    may_use_kernels: bool,
-) -> Result<(Roster, Option<Venue>)> {
-    let mut roster = Roster::new(member, peers)?;
-    let (origin, [len, reserved]) =
-        (member.inside(|it| it.origin()).ok(), Venue::bytes(peers.len()));
-    let made = (roster.rank == 0 && origin.is_some()).then(|| Segment::sparse(len, reserved));
-    let (own, loan) = match made {
-        Some(Ok((segment, loan))) => (Some(Ok(segment)), Some(loan)),
-        made => (made.and_then(|it| it.err()).map(|why| Err(system_error(why))), None),
     };
-    let token = roster.greet(member, loan.as_ref().map_or(0, |loan| loan.token()));
-    let token = token.inspect_err(|why| roster.give_up(member, why))?;
-    let first = &roster.seats[0].contact;
-    let segment =
-        own.or_else(|| (token != 0).then(|| borrow(member, first, token, len))).transpose();
-    // No member has the group unless all have heard all.
-    let heard =
-        roster.confirm(member, segment.as_ref().map(|_| processors()).map_err(Error::clone));
-    let masks = heard.as_deref().unwrap_or_default();
-    let cores =
-        |at| masks.iter().fold(0_u8, |any, mask| any | mask.get(at).unwrap_or(&0)).count_ones();
-    let is_crowded = (0..CpuSet::MAX_CPU / 8).map(cores).sum::<u32>() < peers.len() as u32;
-    let venue = segment?.zip(origin).map(|(segment, origin)| {
-        let contacts = roster.seats.iter().map(|seat| seat.contact.clone()).collect();
-        Venue::new(segment, roster.rank, contacts, origin, is_crowded, may_use_kernels)
-    });
-    // The others may have heard all.
-    heard.inspect_err(|why| venue.iter().for_each(|it| _ = it.give_up(why.clone())))?;
-    Ok((roster, venue))
-}
-
-impl Seat {
-    /// Takes its space from a hello, unless that is not one of a group.
-    fn learn(&mut self, hello: Status) -> bool {
-        self.space = if hello.data() > FIRST_SPACE { hello.data() & !1 } else { 0 };
-        self.space != 0
-    }
-
-    fn in_forming(&self) -> To {
-        nearwire::to(self.peer).space(self.space + 1)
+    match member.until(fetch)? {
+        Err(why) if why.to_string() == Loan::MISSING => Ok(None),
+        file => Segment::map(file.map_err(failed)?, len).map(Some).map_err(system_error),
     }
 }
 
-impl Roster {
-    fn new(member: &mut Member<'_>, peers: &[usize]) -> Result<Self> {
-        static FORMED: AtomicU64 = AtomicU64::new(0);
-        if peers.len() > MAX_RANKS {
-            return Err(error(
-                ErrorKind::Limit,
-                format!("a group has {MAX_RANKS} members at most"),
-                None,
-            ));
-        }
-        let (own, mut ranks) = (member.rank(), FxHashMap::default());
-        for (rank, &peer) in peers.iter().enumerate() {
-            if ranks.insert(peer, rank).is_some() {
-                return Err(invalid(format!("peer {peer} is named twice")));
-            }
-        }
-        let rank = *ranks.get(&own).ok_or_else(|| {
-            invalid(format!(
-                "only its members form a group, and this endpoint, {own}, is not named"
-            ))
-        })?;
-        let mut seats: Vec<_> = member.inside(|inside| {
-            let seat = |&peer| Ok(Seat { peer, contact: inside.contact(peer)?, space: 0 });
-            peers.iter().map(seat).collect()
-        })?;
-        // Relaxed: only the count matters.
-        let space = u64::from(FIRST_SPACE) + 2 * (FORMED.fetch_add(1, Relaxed) + 1);
-        seats[rank].space = space.try_into().map_err(|_| {
-            error(ErrorKind::Limit, "a process can form a billion groups at most", None)
-        })?;
-        Ok(Self { rank, seats, ranks })
+/// One member's attempt.
+struct Attempt<'a, 'b> {
+    member: &'a mut Member<'b>,
+    peers: &'a [usize],
+    contacts: &'a [Contact],
+    rank: usize,
+    /// The ranks, in the order of their ids.
+    by_id: Vec<usize>,
+    /// That of invitations, which stands for the set of members.
+    tag: u64,
+    entry: Entry,
+}
+
+impl Attempt<'_, '_> {
+    fn index(&self, rank: usize) -> usize {
+        let id = |rank: usize| self.contacts[rank].endpoint;
+        self.by_id.partition_point(|other| id(*other) < id(rank))
     }
 
-    pub fn space(&self) -> u32 {
-        self.seats[self.rank].space
+    fn check_all_live(&self) -> Result<()> {
+        self.contacts.iter().position(|it| !it.is_alive()).map_or(Ok(()), |rank| {
+            let text = format!("rank {rank} of the group has exited or closed its endpoint");
+            Err(error(ErrorKind::PeerLost, text, Some(rank)))
+        })
     }
 
-    fn others(&self) -> impl Iterator<Item = &Seat> {
-        self.seats[..self.rank].iter().chain(&self.seats[self.rank + 1..])
-    }
-
-    /// Learns the others' spaces, and the first member's token. A hello is taken only once all have come, and one that has not
-    /// been taken can be withdrawn, so an attempt that times out leaves nothing for the next. Once
-    /// either of two attempts has taken the other's hello they fail together, or else the one that
-    /// is left would pair up with the other's next.
-    fn greet(&mut self, member: &mut Member<'_>, mut token: u64) -> Result<u64> {
-        // A hello's first bytes stand for the members' order, and its tag for the set of them.
-        let mut ids: Vec<_> = self.seats.iter().map(|seat| seat.contact.endpoint).collect();
-        let order = FxBuildHasher.hash_one(&ids).to_ne_bytes();
-        ids.sort_unstable();
-        let tag = FxBuildHasher.hash_one(&ids);
-        let start = |seat: &Seat| {
-            let to = nearwire::to(seat.peer).space(FIRST_SPACE).tag(tag).synchronous();
-            member.start_send([order, token.to_ne_bytes()].concat(), to.data(self.space()))
-        };
-        let mut sends: Vec<_> = self.others().map(start).collect();
-        let from = |seat: &Seat| nearwire::from(seat.peer).space(FIRST_SPACE).tag(tag);
-        let others: Vec<_> = (0..self.seats.len()).filter(|rank| *rank != self.rank).collect();
-        let gave_up = nearwire::from_any().space(self.space() + 1).tag(GAVE_UP);
-        member.alarm = Some(gave_up);
-        let mut hear = || {
-            for &rank in &others {
-                let come = member.await_message(from(&self.seats[rank]));
-                come.map_err(|why| self.explain(member, why, 0, from))?;
-            }
-            let mut differs = None;
-            for &rank in &others {
-                let said = member.receive(from(&self.seats[rank]));
-                let (said, hello) = said.map_err(|why| self.explain(member, why, rank, from))?;
-                let agrees = self.seats[rank].learn(hello) && said.starts_with(&order);
-                if let Some(bytes) = said.last_chunk().filter(|_| rank == 0) {
-                    token = u64::from_ne_bytes(*bytes);
-                }
-                differs = differs.or((!agrees).then_some(rank));
-            }
-            Ok(differs)
-        };
-        let heard = hear();
-        let heard = member.end_sends(&mut sends, heard);
-        member.alarm = None;
-        let heard = match member.has_come(gave_up) {
-            true => member
-                .receive(gave_up)
-                .and_then(|(said, _)| Err(cause::decode(said.get(1..).unwrap_or_default()))),
-            false => heard,
-        };
-        if heard.is_err() {
-            // The attempt that has taken our hello must be told, and its own may be still here.
-            for (_, &rank) in
-                sends.iter().zip(&others).filter(|it| matches!(it.0.result(), Some(Ok(_))))
-            {
-                let seat = &mut self.seats[rank];
-                if seat.space == 0
-                    && let Some(hello) = member.look(from(seat))
-                {
-                    seat.learn(hello);
-                }
-            }
-        }
-        match heard?.map(|rank| self.seats[rank].peer) {
-            Some(peer) => {
-                Err(invalid(format!("peer {peer} has named its members in another order")))
-            }
-            None => Ok(token),
-        }
-    }
-
-    /// Gives what all have said, or else the first one's refusal.
-    fn confirm(&self, member: &mut Member<'_>, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let own = cause::wrap(own, self.rank);
-        let start = |seat: &Seat| member.start_send(own.clone(), seat.in_forming());
-        let mut sends: Vec<_> = self.others().map(start).collect();
-        let from = |seat: &Seat| nearwire::from(seat.peer).space(self.space() + 1);
-        let hear = |(rank, seat)| match rank == self.rank {
-            true => cause::unwrap(&own),
-            false => {
-                let said = member.receive(from(seat));
-                cause::unwrap(&said.map_err(|why| self.explain(member, why, rank, from))?.0)
-            }
-        };
-        let heard = self.seats.iter().enumerate().map(hear).collect();
-        member.end_sends(&mut sends, heard).inspect_err(|why| self.give_up(member, why))
-    }
-
-    /// Says whom a wait was for, of the ranks from `first` on.
-    fn explain(
-        &self,
-        member: &mut Member<'_>,
-        why: Error,
-        first: usize,
-        from: impl Fn(&Seat) -> Match,
-    ) -> Error {
-        if let Some(rank) = why.peer().filter(|_| why.kind() == ErrorKind::PeerLost) {
-            let rank = self.ranks.get(&rank).copied().unwrap_or(rank);
-            let text = format!("rank {rank} of the group is lost: {}", why.reason());
-            return error(ErrorKind::PeerLost, text, Some(rank));
-        }
-        let is_late =
-            |rank: &usize| *rank != self.rank && !member.has_come(from(&self.seats[*rank]));
-        let late: Vec<_> = (first..self.seats.len()).filter(is_late).collect();
+    fn late(why: &Error, late: &[usize]) -> Error {
         let text = format!("{} while it waited for the ranks {late:?} of the group", why.reason());
         error(why.kind(), text, late.first().copied())
     }
 
-    /// Fails the others' attempts.
-    fn give_up(&self, member: &mut Member<'_>, why: &Error) {
-        let said = cause::wrap(Err(why.clone()), self.rank);
-        let start = |seat: &Seat| member.start_send(said.clone(), seat.in_forming().tag(GAVE_UP));
-        let mut sends: Vec<_> = self.others().filter(|it| it.space != 0).map(start).collect();
-        member.patience = Patience::new(Some(Duration::from_millis(100)));
-        let _ = member.end_sends(&mut sends, Ok(()));
+    /// Signs, and waits for the others. False if the host has given up.
+    fn attend(&mut self, segment: &Segment) -> Result<bool> {
+        let (size, index) = (self.peers.len(), self.index(self.rank));
+        let (book, all) = (Book::of(segment, size), size as u64);
+        book.0.write(Book::line(index) + 8, bytemuck::bytes_of(&self.entry));
+        book.mark(index, true);
+        book.change(all, |count| count + 1);
+        let Self { member, contacts, .. } = self;
+        let is_over =
+            || (book.count() >= all || contacts.iter().any(|it| !it.is_alive())).then_some(());
+        let waited = member.until(is_over);
+        let count =
+            book.change(all, |count| if index == 0 { CALLED_OFF } else { count.saturating_sub(1) });
+        if count == all {
+            return Ok(true);
+        }
+        let is_late = |rank: &usize| book.0.load(Book::line(self.index(*rank)), Relaxed) == 0;
+        let late: Vec<_> = (0..size).filter(is_late).collect();
+        book.mark(index, false);
+        self.check_all_live()?;
+        waited.map(|()| false).map_err(|why| Self::late(&why, &late))
     }
+
+    fn host(&mut self) -> Result<Segment> {
+        let [len, reserved] = Venue::bytes(self.peers.len(), Book::bytes(self.peers.len()));
+        let (segment, loan) = Segment::sparse(len, reserved).map_err(system_error)?;
+        let invite = |rank: &usize| {
+            let to = nearwire::to(self.peers[*rank]).space(FIRST_SPACE).tag(self.tag);
+            self.member.start_send(to.data(loan.number()))
+        };
+        let mut sends: Vec<_> = self.by_id[1..].iter().map(invite).collect();
+        let attended = self.attend(&segment);
+        self.member.end_sends(&mut sends);
+        attended?
+            .then_some(segment)
+            .ok_or_else(|| error(ErrorKind::System, "its memory is corrupt", None))
+    }
+
+    /// An invitation is kept until its group exists or is called off, so that it serves a retry too.
+    fn visit(&mut self) -> Result<Segment> {
+        let (host, [len, _]) =
+            (self.by_id[0], Venue::bytes(self.peers.len(), Book::bytes(self.peers.len())));
+        let from = nearwire::from(self.peers[host]).space(FIRST_SPACE).tag(self.tag);
+        loop {
+            let token = loop {
+                match self.member.look(from) {
+                    Ok(Some(invitation)) => break Loan::token_of(invitation.data()),
+                    Ok(None) => self.check_all_live()?,
+                    Err(why) => return self.check_all_live().and(Err(Self::late(&why, &[host]))),
+                }
+            };
+            let segment = borrow(self.member, &self.contacts[host], token, len)?;
+            let exists = segment.as_ref().map_or(Ok(false), |segment| self.attend(segment))?;
+            self.member.discard(from);
+            if let Some(segment) = segment.filter(|_| exists) {
+                return Ok(segment);
+            }
+        }
+    }
+}
+
+fn own_entry(contacts: &[Contact]) -> Result<Entry> {
+    static FORMED: AtomicU64 = AtomicU64::new(0);
+    // Relaxed: only the count matters.
+    let space = u64::from(FIRST_SPACE) + FORMED.fetch_add(1, Relaxed) + 1;
+    if space > u32::MAX.into() {
+        return Err(error(ErrorKind::Limit, "a process can form two billion groups at most", None));
+    }
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let word = |at: usize| (0..64).map(|bit| u64::from(allowed.is_set(64 * at + bit)) << bit).sum();
+    let ids: Vec<_> = contacts.iter().map(|contact| contact.endpoint).collect();
+    Ok(Entry { order: FxBuildHasher.hash_one(ids), space, processors: std::array::from_fn(word) })
+}
+
+pub fn form(
+    member: &mut Member<'_>,
+    peers: &[usize],
+    may_use_kernels: bool,
+) -> Result<(Roster, Venue)> {
+    if peers.len() > MAX_RANKS {
+        return Err(error(
+            ErrorKind::Limit,
+            format!("a group has {MAX_RANKS} members at most"),
+            None,
+        ));
+    }
+    let (own, mut ranks) = (member.rank(), FxHashMap::default());
+    if let Some((_, peer)) =
+        peers.iter().enumerate().find(|(rank, peer)| ranks.insert(**peer, *rank).is_some())
+    {
+        return Err(invalid(format!("peer {peer} is named twice")));
+    }
+    let rank = *ranks.get(&own).ok_or_else(|| {
+        invalid(format!("only its members form a group, and this endpoint, {own}, is not named"))
+    })?;
+    let (origin, contacts) = member.inside(|inside| {
+        Ok((
+            inside.origin()?,
+            peers.iter().map(|peer| inside.contact(*peer)).collect::<Result<Vec<_>>>()?,
+        ))
+    })?;
+    let mut by_id: Vec<_> = (0..peers.len()).collect();
+    by_id.sort_unstable_by_key(|rank| contacts[*rank].endpoint);
+    let tag = FxBuildHasher
+        .hash_one(by_id.iter().map(|rank| contacts[*rank].endpoint).collect::<Vec<_>>());
+    let entry = own_entry(&contacts)?;
+    let mut attempt = Attempt { member, peers, contacts: &contacts, rank, by_id, tag, entry };
+    let segment = if attempt.by_id[0] == rank { attempt.host() } else { attempt.visit() }?;
+    let book = Book::of(&segment, peers.len());
+    let entries: Vec<_> = (0..peers.len()).map(|rank| book.entry(attempt.index(rank))).collect();
+    if let Some(other) = entries.iter().position(|it| it.order != entry.order) {
+        return Err(invalid(format!(
+            "peer {} has named its members in another order",
+            peers[other]
+        )));
+    }
+    let cores =
+        |at: usize| entries.iter().fold(0_u64, |any, it| any | it.processors[at]).count_ones();
+    let is_crowded = (0..entry.processors.len()).map(cores).sum::<u32>() < peers.len() as u32;
+    let seats = peers
+        .iter()
+        .zip(&entries)
+        .map(|(peer, it)| (*peer, it.space as u32 | FIRST_SPACE))
+        .collect();
+    let used = Book::bytes(peers.len());
+    Ok((
+        Roster { seats, ranks },
+        Venue::new((segment, used), rank, contacts, origin, is_crowded, may_use_kernels),
+    ))
 }

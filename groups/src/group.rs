@@ -7,7 +7,7 @@ use nearwire::extension::{error, within};
 use nearwire::{BufferMut, Error, ErrorKind, Match, Result, To};
 
 use crate::collective::Venue;
-use crate::forming::{self, Roster, Seat};
+use crate::forming::{self, Roster};
 use crate::{Channel, ChannelOptions, Collective, Member, Pending, Reduction, invalid};
 
 /// Groups take the matching spaces from this one up, so a program that has any keeps below it.
@@ -25,7 +25,7 @@ pub const FIRST_SPACE: u32 = 1 << 31;
 #[derive(Clone, Debug)]
 pub struct Group {
     roster: Arc<Roster>,
-    venue: Option<Arc<Venue>>,
+    pub(crate) venue: Arc<Venue>,
 }
 
 impl Group {
@@ -36,26 +36,28 @@ impl Group {
     ) -> Result<Self> {
         let formed = forming::form(member, peers, may_use_kernels);
         let (roster, venue) = formed.map_err(|why| within(why, "forming a group failed"))?;
-        let group = Self { roster: Arc::new(roster), venue: venue.map(Arc::new) };
+        let group = Self { roster: Arc::new(roster), venue: Arc::new(venue) };
         member.inside(|mut inside| {
-            group.venue.iter().for_each(|venue| inside.adopt(Arc::downgrade(venue) as _));
+            inside.adopt(Arc::downgrade(&group.venue) as _);
             Ok(group)
         })
     }
 
     /// This member's place in it.
+    #[inline]
     pub fn rank(&self) -> usize {
-        self.roster.rank
+        self.venue.board.rank
     }
 
     /// The number of its members.
+    #[inline]
     pub fn size(&self) -> usize {
         self.roster.seats.len()
     }
 
     /// The endpoint's number for a member.
     pub fn peer(&self, rank: usize) -> Result<usize> {
-        self.seat(rank).map(|seat| seat.peer)
+        self.seat(rank).map(|(peer, _)| peer)
     }
 
     /// The reverse, as for the peer of a [`Status`](nearwire::Status).
@@ -65,25 +67,26 @@ impl Group {
 
     /// The matching space in which a member receives. No other group has it on that endpoint.
     pub fn space(&self, rank: usize) -> Result<u32> {
-        self.seat(rank).map(|seat| seat.space)
+        self.seat(rank).map(|(_, space)| space)
     }
 
     /// A message to a member, with tag 0.
     #[inline]
     pub fn to(&self, rank: usize) -> Result<To> {
-        self.seat(rank).map(|seat| nearwire::to(seat.peer).space(seat.space))
+        self.seat(rank).map(|(peer, space)| nearwire::to(peer).space(space))
     }
 
     /// A message from a member, with any tag.
     #[inline]
     pub fn from(&self, rank: usize) -> Result<Match> {
-        self.seat(rank).map(|seat| nearwire::from(seat.peer).space(self.roster.space()))
+        self.seat(rank)
+            .map(|(peer, _)| nearwire::from(peer).space(self.roster.seats[self.rank()].1))
     }
 
     /// A message from any member, with any tag.
     #[inline]
     pub fn from_any(&self) -> Match {
-        nearwire::from_any().space(self.roster.space())
+        nearwire::from_any().space(self.roster.seats[self.rank()].1)
     }
 
     /// Opens a channel on the calling thread's GPU. Every member must call it.
@@ -98,8 +101,8 @@ impl Group {
         options: &ChannelOptions,
     ) -> Result<Channel> {
         let member = &mut endpoint.into();
-        let Seat { peer, contact, .. } = &self.roster.seats[self.rank()];
-        let opened = match member.inside(|it| it.contact(*peer)) {
+        let (peer, contact) = (self.roster.seats[self.rank()].0, &self.venue.contacts[self.rank()]);
+        let opened = match member.inside(|it| it.contact(peer)) {
             Ok(it) if it.endpoint == contact.endpoint => Channel::open(self, member, options),
             _ => Err(invalid("this group was formed on another endpoint")),
         };
@@ -109,7 +112,7 @@ impl Group {
     /// Runs a collective, on buffers of any kind and layout.
     #[inline]
     pub fn run<'a>(&self, endpoint: impl Into<Member<'a>>, call: Collective<'_>) -> Result<()> {
-        self.venue()?.run(&mut endpoint.into(), &call)
+        self.venue.run(&mut endpoint.into(), &call)
     }
 
     /// Runs [`Collective::barrier`].
@@ -160,24 +163,19 @@ impl Group {
         timeout: Option<Duration>,
         make: impl for<'a> FnOnce(&'a mut B) -> Collective<'a>,
     ) -> Result<Pending<B>> {
-        Pending::start(self.venue()?, buffers, timeout, make)
+        Pending::start(&self.venue, buffers, timeout, make)
     }
 
     /// Breaks the group for all its members, so that their collectives fail.
     pub fn abort(&self) {
-        if let Some(venue) = self.venue.as_ref().filter(|venue| venue.check().is_ok()) {
-            venue.give_up(error(ErrorKind::Cancelled, "the group was aborted", None));
+        if self.venue.check().is_ok() {
+            self.venue.give_up(error(ErrorKind::Cancelled, "the group was aborted", None));
         }
     }
 
     #[inline]
-    fn seat(&self, rank: usize) -> Result<&Seat> {
-        self.roster.seats.get(rank).ok_or_else(|| outside(rank, self.size()))
-    }
-
-    #[inline]
-    pub(crate) fn venue(&self) -> Result<&Arc<Venue>> {
-        self.venue.as_ref().ok_or_else(|| invalid("this needs an endpoint on a real machine"))
+    fn seat(&self, rank: usize) -> Result<(usize, u32)> {
+        self.roster.seats.get(rank).copied().ok_or_else(|| outside(rank, self.size()))
     }
 }
 

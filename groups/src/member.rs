@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nearwire::extension::{Inside, error};
+use nearwire::extension::Inside;
 use nearwire::{Endpoint, ErrorKind, Match, Request, Result, SharedEndpoint, Status, To};
 
 use crate::{Group, Patience};
@@ -12,8 +12,6 @@ use crate::{Group, Patience};
 pub struct Member<'a> {
     endpoint: Either<'a>,
     pub(crate) patience: Patience<'a>,
-    /// A message whose coming fails any wait. It is left.
-    pub(crate) alarm: Option<Match>,
 }
 
 enum Either<'a> {
@@ -52,14 +50,14 @@ macro_rules! call {
 impl<'a> From<&'a mut Endpoint> for Member<'a> {
     #[inline]
     fn from(endpoint: &'a mut Endpoint) -> Self {
-        Self { endpoint: Either::Own(endpoint), patience: Patience::new(None), alarm: None }
+        Self { endpoint: Either::Own(endpoint), patience: Patience::new(None) }
     }
 }
 
 impl<'a> From<&'a SharedEndpoint> for Member<'a> {
     #[inline]
     fn from(endpoint: &'a SharedEndpoint) -> Self {
-        Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None), alarm: None }
+        Self { endpoint: Either::Shared(endpoint), patience: Patience::new(None) }
     }
 }
 
@@ -98,14 +96,14 @@ impl<'a> Member<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn alone(patience: Patience<'a>) -> Self {
-        Self { endpoint: Either::Neither(None), patience, alarm: None }
+        Self { endpoint: Either::Neither(None), patience }
     }
 
     /// The same, where `work` must be called during a wait. It says whether it has more to do.
     #[doc(hidden)]
     #[inline]
     pub fn beside(patience: Patience<'a>, work: &'a mut dyn FnMut() -> bool) -> Self {
-        Self { endpoint: Either::Neither(Some(work)), patience, alarm: None }
+        Self { endpoint: Either::Neither(Some(work)), patience }
     }
 }
 
@@ -136,61 +134,32 @@ impl Member<'_> {
         call!(self.inside(look))
     }
 
-    pub(crate) fn start_send(&mut self, bytes: Vec<u8>, to: To) -> Sending {
-        call!(self.isend(bytes, to))
+    /// Starts an empty message.
+    pub(crate) fn start_send(&mut self, to: To) -> Sending {
+        call!(self.isend(Vec::new(), to))
     }
 
-    /// Waits for sends while patience lasts if `outcome` is good, and withdraws what is left.
-    pub(crate) fn end_sends<T>(&mut self, sends: &mut [Sending], outcome: Result<T>) -> Result<T> {
-        let outcome = outcome.and_then(|value| {
-            let mut slice = Duration::ZERO;
-            while !call!(self.wait_all(sends, Some(slice)))? {
-                slice = self.check_alarm().and_then(|()| self.patience.slice())?;
-            }
-            Ok(value)
-        });
-        for send in sends.iter_mut().filter(|send| send.result().is_none()) {
+    /// Withdraws those that have not ended, and sees the ends of all, so that closing reports none.
+    pub(crate) fn end_sends(&mut self, sends: &mut [Sending]) {
+        for send in sends {
             let _ = call!(self.cancel(send)).and_then(|()| call!(self.wait(send)));
         }
-        outcome
     }
 
-    pub(crate) fn has_come(&mut self, from: Match) -> bool {
-        self.look(from).is_some()
-    }
-
-    pub(crate) fn look(&mut self, from: Match) -> Option<Status> {
-        call!(self.try_peek(from)).ok()?
-    }
-
-    fn check_alarm(&mut self) -> Result<()> {
-        match self.alarm.is_some_and(|alarm| self.has_come(alarm)) {
-            true => Err(error(ErrorKind::Cancelled, "another member has given up", None)),
-            false => Ok(()),
+    /// Waits a while for a message, and leaves it.
+    pub(crate) fn look(&mut self, from: Match) -> Result<Option<Status>> {
+        if let found @ Some(_) = call!(self.try_peek(from))? {
+            return Ok(found);
+        }
+        let slice = self.patience.slice()?;
+        match call!(self.peek(from.timeout(slice))) {
+            Err(why) if why.kind() == ErrorKind::TimedOut => Ok(None),
+            found => found.map(Some),
         }
     }
 
-    /// Waits for a message, and leaves it.
-    pub(crate) fn await_message(&mut self, from: Match) -> Result<()> {
-        self.in_slices(|member, slice| call!(member.peek(from.timeout(slice))).map(drop))
-    }
-
-    pub(crate) fn receive(&mut self, from: Match) -> Result<(Vec<u8>, Status)> {
-        self.in_slices(|member, slice| call!(member.recv_vec(from.timeout(slice))))
-    }
-
-    fn in_slices<T>(
-        &mut self,
-        mut wait: impl FnMut(&mut Self, Duration) -> Result<T>,
-    ) -> Result<T> {
-        let mut slice = Duration::ZERO;
-        loop {
-            self.check_alarm()?;
-            match wait(self, slice) {
-                Err(why) if matches!(why.kind(), ErrorKind::TimedOut | ErrorKind::Withdrawn) => {}
-                answer => return answer,
-            }
-            slice = self.patience.slice()?;
-        }
+    /// Drops an empty message that has come.
+    pub(crate) fn discard(&mut self, from: Match) {
+        let _ = call!(self.recv(&mut [0_u8; 0], from.timeout(Duration::ZERO)));
     }
 }

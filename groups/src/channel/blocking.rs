@@ -40,7 +40,7 @@ impl Blocking {
         (call, stream): (&Collective<'_>, Stream),
         mut patience: Patience<'_>,
     ) -> Result<()> {
-        let venue = group.venue()?;
+        let venue = &group.venue;
         let is_over = || {
             driver.is_idle(stream).map_err(driver_error).and_then(|it| board.check().map(|()| it))
         };

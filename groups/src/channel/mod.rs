@@ -79,7 +79,7 @@ impl Channel {
             inside.warm_up();
             Ok(())
         })?;
-        let state = group.venue()?.session(member, |session| State::open(session, options))?;
+        let state = group.venue.session(member, |session| State::open(session, options))?;
         let channel = Self(Arc::new(state));
         let dependant = Arc::downgrade(&channel.0);
         member.inside(|mut inside| {

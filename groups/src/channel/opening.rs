@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use nearwire::extension::{Contact, Origin, driver_error, error, system_error, within};
 use nearwire::{Address, Error, ErrorKind, MAX_RANKS, Result, Rung};
 use nearwire_ipc::{Handle, ImportOptions, Place, Stream};
-use nearwire_shm::linux::lent::Segment;
+use nearwire_shm::linux::lent::{Loan, Segment};
 
 use super::area::{Area, GRAIN, STRIPES};
 use super::blocking::Blocking;
@@ -16,10 +16,9 @@ use super::rings::{self, Mapping, Rings};
 use super::{Carrier, ChannelOptions, ChannelRung};
 use crate::board::Board;
 use crate::collective::{Session, Venue};
-use crate::forming::borrow;
 use crate::group::{Group, check_rank};
-use crate::invalid;
 use crate::protocol::plan::flag;
+use crate::{Member, forming, invalid};
 
 /// More would only queue up on the bus.
 const HOST_STRIPES: u64 = 8;
@@ -29,7 +28,7 @@ const HOST_STRIPES: u64 = 8;
 #[repr(C)]
 struct Offer {
     gpu: [u8; 16],
-    /// From the first rank, the token of the board.
+    /// From the first rank, the number of the board's loan.
     board: u64,
     memory: u64,
     multiprocessors: u32,
@@ -97,6 +96,11 @@ fn make_offer(
     Ok((offer, place))
 }
 
+fn borrow(member: &mut Member<'_>, from: &Contact, loan: u64, len: usize) -> Result<Segment> {
+    let segment = forming::borrow(member, from, Loan::token_of(loan as u32), len)?;
+    segment.ok_or_else(|| error(ErrorKind::Cancelled, "a rank has given up", None))
+}
+
 impl<'a, 'b, 'c> Opening<'a, 'b, 'c> {
     /// Tells the others where this rank stands, and maps the board.
     pub fn begin(session: &'a mut Session<'b, 'c>, options: &'a ChannelOptions) -> Result<Self> {
@@ -105,7 +109,7 @@ impl<'a, 'b, 'c> Opening<'a, 'b, 'c> {
         let own = make_offer(venue, options).and_then(|(offer, place)| {
             let made = (rank == 0).then(|| Segment::new(Board::bytes(size)));
             let made = made.transpose().map_err(system_error)?;
-            let board = made.as_ref().map_or(0, |(_, loan)| loan.token());
+            let board = made.as_ref().map_or(0, |(_, loan)| loan.number().into());
             Ok((Offer { board, ..offer }, place, made))
         });
         let said = own.as_ref().map(|it| bytemuck::bytes_of(&it.0).to_vec()).map_err(Error::clone);
@@ -295,7 +299,7 @@ impl<'a, 'b, 'c> Opening<'a, 'b, 'c> {
         let lend = |areas: Vec<Area>| {
             let (segment, loan) =
                 Segment::new(len(&areas[self.board.rank])).map_err(system_error)?;
-            let token = loan.token().to_ne_bytes().to_vec();
+            let token = u64::from(loan.number()).to_ne_bytes().to_vec();
             Ok(((areas, rings.pin_area(segment).map_err(driver_error)?, loan), token))
         };
         let lent = self.areas(4, HOST_STRIPES).and_then(lend);

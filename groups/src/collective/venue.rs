@@ -36,15 +36,24 @@ pub struct Venue {
 }
 
 impl Venue {
-    /// The bytes of its segment, and those at the start that need memory at once.
-    pub fn bytes(size: usize) -> [usize; 2] {
+    /// Its segment has the board, the book in which the group was formed, and the rounds.
+    pub fn book_start(size: usize) -> usize {
+        Board::bytes(size)
+    }
+
+    fn rounds_start(size: usize, book: usize) -> usize {
+        (Self::book_start(size) + book).next_multiple_of(4096)
+    }
+
+    /// The bytes of that, and those at the start that need memory at once.
+    pub fn bytes(size: usize, book: usize) -> [usize; 2] {
         let rounds =
             [Rounds::<Mapped>::bytes(size, BUFFER) + BUFFER, Rounds::<Mapped>::header_bytes(size)];
-        rounds.map(|bytes| Board::bytes(size) + bytes)
+        rounds.map(|bytes| Self::rounds_start(size, book) + bytes)
     }
 
     pub fn new(
-        segment: Segment,
+        (segment, book): (Segment, usize),
         rank: usize,
         contacts: Vec<Contact>,
         origin: Origin,
@@ -52,10 +61,10 @@ impl Venue {
         may_use_kernels: bool,
     ) -> Self {
         let size = contacts.len();
-        let board = Board::new(segment, rank, size);
+        let (board, start) = (Board::new(segment, rank, size), Self::rounds_start(size, book));
         // SAFETY: the board holds the segment, and `check` precedes every use.
         let memory = unsafe { board.segment.view() };
-        let memory = memory.slice(Board::bytes(size), memory.len() - Board::bytes(size));
+        let memory = memory.slice(start, memory.len() - start);
         let seat = Seat { rounds: Rounds::new(memory, rank, size, BUFFER), reserved: 0, flags: 0 };
         Self {
             readiness: Mutex::new(Readiness::new(origin.gpus.clone())),

@@ -4,10 +4,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nearwire::{Address, Endpoint, ErrorKind, from_any, to};
-use nearwire_groups::{Group, Groups, Patience};
+use nearwire_groups::{Group, Groups};
 
 use crate::rig::PATIENCE;
 use crate::support::{Cast, ranks};
+use crate::views::Dice;
 
 const BRIEF: Duration = Duration::from_millis(100);
 
@@ -112,7 +113,8 @@ fn a_timeout_names_the_late_and_leaves_nothing_behind() {
         if rank.rank == 0 {
             let why = endpoint.within(BRIEF).group().unwrap_err();
             assert!(
-                why.kind() == ErrorKind::TimedOut && why.reason().contains("[1, 2, 3]"),
+                why.kind() == ErrorKind::TimedOut
+                    && why.reason().contains("waited for the ranks ["),
                 "{why}"
             );
             rank.post("timed-out", b"");
@@ -124,31 +126,27 @@ fn a_timeout_names_the_late_and_leaves_nothing_behind() {
     });
 }
 
-/// Rank 2 stalls once it has greeted, so the others have heard each other when rank 0 gives up.
+/// Each rank gives up after random times until it has the group, which all then have.
 #[test]
-fn an_attempt_that_is_given_up_midway_leaves_the_next_in_step() {
-    ranks(3, |rank| {
-        let mut endpoint = rank.join();
-        let mut group = if rank.rank == 2 {
-            let mut stall = || {
-                rank.post("stalled", b"");
-                rank.take("given-up").is_empty()
-            };
-            endpoint.with_patience(Patience::new(Some(PATIENCE)).asking(&mut stall)).group()
-        } else {
-            rank.take("stalled");
-            endpoint.within(if rank.rank == 0 { 3 * BRIEF } else { PATIENCE }).group()
-        };
-        if rank.rank == 0 {
-            rank.post("given-up", b"");
-        }
-        while let Err(why) = group {
-            assert!(why.kind() == ErrorKind::TimedOut, "{why}");
+fn attempts_that_time_out_at_any_moment_stay_in_step() {
+    ranks(4, |rank| {
+        let (mut endpoint, mut dice) = (rank.join(), Dice::new(rank.rank as u64));
+        for tag in 0..100 {
             let started = Instant::now();
-            group = endpoint.within(PATIENCE).group();
-            assert!(started.elapsed() < PATIENCE, "{group:?}");
+            let group = loop {
+                thread::sleep(Duration::from_micros(dice.below(300) as u64));
+                match endpoint.within(Duration::from_micros(dice.below(3000) as u64)).group() {
+                    Ok(group) => break group,
+                    Err(why) => assert!(
+                        why.kind() == ErrorKind::TimedOut && started.elapsed() < PATIENCE,
+                        "{why}"
+                    ),
+                }
+            };
+            pass_around(&mut endpoint, &group, tag);
+            group.barrier(endpoint.within(PATIENCE)).unwrap();
         }
-        pass_around(&mut endpoint, &group.unwrap(), 0);
+        endpoint.close().unwrap();
     });
 }
 

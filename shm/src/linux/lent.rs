@@ -16,27 +16,35 @@ use crate::{Error, Mapped, Memory};
 /// The top two bits of these tokens. The heap's are far above any that is issued.
 const TOKEN: u64 = 3 << 62;
 
-/// The number of tokens issued, and the files that are on offer.
-static FILES: PerProcess<Mutex<(u64, BTreeMap<u64, Fd>)>> = PerProcess::new();
+/// The last loan's number, and the files that are on offer.
+static FILES: PerProcess<Mutex<(u32, BTreeMap<u32, Fd>)>> = PerProcess::new();
 
 /// While it lives, peers can [fetch](crate::Line::fetch) a segment by its token.
 #[derive(Debug)]
 pub struct Loan {
-    token: u64,
+    number: u32,
     epoch: u32,
 }
 
 impl Loan {
-    /// What a peer fetches.
-    pub fn token(&self) -> u64 {
-        self.token
+    /// What a fetch is told once it has been dropped.
+    pub const MISSING: &str = "it no longer lends that memory";
+
+    /// No other live loan of the process has it.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// What a peer fetches the loan with a number by.
+    pub fn token_of(number: u32) -> u64 {
+        TOKEN | u64::from(number)
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
         if self.epoch == fork::epoch() {
-            let file = lock(FILES.get()).1.remove(&self.token);
+            let file = lock(FILES.get()).1.remove(&self.number);
             drop(file);
         }
     }
@@ -61,9 +69,9 @@ impl Segment {
         };
         let (mapping, file) = make().map_err(|why| Error::system("allocate shared memory", why))?;
         let (issued, files) = &mut *lock(FILES.get());
-        *issued += 1;
-        files.insert(TOKEN | *issued, file);
-        Ok((Self(mapping), Loan { token: TOKEN | *issued, epoch: fork::epoch() }))
+        *issued = issued.wrapping_add(1);
+        files.insert(*issued, file);
+        Ok((Self(mapping), Loan { number: *issued, epoch: fork::epoch() }))
     }
 
     /// Maps what a peer has lent, if it has this length.
@@ -92,8 +100,8 @@ impl Segment {
 
 /// The descriptor for a token, unless that is of another kind.
 pub(super) fn descriptor(token: u64) -> Option<Result<Fd, String>> {
-    (token & TOKEN == TOKEN).then(|| match lock(FILES.get()).1.get(&token) {
+    (token & TOKEN == TOKEN).then(|| match lock(FILES.get()).1.get(&(token as u32)) {
         Some(file) => Fd::new(|| fcntl_dupfd_cloexec(file, 0)).map_err(|it| it.to_string()),
-        None => Err("it no longer lends that memory".into()),
+        None => Err(Loan::MISSING.into()),
     })
 }
