@@ -1,5 +1,6 @@
 //! `nearwire bench`: the work of `benches/mpibench.c`, through the public API.
 
+mod collectives;
 mod column;
 mod mode;
 mod rounds;
@@ -11,10 +12,12 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use nearwire::{Endpoint, Rung, from, to};
+use nearwire_groups::{Groups, Op};
 use nearwire_testbed::app::Allocator;
 
 use crate::launch::{Job, parse_ranks};
 use crate::memory::{Kind, Memory, pattern, real_gpu, simulated_gpu};
+use collectives::Together;
 use mode::Mode;
 use rounds::Rounds;
 use streams::Streamed;
@@ -71,13 +74,20 @@ impl Bench {
         if self.as_rank {
             return self.measure().map(|()| ExitCode::SUCCESS);
         }
-        let most = self.capacity() / if self.mode == Mode::Column { column::SPREAD } else { 2 };
+        let most = self.capacity()
+            / match self.mode {
+                Mode::Column => column::SPREAD,
+                Mode::Allgather | Mode::Alltoall => self.ranks.max(2) as usize,
+                _ => 2,
+            };
         if let Some(size) = self.sizes.iter().find(|size| **size > most) {
             bail!("a {} message may have {most} bytes at most, not {size}", self.kind);
         }
         let ragged = self.sizes.iter().find(|size| **size % column::PIECE != 0);
-        if let (Mode::Column, Some(size)) = (self.mode, ragged) {
-            bail!("a column has a multiple of {} bytes, not {size}", column::PIECE);
+        if let Some(size) =
+            ragged.filter(|_| self.mode == Mode::Column || self.mode.is_collective())
+        {
+            bail!("{} takes a multiple of {} bytes, not {size}", self.mode.name(), column::PIECE);
         }
         if self.ranks < 2 || (self.ranks > 2 && self.mode.is_pair()) {
             let more = if self.mode.is_pair() { "" } else { " or more" };
@@ -113,20 +123,37 @@ impl Bench {
         let mut endpoint = builder.launch().open()?;
         let allocate = || Memory::new(self.kind, self.capacity(), &endpoint, gpu.as_ref());
         let mut buffers = [allocate()?, allocate()?];
-        let streamed = gpu.filter(|_| self.mode.is_streamed());
-        let streamed = streamed.map(|gpu| Streamed::open(&mut endpoint, gpu)).transpose()?;
+        let group = (self.mode.is_streamed() || self.mode.is_collective())
+            .then(|| endpoint.group())
+            .transpose()?;
+        let streamed = group.as_ref().zip(gpu).filter(|_| self.mode.is_streamed());
+        let streamed =
+            streamed.map(|(group, gpu)| Streamed::open(group, &mut endpoint, gpu)).transpose()?;
         let (prints, mut out, mut rows) = (endpoint.rank() == 0, std::io::stdout(), Vec::new());
         let (unit, digits) = if self.mode == Mode::Bw { ("MB/s", 1) } else { ("us", 3) };
         if prints && !self.json {
             write!(out, "{} {} ({unit}):", self.kind, self.mode.name())?;
         }
         for &len in &self.sizes {
-            let (mut seconds, rung) = match &streamed {
-                Some(it) => (
-                    it.time(&mut endpoint, self.mode, &mut buffers, len)?,
-                    Some(it.channel.rung().name()),
-                ),
-                None => self.time_messages(&mut endpoint, &mut buffers, len)?,
+            let work = group.as_ref().map(|group| Together {
+                group,
+                mode: self.mode,
+                len,
+                buffers: &mut buffers,
+            });
+            let (mut seconds, rung) = match (work, &streamed) {
+                (Some(work), Some(it)) => {
+                    (it.time(&mut endpoint, work)?, Some(it.channel.rung().name()))
+                }
+                (Some(mut work), None) => {
+                    let group = work.group;
+                    work.check(|call| Ok(group.run(&mut endpoint, call)?))?;
+                    let mut seconds =
+                        time(&mut endpoint, |endpoint, count| work.run(endpoint, count))?;
+                    group.allreduce(&mut endpoint, &mut seconds, Op::Max)?;
+                    (seconds, None)
+                }
+                (None, _) => self.time_messages(&mut endpoint, &mut buffers, len)?,
             };
             seconds.sort_by(f64::total_cmp);
             let samples = seconds.map(|seconds| match self.mode {
@@ -165,7 +192,7 @@ impl Bench {
             _ => check(endpoint, buffers, len)?,
         };
         let mut rounds = Rounds::new(self.mode, buffers, len, self.capacity(), self.stage_by_hand)?;
-        Ok((time(endpoint, &mut rounds)?, rung.map(Rung::name)))
+        Ok((time(endpoint, |endpoint, count| rounds.run(endpoint, count))?, rung.map(Rung::name)))
     }
 }
 
@@ -191,10 +218,13 @@ fn check(
 }
 
 /// The seconds for each message in each sample.
-fn time(endpoint: &mut Endpoint, rounds: &mut Rounds<'_>) -> Result<[f64; SAMPLES]> {
-    rounds.run(endpoint, 3)?;
+fn time(
+    endpoint: &mut Endpoint,
+    mut run: impl FnMut(&mut Endpoint, u64) -> Result<u64>,
+) -> Result<[f64; SAMPLES]> {
+    run(endpoint, 3)?;
     let started = Instant::now();
-    rounds.run(endpoint, 5)?;
+    run(endpoint, 5)?;
     let mut count = [(SECONDS_PER_SAMPLE / (started.elapsed().as_secs_f64() / 5.0)) as u64 + 2];
     if endpoint.rank() == 0 {
         for rank in 1..endpoint.size() {
@@ -206,7 +236,7 @@ fn time(endpoint: &mut Endpoint, rounds: &mut Rounds<'_>) -> Result<[f64; SAMPLE
     let mut samples = [0.0; SAMPLES];
     for sample in &mut samples {
         let started = Instant::now();
-        let messages = rounds.run(endpoint, count[0])?;
+        let messages = run(endpoint, count[0])?;
         *sample = started.elapsed().as_secs_f64() / messages as f64;
     }
     Ok(samples)

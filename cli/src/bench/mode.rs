@@ -19,6 +19,18 @@ pub enum Mode {
     StreamHalo,
     /// The same, replayed from a graph
     GraphHalo,
+    /// A kernel and a sum of doubles, enqueued on a channel
+    StreamAllreduce,
+    /// This and the next four write the source, and then run that collective on doubles
+    Barrier,
+    /// From each rank in turn
+    Bcast,
+    /// A sum into a second buffer
+    Allreduce,
+    /// Of SIZE bytes from each rank
+    Allgather,
+    /// Of SIZE bytes for each pair
+    Alltoall,
 }
 
 impl Mode {
@@ -34,6 +46,11 @@ impl Mode {
 
     /// Whether it needs a channel.
     pub fn is_streamed(self) -> bool {
-        matches!(self, Self::StreamHalo | Self::GraphHalo)
+        matches!(self, Self::StreamHalo | Self::GraphHalo | Self::StreamAllreduce)
+    }
+
+    /// Whether it is a collective.
+    pub fn is_collective(self) -> bool {
+        self as u8 >= Self::StreamAllreduce as u8
     }
 }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nearwire::Endpoint;
-use nearwire_groups::{Channel, Groups, Stream};
+use nearwire_groups::{Channel, Group, Stream};
 use nearwire_testbed::app::App;
 
+use super::collectives::Together;
 use super::{Mode, SAMPLES};
 use crate::memory::{Memory, pattern};
 
@@ -23,9 +24,9 @@ pub struct Streamed {
 }
 
 impl Streamed {
-    pub fn open(endpoint: &mut Endpoint, gpu: Arc<dyn App>) -> Result<Self> {
+    pub fn open(group: &Group, endpoint: &mut Endpoint, gpu: Arc<dyn App>) -> Result<Self> {
         let stream = gpu.create_stream()?;
-        Ok(Self { channel: endpoint.group()?.channel(endpoint)?, gpu, stream })
+        Ok(Self { channel: group.channel(endpoint)?, gpu, stream })
     }
 
     /// Swaps a message with each neighbour in a ring.
@@ -38,22 +39,22 @@ impl Streamed {
     }
 
     /// Checks a step, and gives the seconds for each step in each sample.
-    pub fn time(
-        &self,
-        endpoint: &mut Endpoint,
-        mode: Mode,
-        buffers: &mut [Memory; 2],
-        len: usize,
-    ) -> Result<[f64; SAMPLES]> {
-        buffers[0].write(&pattern(2 * len))?;
-        self.swap(buffers, len)?;
-        self.channel.synchronize(self.stream, PATIENCE)?;
-        buffers[1].check(2 * len)?;
+    pub fn time(&self, endpoint: &mut Endpoint, mut work: Together<'_>) -> Result<[f64; SAMPLES]> {
+        let (mode, len) = (work.mode, work.len);
+        let finish = || Ok(self.channel.synchronize(self.stream, PATIENCE)?);
+        let sum = |call| Ok(self.channel.enqueue(call, self.stream).map(drop)?);
+        if mode.is_collective() {
+            work.check(|call| sum(call).and_then(|()| finish()))?;
+        } else {
+            work.buffers[0].write(&pattern(2 * len))?;
+            self.swap(work.buffers, len).and_then(|()| finish())?;
+            work.buffers[1].check(2 * len)?;
+        }
         let steps = || {
             (0..STEPS).try_for_each(|step| {
-                let address = buffers[0].raw(0..len).as_ptr() as u64;
+                let address = work.buffers[0].raw(0..len).as_ptr() as u64;
                 self.gpu.fill_on(self.stream, address, len.min(8) as u64, step as u8)?;
-                self.swap(buffers, len)
+                if mode.is_collective() { sum(work.call(0)) } else { self.swap(work.buffers, len) }
             })
         };
         let capture = || {
@@ -69,7 +70,7 @@ impl Streamed {
                 Some(graph) => Ok(self.gpu.replay(graph, self.stream)?),
                 None => steps(),
             })?;
-            self.channel.synchronize(self.stream, PATIENCE)?;
+            finish()?;
             *sample = started.elapsed().as_secs_f64() / f64::from(REPLAYS * STEPS);
         }
         graph.map(|graph| self.gpu.destroy_graph(graph)).transpose()?;
