@@ -24,6 +24,10 @@
 // Every choice at its default: `nw_channel_config config = NW_CHANNEL_CONFIG_INIT;`
 #define NW_CHANNEL_CONFIG_INIT {sizeof(nw_channel_config), 0, 0, 0, NULL, 0, 0, 0}
 
+// A pattern, and all else at its default: `nw_collective call = NW_COLLECTIVE_INIT(NW_ALLREDUCE);`
+#define NW_COLLECTIVE_INIT(pattern) \
+    {sizeof(nw_collective), pattern, 0, 0, 0, {NULL, 0, NULL, NULL, NULL}, {NULL, 0, NULL, NULL, NULL}}
+
 // The call has done its work.
 #define NW_OK 0
 
@@ -153,6 +157,121 @@
 // As the peer of a channel's send or receive: no message, as at a boundary.
 #define NW_NO_PEER -2
 
+// No rank goes on until all have come.
+#define NW_BARRIER 1
+
+// Every rank gets the root's bytes.
+#define NW_BROADCAST 2
+
+// The root gets each rank's bytes, in that rank's part.
+#define NW_GATHER 3
+
+// Each rank gets its part of the root's bytes.
+#define NW_SCATTER 4
+
+// Every rank gets each rank's bytes, in that rank's part.
+#define NW_ALLGATHER 5
+
+// Each rank gets its part of every rank's bytes, in the part for that rank.
+#define NW_ALLTOALL 6
+
+// The root gets the reduction of all ranks' elements.
+#define NW_REDUCE 7
+
+// Every rank gets that.
+#define NW_ALLREDUCE 8
+
+// Each rank gets its part of that.
+#define NW_REDUCE_SCATTER 9
+
+// Each rank gets the reduction over the ranks up to itself.
+#define NW_SCAN 10
+
+// The same without itself. The first rank's target is left as it is.
+#define NW_EXCLUSIVE_SCAN 11
+
+// For any type. Terms are combined in the order of the ranks, and integers wrap.
+#define NW_OP_SUM 1
+
+// Likewise.
+#define NW_OP_PRODUCT 2
+
+// For integers and floats. A NaN wins.
+#define NW_OP_MIN 3
+
+// Likewise.
+#define NW_OP_MAX 4
+
+// The sum over the number of its terms, for floats and complex numbers.
+#define NW_OP_AVERAGE 5
+
+// Bitwise, for integers.
+#define NW_OP_AND 6
+
+// Likewise.
+#define NW_OP_OR 7
+
+// Likewise.
+#define NW_OP_XOR 8
+
+// Zero or one, for integers.
+#define NW_OP_LOGICAL_AND 9
+
+// Likewise.
+#define NW_OP_LOGICAL_OR 10
+
+// Likewise.
+#define NW_OP_LOGICAL_XOR 11
+
+// For `struct { T value; int32_t index; }` of an integer or a float. Of equal values the lowest
+// index wins.
+#define NW_OP_MIN_LOCATION 12
+
+// Likewise.
+#define NW_OP_MAX_LOCATION 13
+
+// uint8_t
+#define NW_TYPE_U8 1
+
+// uint16_t
+#define NW_TYPE_U16 2
+
+// uint32_t
+#define NW_TYPE_U32 3
+
+// uint64_t
+#define NW_TYPE_U64 4
+
+// int8_t
+#define NW_TYPE_I8 5
+
+// int16_t
+#define NW_TYPE_I16 6
+
+// int32_t
+#define NW_TYPE_I32 7
+
+// int64_t
+#define NW_TYPE_I64 8
+
+// IEEE's 16-bit float, which is summed in 32 bits.
+#define NW_TYPE_F16 9
+
+// bfloat16, likewise.
+#define NW_TYPE_BF16 10
+
+// float
+#define NW_TYPE_F32 11
+
+// double
+#define NW_TYPE_F64 12
+
+// float _Complex
+#define NW_TYPE_COMPLEX64 13
+
+// double _Complex
+#define NW_TYPE_COMPLEX128 14
+
 // The most bytes in one record.
 #define NW_MAX_RECORD 65536
 
@@ -198,6 +317,9 @@ typedef struct nw_link nw_link;
 
 // Owns memory that the library has allocated. It may outlive its endpoint or link.
 typedef struct nw_memory nw_memory;
+
+// A collective that has been started. Threads may share it.
+typedef struct nw_request nw_request;
 
 // How to open an endpoint or a link. Zero is the default of every field but `size`.
 typedef struct nw_config {
@@ -317,7 +439,8 @@ typedef struct nw_channel_config {
     const int64_t *peers;
     // How many those are.
     size_t peer_count;
-    // The most bytes for this rank's rings: 60 MiB by default. On the host it takes a quarter.
+    // The most bytes for this rank's rings and collectives: 60 MiB by default. On the host it
+    // takes a quarter.
     size_t memory;
     // If above zero, opening gives up after this time.
     int64_t timeout_ns;
@@ -334,6 +457,40 @@ typedef struct nw_message {
     // Null, or as nw_options.layout. It is needed only during the call.
     const struct nw_layout *layout;
 } nw_message;
+
+// A buffer of a collective. One that the rank does not use may be null.
+typedef struct nw_operand {
+    // Any memory; on a channel, any that its GPU can reach. A target is written to.
+    const void *buffer;
+    // Its bytes, from which all parts are cut.
+    size_t len;
+    // Null for nw_options.layout, or as that. A channel needs it only during the call.
+    const struct nw_layout *layout;
+    // If it has a part for each rank, the bytes of each. With null they are equal.
+    const size_t *part_lens;
+    // With those, the byte at which each starts. With null they follow each other.
+    const size_t *part_offsets;
+} nw_operand;
+
+// One rank's part in a collective. It and its lists of parts are read during the call. Zero is the
+// default of every field but `size` and `pattern`.
+typedef struct nw_collective {
+    // sizeof(nw_collective).
+    uint32_t size;
+    // From NW_BARRIER to NW_EXCLUSIVE_SCAN.
+    int pattern;
+    // For a reduction, an NW_OP_*.
+    int op;
+    // An NW_TYPE_*. A reduction needs it. Otherwise, on a group, the ranks that give one must agree.
+    int type;
+    // For a broadcast, a gather, a scatter or a reduce, a rank of the group.
+    int64_t root;
+    // What the rank gives. If it is all zero the call is in place: `target` is the one buffer, and
+    // the rank's own part stays where it is.
+    struct nw_operand source;
+    // What the rank gets.
+    struct nw_operand target;
+} nw_collective;
 
 // What a link has found. Skip a kind that you do not know.
 typedef struct nw_event {
@@ -633,7 +790,12 @@ int nw_group_size(const struct nw_group *group);
 // Gives the endpoint's number for a member.
 int nw_group_peer(const struct nw_group *group, int64_t rank, int64_t *peer);
 
-// Frees a group that no operation is using. The other members play no part, and its channels go on.
+// Breaks the group for all its members, whose collectives then fail with NW_ERROR_CANCELLED. Any
+// thread may call it. Messages within the group, and its channels, go on.
+int nw_group_abort(const struct nw_group *group);
+
+// Frees a group that no operation is using. Its requests and channels go on. The other members
+// play no part, but a collective that waits for this one fails.
 int nw_group_free(struct nw_group *group);
 
 // Opens a channel among a group's members, which must all call this. If one cannot, it fails on
@@ -698,6 +860,60 @@ int nw_channel_recv(const struct nw_channel *channel,
                     int64_t peer,
                     const struct nw_layout *layout,
                     void *stream);
+
+// Runs a collective, and moves the endpoint's other work on while it waits. With a null `endpoint`
+// it does not, and so any thread may call it. Of the options it reads the flags, the stream, the
+// layout and the timeout. If the ranks disagree, or one has a bad argument, it fails on all and
+// leaves the group as it was. A timeout or a lost member breaks the group, for all and for good.
+int nw_group_run(struct nw_endpoint *endpoint,
+                 const struct nw_group *group,
+                 const struct nw_collective *collective,
+                 const struct nw_options *options);
+
+// The same for NW_BARRIER.
+int nw_group_barrier(struct nw_endpoint *endpoint,
+                     const struct nw_group *group,
+                     const struct nw_options *options);
+
+// The same for NW_BROADCAST of `len` bytes, in place.
+int nw_group_broadcast(struct nw_endpoint *endpoint,
+                       const struct nw_group *group,
+                       void *buffer,
+                       size_t len,
+                       int64_t root,
+                       const struct nw_options *options);
+
+// The same for NW_ALLREDUCE of `len` bytes, in place.
+int nw_group_allreduce(struct nw_endpoint *endpoint,
+                       const struct nw_group *group,
+                       void *buffer,
+                       size_t len,
+                       int op,
+                       int type,
+                       const struct nw_options *options);
+
+// Starts a collective on a thread of the group's, before the group's later ones. Its buffers and
+// layouts are in use until the request has been seen to end. A bad argument is its result.
+int nw_group_start(const struct nw_group *group,
+                   const struct nw_collective *collective,
+                   const struct nw_options *options,
+                   struct nw_request **request);
+
+// Returns a request's result, as often as it is asked, or NW_AGAIN if it has none in time. That ends
+// only this wait, so a timeout of zero tests it. `endpoint` is as for nw_group_run().
+int nw_request_wait(struct nw_endpoint *endpoint,
+                    const struct nw_request *request,
+                    int64_t timeout_ns);
+
+// Frees a request, whose buffers are then the caller's. One that has not ended is cancelled and
+// waited for, which breaks the group.
+int nw_request_free(struct nw_request *request);
+
+// Enqueues a collective, as nw_channel_exchange() does messages. All ranks must name each other in
+// nw_channel_config.peers, as they do by default. Any error fails the channel.
+int nw_channel_enqueue(const struct nw_channel *channel,
+                       const struct nw_collective *collective,
+                       void *stream);
 
 // As nw_open().
 int nw_link_open(const struct nw_config *config, struct nw_link **link);

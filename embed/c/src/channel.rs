@@ -40,7 +40,8 @@ pub struct nw_channel_config {
     pub peers: *const i64,
     /// How many those are.
     pub peer_count: usize,
-    /// The most bytes for this rank's rings: 60 MiB by default. On the host it takes a quarter.
+    /// The most bytes for this rank's rings and collectives: 60 MiB by default. On the host it
+    /// takes a quarter.
     pub memory: usize,
     /// If above zero, opening gives up after this time.
     pub timeout_ns: i64,

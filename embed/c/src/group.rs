@@ -142,7 +142,18 @@ pub extern "C" fn nw_group_peer(
     })
 }
 
-/// Frees a group that no operation is using. The other members play no part, and its channels go on.
+/// Breaks the group for all its members, whose collectives then fail with NW_ERROR_CANCELLED. Any
+/// thread may call it. Messages within the group, and its channels, go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_group_abort(group: Option<&nw_group>) -> c_int {
+    guard(|| {
+        given(group, "group")?.inner.abort();
+        Ok(NW_OK)
+    })
+}
+
+/// Frees a group that no operation is using. Its requests and channels go on. The other members
+/// play no part, but a collective that waits for this one fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_group_free(group: *mut nw_group) -> c_int {
     // SAFETY: C's promise.

@@ -26,6 +26,10 @@ mod channel;
 
 mod exchanges;
 
+mod collective;
+
+mod running;
+
 mod link;
 
 mod transfers;

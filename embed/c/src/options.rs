@@ -99,9 +99,9 @@ const _: () = assert!(size_of::<First>() == offset_of!(nw_options, layout));
 #[derive(Clone, Copy)]
 pub(crate) struct Options<'a>(&'a First, Option<&'a nw_layout>);
 
-impl Options<'_> {
+impl<'a> Options<'a> {
     // SAFETY: zero is a value of every field.
-    const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None);
+    pub const DEFAULT: Self = Self(&unsafe { std::mem::zeroed() }, None);
 
     /// # Safety
     /// `options` is null, or is as its fields describe for as long as the result lives.
@@ -133,6 +133,20 @@ impl Options<'_> {
     #[inline(always)]
     pub unsafe fn buffer(self, start: *const c_void, len: usize) -> Result<RawBuffer> {
         check_range(start, len)?;
+        // SAFETY: the same promise.
+        unsafe { self.unchecked_buffer(start, len) }
+    }
+
+    /// With this layout, if there is one, in place of their own.
+    #[inline(always)]
+    pub fn preferring(self, layout: Option<&'a nw_layout>) -> Self {
+        Self(self.0, layout.or(self.1))
+    }
+
+    /// # Safety
+    /// That of [`buffer`](Self::buffer), and whoever uses the result checks its range.
+    #[inline(always)]
+    pub unsafe fn unchecked_buffer(self, start: *const c_void, len: usize) -> Result<RawBuffer> {
         // SAFETY: the caller's promise, and that of `new` for the layout and the stream.
         unsafe {
             let raw = match self.1 {
@@ -158,7 +172,7 @@ impl Options<'_> {
     }
 
     #[inline(always)]
-    fn timeout(self) -> Option<Duration> {
+    pub fn timeout(self) -> Option<Duration> {
         if self.0.timeout_ns > 0 { timeout(self.0.timeout_ns) } else { None }
     }
 

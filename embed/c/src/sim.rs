@@ -1,5 +1,5 @@
-//! A simulated GPU for `tests/channels.c`. An endpoint uses it only if the program has allocated from
-//! it before.
+//! A simulated GPU for the C tests. An endpoint uses it only if the program has allocated from it
+//! before.
 
 use std::sync::{Arc, OnceLock};
 

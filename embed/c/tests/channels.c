@@ -97,7 +97,7 @@ static void one_ranks_bad_config_fails_the_opening_on_all(int rank) {
         CHECK(!channel && (rank == 1 || strstr(LAST_ERROR, "on rank 1")));
     }
     FAILS(nw_channel_open(it, group, NULL, rank ? NULL : &channel), NW_ERROR_INVALID, "`channel`");
-    FAILS(nw_channel_open(it, group, CHOICES(.memory = 1), &channel), NW_ERROR_LIMIT, "too few");
+    FAILS(nw_channel_open(it, group, CHOICES(.memory = 1), &channel), NW_ERROR_LIMIT, "leaves 1");
     FAILS(nw_channel_open(it, NULL, NULL, &channel), NW_ERROR_INVALID, "`group` is null");
     CHECK(nw_channel_check(NULL) < 0 && nw_channel_close(NULL) < 0 &&
           !*nw_channel_passed_over(NULL, 1));

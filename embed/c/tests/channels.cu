@@ -1,4 +1,4 @@
-// Channels on a real card, among any number of ranks: `nearwire run -n N ./channels`.
+// Channels and collectives on a real card, among any number of ranks: `nearwire run -n N ./channels`.
 #include <cuda_runtime.h>
 #include <nearwire.h>
 #include <unistd.h>
@@ -16,6 +16,7 @@ constexpr unsigned DEADLINE_SECONDS = 90, LONGEST = 256 << 20, MARGIN = 64;
 
 int rank = -1, size;
 nw_endpoint *endpoint;
+nw_group *group;
 nw_channel *channel;
 // Held to open or close the channel, and to give up.
 std::timed_mutex ending;
@@ -157,6 +158,96 @@ void replays_between_plain_calls(const Buffers &buffers) {
     CUDA(cudaGraphDestroy(graph));
 }
 
+// Whole numbers, whose sums are exact: `weight` times one that depends on the place and the step.
+// With `wrong`, it compares with those instead.
+__global__ void terms(float *values, unsigned count, unsigned weight, const unsigned *step,
+                      unsigned *wrong) {
+    for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < count;
+         at += gridDim.x * blockDim.x) {
+        float value = weight * ((at * 7 + *step) % 1021);
+        if (!wrong) {
+            values[at] = value;
+        } else if (values[at] != value) {
+            *wrong = at * sizeof(float) + 1;
+        }
+    }
+}
+
+// The three ways to run a collective. Each comes after the stream's work, and before its next.
+using Way = void (*)(const nw_collective &);
+
+nw_options after_stream() {
+    nw_options options = NW_OPTIONS_INIT;
+    options.flags = NW_AFTER_STREAM, options.stream = stream, options.timeout_ns = PATIENCE_NS;
+    return options;
+}
+
+void blocking(const nw_collective &call) {
+    nw_options options = after_stream();
+    OK(nw_group_run(endpoint, group, &call, &options));
+}
+
+void requested(const nw_collective &call) {
+    nw_options options = after_stream();
+    nw_request *request;
+    OK(nw_group_start(group, &call, &options, &request));
+    OK(nw_request_wait(endpoint, request, NW_FOREVER));
+    OK(nw_request_free(request));
+}
+
+void enqueued(const nw_collective &call) { OK(nw_channel_enqueue(channel, &call, stream)); }
+
+// A scan into another buffer, a sum in place, and an allgather of the scans.
+void collective_step(const Buffers &buffers, unsigned count, Way way) {
+    float *own = (float *)buffers.sources[0], *scan = (float *)buffers.sources[1];
+    float *all = (float *)buffers.targets[0];
+    auto terms_at = [&](float *values, unsigned weight, unsigned *wrong) {
+        terms<<<64, 256, 0, stream>>>(values, count, weight, step, wrong);
+        CUDA(cudaGetLastError());
+    };
+    auto run = [&](int pattern, float *source, float *target, size_t parts) {
+        nw_collective call = NW_COLLECTIVE_INIT(pattern);
+        call.op = NW_OP_SUM, call.type = NW_TYPE_F32;
+        call.source.buffer = source, call.source.len = source ? count * sizeof(float) : 0;
+        call.target.buffer = target, call.target.len = parts * count * sizeof(float);
+        way(call);
+    };
+    advance<<<1, 1, 0, stream>>>(step);
+    terms_at(own, rank + 1, nullptr);
+    run(NW_SCAN, own, scan, 1);
+    run(NW_ALLREDUCE, nullptr, own, 1);
+    run(NW_ALLGATHER, scan, all, size);
+    terms_at(own, size * (size + 1) / 2, wrong);
+    for (int other = 0; other < size; other++) {
+        terms_at(all + other * count, (other + 1) * (other + 2) / 2, wrong);
+    }
+}
+
+void collectives(const Buffers &buffers) {
+    for (Way way : {blocking, requested, enqueued}) {
+        for (unsigned count : {1u, 1001u, 70001u, LONGEST / 16 / size}) {
+            collective_step(buffers, count, way);
+            finish(__func__, count * sizeof(float));
+        }
+    }
+}
+
+void captured_collectives(const Buffers &buffers) {
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    collective_step(buffers, 5000, enqueued);
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    CUDA(cudaGraphInstantiate(&replay, graph, 0));
+    for (int round = 0; round < 10; round++) {
+        for (int turn = 0; turn < 20; turn++) CUDA(cudaGraphLaunch(replay, stream));
+        collective_step(buffers, 33, enqueued);
+        finish(__func__, 5000 * sizeof(float));
+    }
+    CUDA(cudaGraphExecDestroy(replay));
+    CUDA(cudaGraphDestroy(graph));
+}
+
 // Only rank 0 sends, so the others' streams wait for what never comes.
 void lengths_that_disagree(const Buffers &buffers) {
     nw_message send{buffers.sources[0], 100, rank == 0 ? 1 % size : NW_NO_PEER, nullptr};
@@ -187,6 +278,7 @@ Buffers prepare() {
     CUDA(cudaMemsetAsync(step, 0, sizeof *step, stream));
     advance<<<1, 1, 0, stream>>>(step);
     launch(buffers.targets[0], 1, Shape{0}, 0, nullptr);
+    terms<<<1, 1, 0, stream>>>(nullptr, 0, 0, step, nullptr);
     CUDA(cudaStreamSynchronize(stream));
     return buffers;
 }
@@ -209,7 +301,6 @@ int main() {
     }).detach();
 
     Buffers buffers = prepare();
-    nw_group *group;
     nw_channel_config config = NW_CHANNEL_CONFIG_INIT;
     config.timeout_ns = PATIENCE_NS;
     OK(nw_join(&endpoint));
@@ -228,6 +319,8 @@ int main() {
     RUN(layouts);
     RUN(pool_memory);
     RUN(replays_between_plain_calls);
+    RUN(collectives);
+    RUN(captured_collectives);
     RUN(lengths_that_disagree);
 
     OK(nw_barrier(endpoint, PATIENCE_NS));

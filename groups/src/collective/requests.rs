@@ -144,11 +144,13 @@ impl<B> Pending<B> {
             if let Some(result) = self.test() {
                 return result;
             }
+            // Before the timeout, so that a loop of waits for no time moves the work on too.
+            let has_more = member.progress();
             let left = member
                 .patience
                 .slice()
                 .map_err(|why| within(why, "the collective is still pending"))?;
-            nap = match member.progress() {
+            nap = match has_more {
                 true => Duration::ZERO,
                 false if member.has_work() => {
                     (2 * nap).clamp(Duration::from_micros(50), Duration::from_millis(4))
