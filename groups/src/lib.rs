@@ -44,3 +44,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn invalid(text: impl Into<String>) -> nearwire::Error {
     nearwire::extension::error(nearwire::ErrorKind::InvalidInput, text, None)
 }
+
+/// Runs the manual's examples. The pages are links, so that a package has them.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/groups.md")]
+#[doc = include_str!("../docs/collectives.md")]
+struct Manual;
