@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use nearwire::Result;
+use nearwire::extension::Bytes;
 use nearwire_layout::{Cursor, End};
 
 use super::area::GRAIN;
@@ -45,6 +46,16 @@ pub fn is_one_step(flow: &Flow<'_>, cells: Cells) -> bool {
     flow.pattern == Pattern::Allreduce && !is_sliced(flow) && flow.source.len() <= cells.bytes
 }
 
+/// No label has these two lengths, since a rank's own bytes need no message.
+fn check_own(flow: &Flow<'_>) -> Result<()> {
+    let lens = [&flow.gives, &flow.takes].map(|side| side.of(flow.rank).len() as u64);
+    if lens[0] != lens[1] {
+        let [given, taken] = lens.map(Bytes);
+        return Err(crate::invalid(format!("it gives {given} to itself, but expects {taken}")));
+    }
+    Ok(())
+}
+
 /// Gives `call` each of its calls in turn. The ends are the flow's source and target, on the GPU.
 pub fn calls(
     whole: &Flow<'_>,
@@ -53,6 +64,7 @@ pub fn calls(
     transfers: &mut Vec<Transfer>,
     mut call: impl FnMut(&mut [Transfer], Option<Reduction>) -> Result<()>,
 ) -> Result<()> {
+    check_own(whole)?;
     let (rank, is_sliced) = (whole.rank, is_sliced(whole));
     let sliced = is_sliced.then(|| whole.sliced());
     let flow = sliced.as_ref().unwrap_or(whole);

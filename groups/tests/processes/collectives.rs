@@ -1,5 +1,6 @@
 //! Every collective, bit for bit, in every way that it can run.
 
+use nearwire::ErrorKind;
 use nearwire::sim::SimDriver;
 use nearwire_groups::{ChannelRung, Collective, Groups, Op, Pattern, Type};
 
@@ -17,6 +18,7 @@ on_both_drivers!(
     random_calls_on_mixed_memory,
     long_calls_on_the_device,
     a_captured_allreduce,
+    a_target_of_another_length_fails_the_channel,
 );
 
 /// `COLLECTIVE_CASES` multiplies them.
@@ -214,5 +216,21 @@ fn a_captured_allreduce(gpu: Gpu) {
             .unwrap();
         station.finish();
         bytes.check_bytes(&vec![wanted.wrapping_mul(3); bytes.len]);
+    });
+}
+
+/// No message has that length: a slice's has the source's, and a scan's first rank takes none.
+fn a_target_of_another_length_fails_the_channel(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        for pattern in [Pattern::Allreduce, Pattern::Scan] {
+            let mut station = Station::new(rig);
+            let (source, target) = (station.device(MIB), station.device(MIB));
+            let len = if rig.rank == 0 { MIB / 2 } else { MIB };
+            let target = target.all().raw().slice(0..len).unwrap();
+            let call = Collective::raw(pattern, Some(source.all().raw()), target);
+            station.group.barrier(&mut station.endpoint).unwrap();
+            let _ = station.enqueue(call.op(Op::Sum).element(Type::U8), station.stream);
+            station.expect_failure(ErrorKind::InvalidInput, "to itself, but expects 512 KiB");
+        }
     });
 }
