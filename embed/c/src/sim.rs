@@ -21,7 +21,7 @@ pub fn equip(builder: Builder) -> Builder {
 unsafe extern "C" fn nearwire_sim_upload(bytes: *const u8, len: usize) -> u64 {
     // SAFETY: the test gives that many bytes.
     let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    let address = driver().alloc(Allocator::ALL[0], len as u64);
+    let address = driver().alloc(Allocator::Device, len as u64);
     address.and_then(|it| driver().write(it, bytes).map(|()| it)).unwrap_or(0)
 }
 
