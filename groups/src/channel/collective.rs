@@ -14,6 +14,7 @@ use super::planning::{Reduction, Transfer};
 use crate::board::COLLECTIVE_LEN_BITS;
 use crate::collective::Pattern;
 use crate::collective::flow::{Flow, piece_of};
+use crate::invalid;
 
 /// Once a rank would take so much from the others, each reduces one slice.
 const SLICED_FROM: usize = 512 << 10;
@@ -43,7 +44,10 @@ fn is_sliced(flow: &Flow<'_>) -> bool {
 
 /// Whether it is one call, which writes nothing until it has heard from every rank.
 pub fn is_one_step(flow: &Flow<'_>, cells: Cells) -> bool {
-    flow.pattern == Pattern::Allreduce && !is_sliced(flow) && flow.source.len() <= cells.bytes
+    flow.pattern == Pattern::Allreduce
+        && !is_sliced(flow)
+        && flow.source.len() <= cells.bytes
+        && flow.source.len() == flow.target.len()
 }
 
 /// No label has these two lengths, since a rank's own bytes need no message.
@@ -66,6 +70,14 @@ pub fn calls(
 ) -> Result<()> {
     check_own(whole)?;
     let (rank, is_sliced) = (whole.rank, is_sliced(whole));
+    // No message need pass between a rank and itself, so no label would show this.
+    let own_lens = [&whole.gives, &whole.takes].map(|side| side.of(rank).len() as u64);
+    if whole.gives.ranks.contains(&rank) && own_lens[0] != own_lens[1] {
+        let [given, taken] = own_lens.map(Bytes);
+        return Err(invalid(format!(
+            "rank {rank} gives {given} to rank {rank}, which expects {taken}"
+        )));
+    }
     let sliced = is_sliced.then(|| whole.sliced());
     let flow = sliced.as_ref().unwrap_or(whole);
     let spans = |end: End, len: usize| end.0..end.0 + end.1.span(len as u64);
