@@ -68,12 +68,12 @@ impl Whereabouts {
 
     fn wait(&self, session: &mut Session<'_, '_>) -> Result<()> {
         for fence in self.fences.iter().flatten() {
-            let poll =
-                || if let Poll::Ready(outcome) = fence.poll() { Some(outcome) } else { None };
+            let poll = || match fence.poll() {
+                Poll::Ready(outcome) => Some(outcome.map_err(driver_error)),
+                Poll::Pending => session.venue.check().err().map(Err),
+            };
             let outcome = session.member.until(poll);
-            outcome
-                .map_err(|why| within(why, format_args!("waiting for {fence}")))?
-                .map_err(driver_error)?;
+            outcome.map_err(|why| within(why, format_args!("waiting for {fence}")))??;
         }
         Ok(())
     }
@@ -92,8 +92,10 @@ pub struct Device {
 
 impl Device {
     /// Follows a first round. If some rank has enqueued a call that will not run, all drop the channel.
+    /// So does a rank of a broken group, since a peer that saw its stamp would wait there for ever.
     pub fn note_miss(&mut self, session: &mut Session<'_, '_>) {
-        if std::mem::take(&mut session.seat.flags) & flag::ENQUEUED != 0 {
+        let is_enqueued = std::mem::take(&mut session.seat.flags) & flag::ENQUEUED != 0;
+        if is_enqueued || session.venue.board.has_failed() {
             self.channel
                 .iter()
                 .for_each(|channel| _ = channel.refuse(crate::invalid("the ranks differ")));
@@ -164,10 +166,13 @@ impl Device {
         // Where ranks take turns, one that waited for the others first would need two turns.
         let is_early =
             |channel: &&State| channel.takes_turns && !self.is_wary && channel.is_one_step(flow);
-        let early = self.channel.as_ref().filter(is_early).map(|it| it.enqueue_flow(flow, None));
+        let early = self.channel.as_ref().filter(is_early);
         let flags = flag::ON_DEVICE | (u64::from(early.is_some()) * flag::ENQUEUED);
-        let verdict = session.meet([flow.signature.0 | flags, flow.balance(), 0]);
-        let verdict = verdict.and_then(|()| session.verdict(Some(flow)));
+        let rounds = &mut session.seat.rounds;
+        rounds.stamp([flow.signature.0 | flags, flow.balance(), flow.source.len() as u64]);
+        // Two calls that differ would fail the channel under a rank that is still in the last one.
+        let early = early.filter(|_| rounds.is_unopposed()).map(|it| it.enqueue_flow(flow, None));
+        let verdict = session.wait().and_then(|()| session.verdict(Some(flow)));
         if !verdict.as_ref().is_ok_and(|it| it.all & flag::ON_DEVICE != 0) {
             session.seat.flags |= flags;
             verdict?;
