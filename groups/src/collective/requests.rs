@@ -1,6 +1,7 @@
 //! Collectives that go on while their caller is elsewhere, on a thread of the group's own.
 #![allow(unsafe_code, reason = "keeps a call beside the buffers that it borrows")]
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
@@ -43,7 +44,9 @@ impl Requests {
         let mut worker = lock(&self.worker);
         if worker.is_none() {
             let (sender, jobs) = channel::<Job>();
-            spawn("nearwire-group", move || jobs.into_iter().for_each(|job| job()))?;
+            // A caller's waker or destructor may panic, once its request has ended.
+            let run = |job| _ = catch_unwind(AssertUnwindSafe(job));
+            spawn("nearwire-group", move || jobs.into_iter().for_each(run))?;
             *worker = Some(sender);
         }
         // Relaxed: the caller's later calls see it anyway.
