@@ -16,12 +16,11 @@ use rustix::thread::futex::{self, Timespec};
 
 use crate::collective::signature::Signature;
 use crate::protocol::words::{Fault, LABEL_BITS, board};
-use crate::{cause, lock};
+use crate::{blame, cause, lock};
 
 /// The bits of a label that have a length, in a plain message and in a collective's.
 pub const MESSAGE_LEN_BITS: u32 = 40;
 pub const COLLECTIVE_LEN_BITS: u32 = LABEL_BITS - Signature::BITS;
-const REASON_BYTES: usize = (board::ENTRY - board::REASON) as usize;
 
 #[derive(Debug)]
 pub struct Board {
@@ -95,8 +94,7 @@ impl Board {
 
     #[inline]
     pub fn has_failed(&self) -> bool {
-        // Relaxed: `failure` reads it again.
-        self.view.load(board::FAILED as usize, Relaxed) != 0
+        blame::is_laid(&self.view)
     }
 
     #[inline]
@@ -152,19 +150,8 @@ impl Board {
     /// Fails the channel for every rank, unless it has failed. Returns the failure that holds.
     pub fn fail(&self, why: Error) -> Error {
         let mut known = lock(&self.known);
-        if !self.has_failed() {
-            let reason = cause::encode(&why, why.peer());
-            self.view
-                .write(at(self.rank, board::REASON), &reason[..reason.len().min(REASON_BYTES)]);
-            let blame = board::blame(self.rank as u64, false);
-            // Release: pairs with the Acquire in `failure`.
-            if self
-                .view
-                .compare_exchange(board::FAILED as usize, 0, blame, Release, Relaxed)
-                .is_ok()
-            {
-                *known = Some(why);
-            }
+        if blame::lay(&self.view, self.rank, &cause::encode(&why, why.peer())) {
+            *known = Some(why);
         }
         self.wake_all();
         known.get_or_insert_with(|| self.failure()).clone()
@@ -180,17 +167,11 @@ impl Board {
 
     #[cold]
     fn failure(&self) -> Error {
-        // Acquire: pairs with the Release of whoever wrote the record.
-        let blame = self.view.load(board::FAILED as usize, Acquire) as usize;
-        let rank = (blame >> 1).wrapping_sub(1);
-        if rank >= self.size {
-            return error(ErrorKind::System, "its shared memory is corrupt", None);
-        }
-        if blame & 1 == 0 {
-            let mut reason = [0; REASON_BYTES];
-            self.view.read(at(rank, board::REASON), &mut reason);
-            return cause::decode(&reason);
-        }
+        let rank = match blame::find(&self.view, self.size) {
+            None => return error(ErrorKind::System, "its shared memory is corrupt", None),
+            Some((_, Some(reason))) => return cause::decode(&reason),
+            Some((rank, None)) => rank,
+        };
         let [fault, wanted, sent] =
             [0, 8, 16].map(|word| self.view.load(at(rank, board::FAULT + word), Relaxed));
         let peer = (fault >> 8) as usize % self.size;

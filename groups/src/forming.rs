@@ -1,15 +1,13 @@
 //! How endpoints become a group.
 //!
 //! The one with the lowest id is the *host*. It makes the group's memory, which starts with a guest
-//! book, and invites the others by a message. Each signs, and adds one to a count. The group exists
-//! from the moment that all are counted, and until then a member that gives up takes its one back.
-//! So all get the group or none does, and each can time out and try again by itself.
+//! [`Book`], and invites the others by a message.
 #![allow(unsafe_code, reason = "views a segment that it holds")]
 
 use std::hash::BuildHasher;
 use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use bytemuck::{Pod, Zeroable};
@@ -20,11 +18,9 @@ use nearwire_shm::{Mapped, Memory};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use crate::book::Book;
 use crate::collective::Venue;
 use crate::{FIRST_SPACE, Member, invalid};
-
-/// The count, once the host has given up.
-const CALLED_OFF: u64 = u64::MAX;
 
 #[derive(Debug)]
 pub struct Roster {
@@ -45,53 +41,13 @@ struct Entry {
     processors: [u64; CpuSet::MAX_CPU / 64],
 }
 
-/// The count, and then for each member, in the order of their ids, whether it is counted and its entry.
-struct Book(Mapped);
+fn book_bytes(size: usize) -> usize {
+    Book::<Mapped>::bytes(size)
+}
 
-impl Book {
-    const LINE: usize = 8 + size_of::<Entry>();
-
-    fn bytes(size: usize) -> usize {
-        Self::line(size)
-    }
-
-    fn line(index: usize) -> usize {
-        8 + index * Self::LINE
-    }
-
-    fn of(segment: &Segment, size: usize) -> Self {
-        // SAFETY: a book is used only beside its segment.
-        Self(unsafe { segment.view() }.slice(Venue::book_start(size), Self::bytes(size)))
-    }
-
-    fn count(&self) -> u64 {
-        // Acquire: pairs with the Release in `change`, so the entries of those counted are whole.
-        self.0.load(0, Acquire)
-    }
-
-    /// Changes the count, unless it is `all` or called off. Returns what it is then.
-    fn change(&self, all: u64, change: impl Fn(u64) -> u64) -> u64 {
-        loop {
-            let count = self.count();
-            // AcqRel: as in `count`.
-            if count >= all
-                || self.0.compare_exchange(0, count, change(count), AcqRel, Acquire).is_ok()
-            {
-                return if count >= all { count } else { change(count) };
-            }
-        }
-    }
-
-    fn mark(&self, index: usize, is_counted: bool) {
-        // Relaxed: it only names the late in an error.
-        self.0.store(Self::line(index), is_counted.into(), Relaxed);
-    }
-
-    fn entry(&self, index: usize) -> Entry {
-        let mut entry = Entry::zeroed();
-        self.0.read(Self::line(index) + 8, bytemuck::bytes_of_mut(&mut entry));
-        entry
-    }
+fn book_of(segment: &Segment, size: usize) -> Book<Mapped> {
+    // SAFETY: a book is used only beside its segment.
+    Book::new(unsafe { segment.view() }.slice(Venue::book_start(size), book_bytes(size)), size)
 }
 
 /// Maps what another rank has lent. `None` if it no longer lends that.
@@ -146,28 +102,22 @@ impl Attempt<'_, '_> {
     /// Signs, and waits for the others. False if the host has given up.
     fn attend(&mut self, segment: &Segment) -> Result<bool> {
         let (size, index) = (self.peers.len(), self.index(self.rank));
-        let (book, all) = (Book::of(segment, size), size as u64);
-        book.0.write(Book::line(index) + 8, bytemuck::bytes_of(&self.entry));
-        book.mark(index, true);
-        book.change(all, |count| count + 1);
+        let book = book_of(segment, size);
+        book.sign(index, bytemuck::bytes_of(&self.entry));
         let Self { member, contacts, .. } = self;
         let is_over =
-            || (book.count() >= all || contacts.iter().any(|it| !it.is_alive())).then_some(());
+            || (book.is_closed() || contacts.iter().any(|it| !it.is_alive())).then_some(());
         let waited = member.until(is_over);
-        let count =
-            book.change(all, |count| if index == 0 { CALLED_OFF } else { count.saturating_sub(1) });
-        if count == all {
+        let late: Vec<_> = (0..size).filter(|rank| !book.has_signed(self.index(*rank))).collect();
+        if book.leave(index) {
             return Ok(true);
         }
-        let is_late = |rank: &usize| book.0.load(Book::line(self.index(*rank)), Relaxed) == 0;
-        let late: Vec<_> = (0..size).filter(is_late).collect();
-        book.mark(index, false);
         self.check_all_live()?;
         waited.map(|()| false).map_err(|why| Self::late(&why, &late))
     }
 
     fn host(&mut self) -> Result<Segment> {
-        let [len, reserved] = Venue::bytes(self.peers.len(), Book::bytes(self.peers.len()));
+        let [len, reserved] = Venue::bytes(self.peers.len(), book_bytes(self.peers.len()));
         let (segment, loan) = Segment::sparse(len, reserved).map_err(system_error)?;
         let invite = |rank: &usize| {
             let to = nearwire::to(self.peers[*rank]).space(FIRST_SPACE).tag(self.tag);
@@ -184,7 +134,7 @@ impl Attempt<'_, '_> {
     /// An invitation is kept until its group exists or is called off, so that it serves a retry too.
     fn visit(&mut self) -> Result<Segment> {
         let (host, [len, _]) =
-            (self.by_id[0], Venue::bytes(self.peers.len(), Book::bytes(self.peers.len())));
+            (self.by_id[0], Venue::bytes(self.peers.len(), book_bytes(self.peers.len())));
         let from = nearwire::from(self.peers[host]).space(FIRST_SPACE).tag(self.tag);
         loop {
             let token = loop {
@@ -251,8 +201,11 @@ pub fn form(
     let entry = own_entry(&contacts)?;
     let mut attempt = Attempt { member, peers, contacts: &contacts, rank, by_id, tag, entry };
     let segment = if attempt.by_id[0] == rank { attempt.host() } else { attempt.visit() }?;
-    let book = Book::of(&segment, peers.len());
-    let entries: Vec<_> = (0..peers.len()).map(|rank| book.entry(attempt.index(rank))).collect();
+    let book = book_of(&segment, peers.len());
+    let mut entries = vec![Entry::zeroed(); peers.len()];
+    for (rank, entry) in entries.iter_mut().enumerate() {
+        book.read(attempt.index(rank), bytemuck::bytes_of_mut(entry));
+    }
     if let Some(other) = entries.iter().position(|it| it.order != entry.order) {
         return Err(invalid(format!(
             "peer {} has named its members in another order",
@@ -267,7 +220,7 @@ pub fn form(
         .zip(&entries)
         .map(|(peer, it)| (*peer, it.space as u32 | FIRST_SPACE))
         .collect();
-    let used = Book::bytes(peers.len());
+    let used = book_bytes(peers.len());
     Ok((
         Roster { seats, ranks },
         Venue::new((segment, used), rank, contacts, origin, is_crowded, may_use_kernels),

@@ -12,7 +12,9 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 
+mod blame;
 mod board;
+mod book;
 mod cause;
 mod channel;
 mod collective;
@@ -24,8 +26,6 @@ mod patience;
 pub mod protocol;
 
 pub use channel::{Channel, ChannelOptions, ChannelRung, Enqueued};
-#[doc(hidden)]
-pub use collective::rounds;
 pub use collective::{Collective, Element, Located, Pattern, Pending, Reduction, Typed, parts};
 pub use group::{FIRST_SPACE, Group};
 pub use member::{Groups, Member};

@@ -6,8 +6,7 @@ pub(crate) mod flow;
 mod host;
 mod reducing;
 mod requests;
-#[doc(hidden)]
-pub mod rounds;
+mod rounds;
 mod session;
 pub(crate) mod signature;
 mod staging;

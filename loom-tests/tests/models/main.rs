@@ -1,7 +1,21 @@
-//! Loom models of the shipped mailbox and claim words. They use only the public kit.
+//! Loom models of the shipped mailbox, claim words and protocols of groups. They use only the public kit.
+
+#[allow(dead_code, reason = "the models use a part of each")]
+#[path = "../../../groups/src"]
+mod shipped {
+    pub mod blame;
+    pub mod book;
+    pub mod collective {
+        pub mod rounds;
+    }
+    pub mod protocol {
+        pub mod words;
+    }
+}
 
 mod chunks;
 mod doorbell;
+mod groups;
 mod kit;
 mod lane;
 mod offers;
@@ -10,3 +24,5 @@ mod staging;
 mod stop;
 mod support;
 mod watch;
+
+use shipped::protocol;
