@@ -14,7 +14,7 @@ use crate::views::Dice;
 
 on_both_drivers!(a_rank_that_is_killed_frees_every_stream);
 
-fn now() -> u128 {
+pub fn now() -> u128 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros()
 }
 

@@ -20,13 +20,19 @@ mod support;
 mod cases;
 mod reference;
 mod station;
+mod team;
 
+mod breaks;
+mod buffers;
 mod collectives;
 mod deaths;
+mod disagreements;
 mod exchanges;
 mod failures;
 mod forming;
 mod graphs;
 mod ladder;
+mod scale;
+mod waiting;
 
 use shared::{buf, rig, rules, views};
