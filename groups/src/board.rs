@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "views a segment that it holds")]
 
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use nearwire::extension::{Bytes, error};
@@ -30,6 +30,8 @@ pub struct Board {
     /// The first failure that this process has seen, which it then keeps to.
     known: Mutex<Option<Error>>,
     epoch: u32,
+    /// The ticket of this rank's last plain call, for its watcher. Relaxed, since it guards no data.
+    pub issued: AtomicU64,
     /// The board is its start.
     pub segment: Segment,
 }
@@ -71,7 +73,7 @@ impl Board {
         // SAFETY: the board holds the segment, and every way to it asks `is_inherited` first.
         let view = unsafe { segment.view() }.slice(0, Self::bytes(size));
         let (known, epoch) = (Mutex::default(), fork::epoch());
-        let board = Self { view, rank, size, known, epoch, segment };
+        let board = Self { view, rank, size, known, epoch, issued: AtomicU64::new(0), segment };
         board.ring(rank);
         board
     }

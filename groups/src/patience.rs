@@ -47,6 +47,11 @@ impl<'a> Patience<'a> {
         Self { go_on: Some(go_on), ..self }
     }
 
+    /// Gives it this timeout, unless it has one.
+    pub(crate) fn or_within(self, timeout: Option<Duration>) -> Self {
+        Self { deadline: self.deadline.or_else(|| deadline(timeout)), ..self }
+    }
+
     /// The same, for a shorter borrow.
     pub(crate) fn shortened(&mut self) -> Patience<'_> {
         Patience { go_on: self.go_on.as_mut().map(|it| &mut **it as _), ..*self }

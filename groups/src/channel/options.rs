@@ -1,6 +1,7 @@
 //! What can be chosen when a channel is opened, and the rungs of its ladder.
 
 use std::fmt;
+use std::time::Duration;
 
 use nearwire_ipc::Place;
 
@@ -41,6 +42,7 @@ pub struct ChannelOptions {
     pub(super) peers: Option<Vec<usize>>,
     pub(super) memory: u64,
     pub(super) highest: ChannelRung,
+    pub(super) call_timeout: Option<Duration>,
     pub(super) refusal: Option<String>,
     /// Set for the channel of a group's blocking collectives.
     pub(super) groups_place: Option<Place>,
@@ -54,6 +56,7 @@ impl Default for ChannelOptions {
             peers: None,
             memory: 60 << 20,
             highest,
+            call_timeout: None,
             refusal: None,
             groups_place: None,
         }
@@ -89,6 +92,12 @@ impl ChannelOptions {
     /// Passes over the rungs above this one.
     pub fn highest(self, rung: ChannelRung) -> Self {
         Self { highest: rung, ..self }
+    }
+
+    /// Fails the channel, and so frees its streams, when a plain call of this rank's has not ended
+    /// this long after it was enqueued. It cannot see a graph's replays. By default there is none.
+    pub fn call_timeout(self, timeout: Duration) -> Self {
+        Self { call_timeout: Some(timeout), ..self }
     }
 
     /// Has the opening fail on every rank, for a front end that was given bad arguments.

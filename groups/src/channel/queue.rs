@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "queues launches on the caller's buffers")]
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire::Result;
 use nearwire::extension::{driver_error, within};
@@ -132,6 +133,7 @@ impl Queue {
             }
             self.launch(driver, launches, before + 1, stream)?;
             (self.last_stream, self.rings.issued) = (id, before + 1);
+            self.rings.board.issued.store(before + 1, Relaxed);
             return Ok(Enqueued(Progress::Plain(Arc::clone(&self.rings.board), before + 1)));
         };
         let event = self.rings.event.expect("rings have their event");

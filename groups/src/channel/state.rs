@@ -41,6 +41,7 @@ pub struct State {
     pub passed_over: Vec<(ChannelRung, String)>,
     pub takes_turns: bool,
     pub linger: Duration,
+    call_timeout: Option<Duration>,
     gpus: Arc<Gpus>,
     life: Life,
     /// With the list that each call fills.
@@ -59,7 +60,14 @@ impl State {
             let life = gpus.life(opening.place).map_err(driver_error)?;
             let contacts = venue.contacts.clone();
             Ok(Self {
-                watcher: watcher::start(board.clone(), contacts, gpus.clone(), life.clone())?,
+                watcher: watcher::start(
+                    board.clone(),
+                    contacts,
+                    gpus.clone(),
+                    life.clone(),
+                    options.call_timeout,
+                )?,
+                call_timeout: options.call_timeout,
                 board: Arc::clone(&board),
                 peers: opening.peers_of(board.rank),
                 place: opening.place,
@@ -148,7 +156,8 @@ impl State {
                 }
                 Carrier::Blocking(blocking) => {
                     Blocking::check_stream(&driver, stream)?;
-                    let mut patience = patience.unwrap_or_else(|| Patience::new(None));
+                    let patience = patience.unwrap_or_else(|| Patience::new(None));
+                    let mut patience = patience.or_within(self.call_timeout);
                     blocking.exchange(
                         &self.board,
                         &calls().collect::<Vec<_>>(),
@@ -199,6 +208,7 @@ impl State {
             Blocking::check_stream(&driver, stream)?;
             let Carrier::Blocking(blocking) = &guard.0 else { return self.check_open() };
             let group = blocking.group.as_ref().ok_or_else(needs_all_peers)?;
+            let patience = patience.or_within(self.call_timeout);
             Blocking::collective(group, &self.board, &driver, (call, stream), patience)
         };
         run().map(|()| Enqueued(Progress::Over)).map_err(refused)

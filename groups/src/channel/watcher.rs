@@ -1,7 +1,9 @@
 //! A channel's thread, which frees its stream while the application is elsewhere.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use nearwire::extension::{Contact, error, spawn};
 use nearwire::{Error, ErrorKind, Result};
@@ -22,10 +24,16 @@ pub fn start(
     contacts: Vec<Contact>,
     gpus: Arc<Gpus>,
     life: Life,
+    call_timeout: Option<Duration>,
 ) -> Result<Thread> {
     let watch = move || {
+        // A ticket, and a time by which it had been issued.
+        let mut watched = (0, Instant::now());
         while !board.is_closed(board.rank) {
             life.let_time_pass();
+            if board.has_ended(watched.0) {
+                watched = (board.issued.load(Relaxed), Instant::now());
+            }
             // In this order, since a rank closes the channel before its endpoint.
             let is_lost = |rank: &usize| {
                 !contacts[*rank].is_alive()
@@ -37,6 +45,11 @@ pub fn start(
                 board.ring(board.rank);
             } else if let Some(rank) = (0..board.size).find(is_lost) {
                 board.fail(lost(rank));
+            } else if let Some(limit) = call_timeout.filter(|it| watched.1.elapsed() > *it)
+                && !board.has_ended(watched.0)
+            {
+                let text = format!("a call of rank {} has not ended in {limit:?}", board.rank);
+                board.fail(error(ErrorKind::TimedOut, text, Some(board.rank)));
             }
             thread::park_timeout(SLICE);
         }
