@@ -5,20 +5,21 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use nearwire_groups::{Patience, Stream};
+use nearwire_groups::{Enqueued, Patience, Stream};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 use crate::arguments::Timeout;
 use crate::channel_call::{ChannelCall, current_streams, named_stream};
+use crate::collectives::{Arguments, Given};
 use crate::failure::Failure;
 use crate::kept::Kept;
 use crate::patience::patiently;
 use crate::state::{EndpointState, warn};
-use crate::view::Access;
+use crate::view::{Access, Readiness, Terms};
 
-/// Sends and receives that take their place in a GPU's stream, and can be captured in a graph.
+/// Messages and collectives that take their place in a GPU's stream, and can be captured in a graph.
 ///
 /// A call only enqueues, so results count only after `check` or `synchronize`. Any error fails the
 /// channel for good, on every rank.
@@ -53,26 +54,60 @@ impl Channel {
         signals.and_then(|()| answer.map_err(|why| self.failure(why)))
     }
 
-    fn enqueue(
+    /// `fill` reads the arguments, and `queue` is given what it has made of them.
+    fn enqueue<T: Sync>(
         &self,
         py: Python<'_>,
-        stream: Option<&Bound<'_, PyAny>>,
-        fill: impl FnOnce(&mut ChannelCall<'_>) -> PyResult<()>,
+        stream: Given<'_, '_>,
+        fill: impl FnOnce(&mut ChannelCall<'_>) -> PyResult<T>,
+        queue: impl Send
+        + FnOnce(&ChannelCall<'_>, &T, Stream, Patience<'_>) -> nearwire::Result<Enqueued>,
     ) -> PyResult<()> {
         self.check()?;
         let mut call = ChannelCall::new(self.state.core().gpus());
-        let stream = fill(&mut call)
-            .and_then(|()| stream.map_or_else(|| call.implied_stream(py, self.gpu()), named_stream))
-            .inspect_err(|why| self.channel.refuse(&why.to_string()))?;
+        let read = || {
+            let made = fill(&mut call)?;
+            Ok((made, stream.map_or_else(|| call.implied_stream(py, self.gpu()), named_stream)?))
+        };
+        let (made, stream) =
+            read().inspect_err(|why: &PyErr| self.channel.refuse(&why.to_string()))?;
         self.libraries.fetch_or(call.libraries, Relaxed);
-        let ([sends, recvs], mut enqueued) = (call.sends_and_recvs(), None);
+        let mut enqueued = None;
         // Even a launch waits when its stream's queue is full.
-        let outcome = self.wait(py, None, |channel, patience| {
-            enqueued = Some(channel.exchange_with(sends, recvs, stream, patience)?);
+        let outcome = self.wait(py, None, |_, patience| {
+            enqueued = Some(queue(&call, &made, stream, patience)?);
             Ok(())
         });
         enqueued.into_iter().zip([call.views]).for_each(|(it, views)| self.kept.keep(it, views));
         outcome
+    }
+
+    fn messages(
+        &self,
+        py: Python<'_>,
+        stream: Given<'_, '_>,
+        fill: impl FnOnce(&mut ChannelCall<'_>) -> PyResult<()>,
+    ) -> PyResult<()> {
+        self.enqueue(py, stream, fill, |call, (), stream, patience| {
+            let [sends, recvs] = call.sends_and_recvs();
+            self.channel.exchange_with(sends, recvs, stream, patience)
+        })
+    }
+
+    pub fn collective(
+        &self,
+        py: Python<'_>,
+        given: &Arguments<'_, '_>,
+        stream: Given<'_, '_>,
+    ) -> PyResult<()> {
+        let terms = Terms { gpus: self.state.core().gpus(), readiness: Readiness::Enqueued };
+        let fill = |call: &mut ChannelCall<'_>| {
+            call.is_collective = true;
+            given.read((self.rank(), self.size()), terms, |array, access| call.view(array, access))
+        };
+        self.enqueue(py, stream, fill, |_, call, stream, patience| {
+            self.channel.enqueue_with(call, stream, patience)
+        })
     }
 
     fn close_within(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
@@ -144,7 +179,7 @@ impl Channel {
         peer: &Bound<'_, PyAny>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        self.enqueue(buffer.py(), stream, |call| call.add(buffer, peer, Access::Read))
+        self.messages(buffer.py(), stream, |call| call.add(buffer, peer, Access::Read))
     }
 
     /// Enqueues a receive of exactly the buffer's length.
@@ -155,7 +190,7 @@ impl Channel {
         peer: &Bound<'_, PyAny>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        self.enqueue(buffer.py(), stream, |call| call.add(buffer, peer, Access::Write))
+        self.messages(buffer.py(), stream, |call| call.add(buffer, peer, Access::Write))
     }
 
     /// Enqueues sends and receives that move side by side. Each is a tuple of a buffer and a peer,
@@ -168,7 +203,7 @@ impl Channel {
         recvs: Option<&Bound<'_, PyAny>>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        self.enqueue(py, stream, |call| {
+        self.messages(py, stream, |call| {
             call.add_all(sends, Access::Read)?;
             call.add_all(recvs, Access::Write)
         })

@@ -22,12 +22,14 @@ pub struct ChannelCall<'a> {
     pub views: Vec<View>,
     /// A bit for each library that has an array here.
     pub libraries: u8,
+    /// Such a call takes its place in a stream even with no bytes.
+    pub is_collective: bool,
 }
 
 impl<'a> ChannelCall<'a> {
     pub fn new(gpus: &'a Arc<Gpus>) -> Self {
         let (transfers, views) = Default::default();
-        Self { gpus, transfers, sends: 0, views, libraries: 0 }
+        Self { gpus, transfers, sends: 0, views, libraries: 0, is_collective: false }
     }
 
     /// Sends must be added first. With no peer, the buffer may be anything.
@@ -38,12 +40,19 @@ impl<'a> ChannelCall<'a> {
         access: Access,
     ) -> PyResult<()> {
         let Some(Number(peer)) = peer.extract()? else { return Ok(()) };
-        let (view, library) = View::to_enqueue(buffer, access, self.gpus)?;
-        self.libraries |= library.map_or(0, bit);
+        let raw = self.view(buffer, access)?;
         self.sends += usize::from(matches!(access, Access::Read));
-        self.transfers.push((view.raw(), Some(peer as usize)));
-        self.views.push(view);
+        self.transfers.push((raw, Some(peer as usize)));
         Ok(())
+    }
+
+    /// The bytes of an array, which it keeps.
+    pub fn view(&mut self, buffer: &Bound<'_, PyAny>, access: Access) -> PyResult<RawBuffer> {
+        let (view, library) = View::to_enqueue(buffer, access, self.gpus)?;
+        let raw = view.raw();
+        self.libraries |= library.map_or(0, bit);
+        self.views.push(view);
+        Ok(raw)
     }
 
     pub fn add_all(&mut self, pairs: Option<&Bound<'_, PyAny>>, access: Access) -> PyResult<()> {
@@ -64,7 +73,7 @@ impl<'a> ChannelCall<'a> {
         let mut streams = current_streams(py, self.libraries, gpu)?;
         streams
             .extend(self.views.iter().filter_map(View::stream).map(|it| stream(it.as_raw() as _)));
-        if streams.is_empty() && self.views.iter().any(|view| view.len() > 0) {
+        if streams.is_empty() && (self.is_collective || self.views.iter().any(|it| it.len() > 0)) {
             streams = current_streams(py, u8::MAX, gpu)?;
             streams.retain(|it| *it != Stream::DEFAULT);
         }

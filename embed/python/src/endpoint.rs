@@ -91,7 +91,7 @@ impl Endpoint {
     fn barrier_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let pending = self.state.call(py, |endpoint| Ok(Pending::new(endpoint.barrier_async())))?;
         let call = AsyncCall::new(&self.state, Call::Barrier(pending));
-        py.import("nearwire._asyncio")?.call_method1("barrier", (call,))
+        py.import("nearwire._asyncio")?.call_method1("complete", (call,))
     }
 
     /// Connects to another endpoint's `address` or name, and returns its peer number. The other

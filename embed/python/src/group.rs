@@ -3,19 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nearwire_groups::{ChannelOptions, ChannelRung, Groups, Member};
-use pyo3::exceptions::PyValueError;
+use nearwire_groups::{ChannelOptions, ChannelRung, Collective, Groups, Member};
+use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
 use crate::arguments::{Number, Timeout};
 use crate::channel::Channel;
+use crate::collectives::{Arguments, CollectiveRequest, Given};
 use crate::failure::Failure;
 use crate::messenger::Messenger;
 use crate::patience::patiently;
 use crate::ranks::Ranks;
 use crate::state::EndpointState;
+use crate::view::{Readiness, Terms, View};
 
-/// An ordered set of endpoints, whose messages no receive outside it can match.
+/// An ordered set of endpoints, with collectives, and messages that no receive outside it can match.
 #[pyclass(frozen, extends = Messenger, module = "nearwire")]
 pub struct Group {
     state: Arc<EndpointState>,
@@ -23,7 +25,7 @@ pub struct Group {
 }
 
 /// Makes a call that involves every member. Its errors speak in the group's ranks already.
-fn together<T: Send>(
+pub fn together<T: Send>(
     py: Python<'_>,
     state: &EndpointState,
     timeout: Option<Timeout>,
@@ -58,6 +60,70 @@ impl Group {
         let messenger = Messenger::base(state, Ranks::in_group(group.clone()));
         Py::new(py, messenger.add_subclass(Self { state: Arc::clone(state), group }))
     }
+
+    /// The call and its timeout, which is zero if that is bad.
+    #[inline]
+    fn read(
+        &self,
+        given: &Arguments<'_, '_>,
+        [timeout, ready, stream]: [Given<'_, '_>; 3],
+        views: &mut Vec<View>,
+    ) -> (PyResult<Collective<'static>>, Option<Timeout>) {
+        let mut read = || {
+            let readiness = Readiness::of(ready.map_or(Ok(false), |it| it.extract())?, stream)?;
+            let terms = Terms { gpus: self.state.core().gpus(), readiness };
+            given.read((self.rank(), self.size()), terms, |array, access| {
+                views.push(View::of(array, access, terms)?);
+                Ok(views[views.len() - 1].raw())
+            })
+        };
+        match timeout.map(|it| it.extract()).transpose() {
+            Ok(timeout) => (read(), timeout),
+            Err(why) => (Err(why), Some(Timeout(Duration::ZERO))),
+        }
+    }
+
+    /// What the others must hear in place of a call, since they wait for it.
+    #[cold]
+    fn refusal(&self, py: Python<'_>, why: &PyErr) -> Collective<'static> {
+        if !why.is_instance_of::<PyException>(py) {
+            self.group.abort();
+        }
+        Collective::refusal(&why.to_string())
+    }
+
+    pub fn run(
+        &self,
+        py: Python<'_>,
+        given: &Arguments<'_, '_>,
+        options: [Given<'_, '_>; 3],
+    ) -> PyResult<()> {
+        let mut views = Vec::new();
+        let (call, timeout) = self.read(given, options, &mut views);
+        let run = |call| together(py, &self.state, timeout, |member| self.group.run(member, call));
+        match call {
+            Ok(call) => run(call),
+            Err(why) => match run(self.refusal(py, &why)) {
+                Err(signal) if !signal.is_instance_of::<PyException>(py) => Err(signal),
+                _ => Err(why),
+            },
+        }
+    }
+
+    pub fn start(
+        &self,
+        py: Python<'_>,
+        given: &Arguments<'_, '_>,
+        options: [Given<'_, '_>; 3],
+    ) -> PyResult<CollectiveRequest> {
+        let mut views = Vec::new();
+        let (call, timeout) = self.read(given, options, &mut views);
+        let start = |call: Collective<'static>| {
+            self.state.call(py, |_| self.group.start((), timeout.map(|it| it.0), |()| call))
+        };
+        let call = call.inspect_err(|why| drop(start(self.refusal(py, why))))?;
+        Ok(CollectiveRequest::new(&self.state, start(call)?, views))
+    }
 }
 
 #[pymethods]
@@ -81,7 +147,8 @@ impl Group {
     }
 
     /// Opens a channel, by default on the current GPU of PyTorch or CuPy. Every member must call it.
-    #[pyo3(signature = (peers = None, *, gpu = None, memory = None, highest = None, timeout = None))]
+    #[pyo3(signature = (peers = None, *, gpu = None, memory = None, highest = None, call_timeout = None, timeout = None))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn channel(
         &self,
         py: Python<'_>,
@@ -89,6 +156,7 @@ impl Group {
         gpu: Option<&Bound<'_, PyAny>>,
         memory: Option<&Bound<'_, PyAny>>,
         highest: Option<&Bound<'_, PyAny>>,
+        call_timeout: Option<&Bound<'_, PyAny>>,
         timeout: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Channel> {
         let open = |options: &ChannelOptions, timeout| {
@@ -100,9 +168,14 @@ impl Group {
         };
         let timeout = timeout.map(|it| it.extract::<Timeout>()).transpose();
         let timeout = timeout.inspect_err(|why| refuse(why, Some(Timeout(Duration::ZERO))))?;
-        let options =
-            options(py, peers, gpu, memory, highest).inspect_err(|why| refuse(why, timeout))?;
+        let options = options(py, peers, gpu, memory, highest, call_timeout)
+            .inspect_err(|why| refuse(why, timeout))?;
         Ok(Channel::new(&self.state, open(&options, timeout)?))
+    }
+
+    /// Breaks it for all its members, so that their collectives fail. Messages are not affected.
+    fn abort(&self) {
+        self.group.abort();
     }
 
     fn __repr__(&self) -> String {
@@ -116,6 +189,7 @@ fn options(
     gpu: Option<&Bound<'_, PyAny>>,
     memory: Option<&Bound<'_, PyAny>>,
     highest: Option<&Bound<'_, PyAny>>,
+    call_timeout: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<ChannelOptions> {
     let mut options = ChannelOptions::new();
     if let Some(peers) = peers {
@@ -131,6 +205,9 @@ fn options(
     }
     if let Some(memory) = memory {
         options = options.memory(memory.extract()?);
+    }
+    if let Some(timeout) = call_timeout {
+        options = options.call_timeout(timeout.extract::<Timeout>()?.0);
     }
     if let Some(highest) = highest {
         let (name, names) = (highest.str()?, ChannelRung::ALL.map(ChannelRung::name));

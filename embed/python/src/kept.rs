@@ -1,19 +1,33 @@
-//! The arrays of a channel's calls, which live until the GPU is done with them.
+//! The arrays of a channel's calls and of dropped collectives, which live until those are over.
 //!
 //! A caching allocator gives a freed block to the next array at once, whichever stream still has a
 //! use for it. The mutexes are taken only with the GIL, and no array is dropped under them.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use nearwire_groups::Enqueued;
+use nearwire_groups::{Enqueued, Pending};
 
 use crate::guarded::lock;
 use crate::view::View;
 
-type Calls = Mutex<VecDeque<(Enqueued, Vec<View>)>>;
+enum Call {
+    Enqueued(Enqueued),
+    Started(Arc<Pending<()>>),
+}
 
-/// The calls that end in no order: those of graphs, and of channels that are gone.
+impl Call {
+    fn is_over(&self) -> bool {
+        match self {
+            Self::Enqueued(call) => call.is_over(),
+            Self::Started(call) => call.test().is_some(),
+        }
+    }
+}
+
+type Calls = Mutex<VecDeque<(Call, Vec<View>)>>;
+
+/// The calls that end in no order: those of graphs, and of channels and requests that are gone.
 static STRAYS: Calls = Mutex::new(VecDeque::new());
 
 /// The plain calls of one channel, in their order.
@@ -24,9 +38,9 @@ impl Kept {
     /// Also lets go of calls that are over, except during a capture, which freeing could spoil.
     pub fn keep(&self, call: Enqueued, views: Vec<View>) {
         if call.is_captured() {
-            return lock(&STRAYS).push_back((call, views));
+            return lock(&STRAYS).push_back((Call::Enqueued(call), views));
         }
-        lock(&self.0).push_back((call, views));
+        lock(&self.0).push_back((Call::Enqueued(call), views));
         drop_front(&self.0);
         pass_stray();
     }
@@ -45,6 +59,10 @@ impl Drop for Kept {
     }
 }
 
+pub fn keep_started(call: Arc<Pending<()>>, views: Vec<View>) {
+    lock(&STRAYS).push_back((Call::Started(call), views));
+}
+
 /// Lets go of calls up to the first that is not over, and says how many.
 fn drop_front(calls: &Calls) -> usize {
     let next = || {
@@ -55,7 +73,7 @@ fn drop_front(calls: &Calls) -> usize {
 }
 
 /// The same for strays, where that first one goes to the back.
-fn pass_stray() -> usize {
+pub fn pass_stray() -> usize {
     let dropped = drop_front(&STRAYS);
     let mut strays = lock(&STRAYS);
     let live = strays.pop_front();

@@ -11,6 +11,7 @@ mod arrays;
 mod async_call;
 mod channel;
 mod channel_call;
+mod collectives;
 mod endpoint;
 mod failure;
 mod group;
@@ -47,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     subclass::add_subclass::<group::Group>(module)?;
     module.add_class::<channel::Channel>()?;
     module.add_class::<request::Request>()?;
+    module.add_class::<collectives::CollectiveRequest>()?;
     module.add_class::<status::Status>()?;
     module.add_class::<loop_waker::LoopWaker>()?;
     module.add_function(wrap_pyfunction!(open::join, module)?)?;

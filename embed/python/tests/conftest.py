@@ -4,7 +4,9 @@ import pytest
 
 import nearwire
 
-pytest.register_assert_rewrite("cards", "ranks", "simulated", "traffic", "views")
+pytest.register_assert_rewrite(
+    "cards", "collecting", "distributing", "ranks", "simulated", "traffic", "views"
+)
 
 for name in [name for name in os.environ if name.startswith("NEARWIRE_")]:
     del os.environ[name]

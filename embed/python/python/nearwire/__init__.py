@@ -9,7 +9,17 @@ with nearwire.join() as ep:
 
 from . import _exit as _exit
 from ._errors import Cancelled, Error, NameTaken, PeerLost, Truncated, Withdrawn
-from ._native import Channel, Endpoint, Group, Messenger, Request, Status, __version__, join
+from ._native import (
+    Channel,
+    CollectiveRequest,
+    Endpoint,
+    Group,
+    Messenger,
+    Request,
+    Status,
+    __version__,
+    join,
+)
 from ._native import open as open
 from ._news import Counters, PeerEvent
 from ._waiting import wait_all, wait_any
@@ -18,6 +28,7 @@ from ._waiting import wait_all, wait_any
 __all__ = [
     "Cancelled",
     "Channel",
+    "CollectiveRequest",
     "Counters",
     "Endpoint",
     "Error",

@@ -92,7 +92,7 @@ async def unwrap(pending: Pending[tuple[T]]) -> T:
     return (await finish(pending))[0]
 
 
-async def barrier(call: Pending[object]) -> None:
+async def complete(call: Pending[object]) -> None:
     await finish(call)
 
 

@@ -8,6 +8,7 @@ from ._news import Counters, PeerEvent
 
 __all__ = [
     "Channel",
+    "CollectiveRequest",
     "Endpoint",
     "Group",
     "Messenger",
@@ -30,6 +31,13 @@ _Buffer: TypeAlias = object
 # A handle, a stream of PyTorch, CuPy or Numba, or an object with `__cuda_stream__`.
 _Stream: TypeAlias = object
 _ChannelRung: TypeAlias = Literal["device-slots", "host-slots", "blocking"]
+_Counts: TypeAlias = Iterable[SupportsIndex] | None
+# None sums.
+_Op: TypeAlias = (
+    Literal["sum", "product", "min", "max", "average", "min-location", "max-location"]
+    | Literal["and", "or", "xor", "logical-and", "logical-or", "logical-xor"]
+    | None
+)
 _Setting: TypeAlias = str | int | float | bool | PathLike[str] | None
 
 def join(
@@ -300,7 +308,7 @@ class Endpoint(Messenger):
 
 @final
 class Group(Messenger):
-    """An ordered set of endpoints, whose messages no receive outside it can match."""
+    """An ordered set of endpoints, with collectives, and messages that no other receive matches."""
 
     @property
     def rank(self) -> int: ...
@@ -315,12 +323,230 @@ class Group(Messenger):
         gpu: int | None = None,
         memory: int | None = None,
         highest: _ChannelRung | None = None,
+        call_timeout: float | None = None,
         timeout: float | None = None,
     ) -> Channel: ...
+    def abort(self) -> None: ...
+    def barrier(
+        self, *, timeout: float | None = None, ready: bool | None = None, stream: _Stream = None
+    ) -> None: ...
+    def broadcast(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def gather(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def scatter(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def allgather(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def alltoall(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        out_counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def reduce(
+        self,
+        buffer: _Buffer,
+        root: int,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def allreduce(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def reduce_scatter(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def scan(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def exclusive_scan(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def ibarrier(
+        self, *, timeout: float | None = None, ready: bool | None = None, stream: _Stream = None
+    ) -> CollectiveRequest: ...
+    def ibroadcast(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def igather(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def iscatter(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def iallgather(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def ialltoall(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        out_counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def ireduce(
+        self,
+        buffer: _Buffer,
+        root: int,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def iallreduce(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def ireduce_scatter(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def iscan(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
+    def iexclusive_scan(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        timeout: float | None = None,
+        ready: bool | None = None,
+        stream: _Stream = None,
+    ) -> CollectiveRequest: ...
 
 @final
 class Channel:
-    """Sends and receives that take their place in a GPU's stream, and can be captured."""
+    """Messages and collectives that take their place in a GPU's stream, and can be captured."""
 
     @property
     def rank(self) -> int: ...
@@ -345,6 +571,72 @@ class Channel:
         *,
         stream: _Stream = None,
     ) -> None: ...
+    def barrier(self, *, stream: _Stream = None) -> None: ...
+    def broadcast(
+        self, buffer: _Buffer, root: int, *, out: _Buffer = None, stream: _Stream = None
+    ) -> None: ...
+    def gather(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def scatter(
+        self,
+        buffer: _Buffer,
+        root: int,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def allgather(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def alltoall(
+        self,
+        buffer: _Buffer,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        out_counts: _Counts = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def reduce(
+        self,
+        buffer: _Buffer,
+        root: int,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def allreduce(
+        self, buffer: _Buffer, op: _Op = None, *, out: _Buffer = None, stream: _Stream = None
+    ) -> None: ...
+    def reduce_scatter(
+        self,
+        buffer: _Buffer,
+        op: _Op = None,
+        *,
+        out: _Buffer = None,
+        counts: _Counts = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def scan(
+        self, buffer: _Buffer, op: _Op = None, *, out: _Buffer = None, stream: _Stream = None
+    ) -> None: ...
+    def exclusive_scan(
+        self, buffer: _Buffer, op: _Op = None, *, out: _Buffer = None, stream: _Stream = None
+    ) -> None: ...
     def check(self) -> None: ...
     def synchronize(self, timeout: float | None = None, stream: _Stream = None) -> None: ...
     def abort(self) -> None: ...
@@ -363,6 +655,16 @@ class Request:
     def value(self) -> Any: ...
     def __await__(self) -> Generator[Any, None, Status]: ...
     def _poll(self, waker: _LoopWaker, key: int) -> Status | None: ...
+
+@final
+class CollectiveRequest:
+    """A collective in progress, which keeps its arrays alive. It can be awaited."""
+
+    def wait(self, timeout: float | None = None) -> None: ...
+    def test(self) -> bool: ...
+    def cancel(self) -> bool: ...
+    def __await__(self) -> Generator[Any]: ...
+    def _poll(self, waker: _LoopWaker, key: int) -> bool | None: ...
 
 @final
 class Status:

@@ -5,9 +5,11 @@ import os
 import select
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
 
-from ._native import Request, Status, _LoopWaker, _run_errands
+from ._native import CollectiveRequest, Request, Status, _LoopWaker, _run_errands
 
+_Any = Request | CollectiveRequest
 # Between sleeps it notices signals, and serves the array receives that it was not given.
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.001, 0.1
 # Pending requests keep the waker that they last saw, so a new one for each wait could use up the
@@ -29,7 +31,7 @@ def _waker() -> Iterator[_LoopWaker]:
 
 
 def _as_they_end(
-    requests: Sequence[Request], timeout: float | None, waker: _LoopWaker
+    requests: Sequence[_Any], timeout: float | None, waker: _LoopWaker
 ) -> Iterator[int]:
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout}")
@@ -63,10 +65,10 @@ def _as_they_end(
             keys = [*pending]
 
 
-def _listed(requests: Iterable[Request]) -> list[Request]:
+def _listed(requests: Iterable[_Any]) -> list[_Any]:
     listed = list(requests)
     for at, request in enumerate(listed):
-        if not isinstance(request, Request):
+        if not isinstance(request, _Any):
             raise TypeError(
                 f"requests[{at}] is of type {type(request).__name__}, not a Request; the calls "
                 "whose names start with isend or irecv give one"
@@ -74,7 +76,7 @@ def _listed(requests: Iterable[Request]) -> list[Request]:
     return listed
 
 
-def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
+def wait_any(requests: Sequence[_Any], timeout: float | None = None) -> int:
     """Waits until one of the requests has ended, and gives its index. Its `wait` then gives its
     result or raises its error. After a `TimeoutError` or Ctrl-C all are still pending."""
     requests = _listed(requests)
@@ -84,9 +86,13 @@ def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
         return next(_as_they_end(requests, timeout, waker))
 
 
-def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Status]:
+@overload
+def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Status]: ...
+@overload
+def wait_all(requests: Iterable[_Any], timeout: float | None = None) -> Sequence[Status | None]: ...
+def wait_all(requests: Iterable[_Any], timeout: float | None = None) -> Sequence[Status | None]:
     """Waits until all of the requests have ended, and gives their statuses, or raises the error of
-    the first that has one. After a `TimeoutError` or Ctrl-C they go on."""
+    the first that has one. A collective's is None. After a `TimeoutError` or Ctrl-C they go on."""
     requests = _listed(requests)
     with _waker() as waker:
         for _ in _as_they_end(requests, timeout, waker):

@@ -10,6 +10,7 @@ mod send;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+pub use describe::Describer;
 pub use header::EAGER;
 pub use rebuild::{Fault, Placement, Tree};
 pub use receive::Incoming;
