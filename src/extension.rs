@@ -7,9 +7,9 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_ipc::{After, Buffer, Gpus};
+use nearwire_ipc::{After, Buffer, Gpus, Handle, Hold, Import, Place};
 use nearwire_layout::End;
-use nearwire_shm::{Health, Line};
+use nearwire_shm::{Health, Line, Port};
 
 pub use crate::error::Bytes;
 use crate::link::Core;
@@ -31,6 +31,11 @@ impl Contact {
     /// False once it has exited, closed or been disconnected, or our endpoint has closed.
     pub fn is_alive(&self) -> bool {
         self.line.upgrade().is_some_and(|line| line.health() == Health::Alive)
+    }
+
+    /// Whether it will never again touch anything of ours.
+    pub fn is_gone(&self) -> bool {
+        self.line.upgrade().is_none_or(|line| line.health() == Health::Gone)
     }
 
     /// See [`Line::fetch`].
@@ -88,7 +93,12 @@ impl Inside<'_> {
         if !self.0.has_threads() {
             return Err(Error::invalid("this needs an endpoint on a real machine"));
         }
-        Ok(Origin { gpus: Arc::clone(self.0.gpu.driver()), settings: self.0.env.settings.clone() })
+        let (gpus, env) = (Arc::clone(self.0.gpu.driver()), &self.0.env);
+        Ok(Origin {
+            gpus,
+            settings: env.settings.clone(),
+            chores: Chores(Arc::downgrade(&env.port)),
+        })
     }
 
     /// Loads what its transfers could not load beside a spinning kernel.
@@ -109,6 +119,16 @@ pub struct Origin {
     /// The drivers.
     pub gpus: Arc<Gpus>,
     settings: Settings,
+    chores: Chores,
+}
+
+/// What ages exports and imports.
+struct Chores(Weak<dyn Port>);
+
+impl std::fmt::Debug for Chores {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Chores")
+    }
 }
 
 impl Origin {
@@ -126,6 +146,27 @@ impl Origin {
     pub fn classify(&self, raw: &RawBuffer) -> Result<(Buffer, After)> {
         let is_ready = raw.after == After::BlockingCopies && self.settings.gpu_ready;
         Ok((raw.classify(&self.gpus)?, if is_ready { After::Nothing } else { raw.after }))
+    }
+
+    /// A handle to a buffer, if it can have one and the settings allow that.
+    pub fn export(&self, buffer: &Buffer) -> Option<(Handle, Hold)> {
+        let is_allowed = self.allows(Rung::GpuIpc) && buffer.len() <= self.settings.gpu_ipc_limit;
+        let exported =
+            (is_allowed && buffer.is_exportable()).then(|| self.gpus.export(buffer).ok())?;
+        self.request_chores();
+        exported
+    }
+
+    /// Opens one. After `Pending` it must be called again.
+    pub fn import(&self, from: &Contact, handle: &Handle, place: Place) -> Poll<Result<Import>> {
+        let (options, fetch) = (self.settings.import_options(), &mut |token| from.fetch(token));
+        let import = self.gpus.import(from.process, handle, place, &options, fetch);
+        self.request_chores();
+        import.map_err(Error::of_driver)
+    }
+
+    fn request_chores(&self) {
+        self.chores.0.upgrade().inspect(|port| port.request_chores(crate::link::UPKEEP));
     }
 
     /// Opens another like it, in no job.

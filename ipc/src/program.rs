@@ -40,6 +40,10 @@ pub trait SimulatedLaunch: Send + Debug {
 pub trait SimulatedMemory {
     /// An aligned word.
     fn word(&self, address: u64) -> &AtomicU64;
+    /// Loads bytes.
+    fn read(&self, from: u64, bytes: &mut [u8]);
+    /// Stores bytes.
+    fn write(&self, to: u64, bytes: &[u8]);
     /// Moves bytes.
     fn copy(&self, to: u64, from: u64, len: u64);
 }

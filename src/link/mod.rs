@@ -43,6 +43,7 @@ pub(crate) use self::core::{Core, Progress};
 pub(crate) use common::{Identity, common_methods};
 pub(crate) use env::{Lent, Report};
 pub(crate) use exposures::{offers, withdrawn};
+pub(crate) use gpu::UPKEEP;
 pub(crate) use idle::{Pause, SLICE, Waiter};
 pub(crate) use membership::GoOn;
 pub(crate) use peers::lane_of;

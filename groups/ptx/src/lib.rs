@@ -100,6 +100,29 @@ fn copy_adjacent(
 }
 
 #[inline(always)]
+fn call(load: impl Fn(u64) -> (u64, u64), from: u64) -> (u64, u64) {
+    load(from)
+}
+
+#[inline(always)]
+fn give(store: impl Fn(u64, (u64, u64)), to: u64, value: (u64, u64)) {
+    store(to, value);
+}
+
+/// Cuts fewer than 16 bytes into aligned units, and gives the offset and the length of each.
+#[inline(always)]
+fn in_units(len: u32, mut each: impl FnMut(u32, u32)) {
+    macro_rules! units {
+        ($($unit:literal)*) => {$(
+            if len & $unit != 0 {
+                each(len & !(2 * $unit - 1), $unit);
+            }
+        )*};
+    }
+    units!(8 4 2 1);
+}
+
+#[inline(always)]
 fn copy_one(load: impl Fn(u64) -> (u64, u64), store: impl Fn(u64, (u64, u64)), ends: [u64; 2]) {
     store(ends[0], load(ends[1]));
 }
@@ -155,8 +178,10 @@ impl<const BURSTS: bool> Block for Thread<BURSTS> {
         let word = parameter(at);
         match (at == FLAGS, BURSTS) {
             (false, _) => word,
+            (true, true) if cfg!(feature = "long") => {
+                word & !flag::BELLS & !flag::FOLDS | flag::LAST
+            }
             (true, true) => word & !flag::BELLS | flag::LAST,
-            (true, false) if cfg!(feature = "long") => word & !flag::BURSTS & !flag::FOLDS,
             (true, false) => word & !flag::BURSTS,
         }
     }
@@ -184,17 +209,35 @@ impl<const BURSTS: bool> Block for Thread<BURSTS> {
         ask!(reg64, "ld.relaxed.gpu.global.u64 {}, [{}];", address)
     }
 
-    fn load_vector(&mut self, address: u64) -> Vector {
-        let (low, high);
-        // SAFETY: as for `ask`.
-        unsafe {
-            asm!("ld.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) low, out(reg64) high, in(reg64) address)
-        };
+    #[inline(always)]
+    fn load_vector(&mut self, address: u64, len: u32) -> Vector {
+        if len == 16 {
+            return by_unit!(16, |load, _| call(load, address)).into();
+        }
+        let (mut low, mut high) = (0, 0);
+        in_units(
+            len,
+            #[inline(always)]
+            |at, unit| {
+                let (value, _) = by_unit!(unit, |load, _| call(load, address + u64::from(at)));
+                let value = value << (8 * at % 64);
+                (low, high) = if at < 8 { (low | value, high) } else { (low, high | value) };
+            },
+        );
         [low, high]
     }
 
-    fn store_vector(&mut self, address: u64, [low, high]: Vector) {
-        run!("st.global.v2.u64 [{}], {{{}, {}}};", address, low, high);
+    #[inline(always)]
+    fn store_vector(&mut self, address: u64, len: u32, [low, high]: Vector) {
+        let put = |unit: u32, at: u32, value| {
+            by_unit!(unit, |_, store| give(store, address + u64::from(at), value))
+        };
+        if len == 16 {
+            put(16, 0, (low, high));
+        }
+        in_units(len, |at, unit| {
+            put(unit, at, ((if at < 8 { low } else { high }) >> (8 * at % 64), 0))
+        });
     }
 
     fn opaque(&self, value: u32) -> u32 {
@@ -267,22 +310,25 @@ pub unsafe extern "ptx-kernel" fn nearwire_channel(_: Parameter) {
         asm!(".shared .align 16 .b64 nearwire_channel_shared[{}];", const NOTES + PARAMETER_WORDS)
     };
     let mut launch = Launch::default();
-    let mut thread = Thread::<true> { words: 0, team: (0, 0) };
-    while let Some(has_ended) = launch.burst(&mut thread, PATIENCE) {
-        if has_ended {
-            return;
+    let mut first = Thread::<true> { words: 0, team: (0, 0) };
+    while launch.burst(&mut first, PATIENCE) {}
+    let (words, team) = (Header::body(&first, 0), first.thread());
+    let (mut second, has_burst) = (Thread::<false> { words, team }, launch.ending().is_some());
+    if !has_burst {
+        if words == 0 || has(&second, flag::STAGE) {
+            // A warp reads one word of a parameter at a time, so each takes every 16th.
+            let at = team.0 % 32 * (THREADS / 32) + team.0 / 32;
+            if at < Header::words(&second, 0) as u32 {
+                second.note(NOTES + at as usize, parameter(Header::WORDS + at));
+            }
+            second.sync();
+            second.words = ask!(reg64, "cvta.shared.u64 {}, {};", shared(NOTES));
+        }
+        while launch.ending().is_none() {
+            launch.step(&mut second, PATIENCE);
         }
     }
-    let (words, team) = (Header::body(&thread, 0), thread.thread());
-    let mut thread = Thread::<false> { words, team };
-    if words == 0 || has(&thread, flag::STAGE) {
-        // A warp reads one word of a parameter at a time, so each takes every 16th.
-        let at = team.0 % 32 * (THREADS / 32) + team.0 / 32;
-        if at < Header::words(&thread, 0) as u32 {
-            thread.note(NOTES + at as usize, parameter(Header::WORDS + at));
-        }
-        thread.sync();
-        thread.words = ask!(reg64, "cvta.shared.u64 {}, {};", shared(NOTES));
-    }
-    while !launch.turn(&mut thread, PATIENCE) {}
+    first.team = team;
+    launch.fold(&mut first);
+    if has_burst { launch.end(&mut first) } else { launch.end(&mut second) }
 }

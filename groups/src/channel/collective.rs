@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use nearwire::Result;
 use nearwire::extension::Bytes;
-use nearwire_layout::{Cursor, End};
+use nearwire_layout::{Cursor, End, Form};
 
 use super::area::GRAIN;
 use super::planning::{Reduction, Transfer};
 use crate::board::COLLECTIVE_LEN_BITS;
-use crate::collective::Pattern;
 use crate::collective::flow::{Flow, piece_of};
+use crate::collective::{Client, Pattern};
 use crate::invalid;
 
 /// Once a rank would take so much from the others, each reduces one slice.
@@ -42,20 +42,87 @@ fn is_sliced(flow: &Flow<'_>) -> bool {
     flow.size > 2 && flow.is_sliced_from(SLICED_FROM)
 }
 
-/// Whether it is one call, which writes nothing until it has heard from every rank.
-pub fn is_one_step(flow: &Flow<'_>, cells: Cells) -> bool {
-    flow.pattern == Pattern::Allreduce
-        && !is_sliced(flow)
-        && flow.source.len() <= cells.bytes
-        && flow.source.len() == flow.target.len()
-}
-
 /// No label has these two lengths, since a rank's own bytes need no message.
 fn check_own(flow: &Flow<'_>) -> Result<()> {
     let lens = [&flow.gives, &flow.takes].map(|side| side.of(flow.rank).len() as u64);
     if lens[0] != lens[1] {
         let [given, taken] = lens.map(Bytes);
         return Err(crate::invalid(format!("it gives {given} to itself, but expects {taken}")));
+    }
+    Ok(())
+}
+
+fn is_list((_, cursor): End) -> bool {
+    cursor.shape().is_some_and(|shape| matches!(shape.form, Form::Pieces(_)))
+}
+
+/// A rank's message to itself.
+fn copy(rank: usize, to: End, from: End, len: u64) -> [Transfer; 2] {
+    [(2 * rank + 1, from), (2 * rank, to)].map(|(route, end)| Transfer {
+        route,
+        end,
+        len,
+        label: len,
+    })
+}
+
+/// The same as [`calls`] for a deputy, which does all ranks' parts with messages to itself.
+pub fn calls_for(
+    flow: &Flow<'_>,
+    clients: &[Client],
+    cells: Cells,
+    transfers: &mut Vec<Transfer>,
+    mut call: impl FnMut(&mut [Transfer], Option<Reduction>) -> Result<()>,
+) -> Result<()> {
+    let rank = flow.rank;
+    let at = |(address, cursor): End, offset: u64| cursor.after(address, offset);
+    let add = |transfers: &mut Vec<_>, to: End, from: End, len: u64| {
+        transfers.extend(copy(rank, to, from, len).into_iter().filter(|_| len > 0 && to != from));
+    };
+    transfers.clear();
+    let Some((op, element)) = flow.reduction else {
+        for (giver, taker) in
+            (0..flow.size).flat_map(|giver| (0..flow.size).map(move |taker| (giver, taker)))
+        {
+            let ((from, given), (to, taken)) =
+                (clients[giver].gives(taker), clients[taker].takes(giver));
+            add(transfers, to, from, given.min(taken));
+        }
+        return call(transfers, None);
+    };
+    let (taker, total) = (flow.gives.ranks.start, flow.source.len() as u64);
+    for done in (0..total).step_by(cells.bytes) {
+        let len = (total - done).min(cells.bytes as u64);
+        // Only a corrupt peer's ranges could be shorter.
+        let part = |(end, of): (End, u64)| (at(end, done), of.saturating_sub(done).min(len));
+        for giver in (0..flow.size).filter(|giver| *giver != rank) {
+            let (from, len) = part(clients[giver].gives(taker));
+            add(transfers, cells.of(giver), from, len);
+        }
+        let own = Some((rank, part(clients[rank].gives(taker)).0));
+        let result = if flow.writes { part(clients[rank].takes(0)).0 } else { cells.of(rank) };
+        let (cells, cell_bytes, terms) = (cells.start, cells.bytes as u64, flow.size);
+        call(
+            transfers,
+            Some(Reduction {
+                op,
+                element,
+                cells,
+                cell_bytes,
+                terms,
+                own,
+                result,
+                len,
+                may_join: true,
+            }),
+        )?;
+        transfers.clear();
+        clients
+            .iter()
+            .map(|client| part(client.takes(0)))
+            .for_each(|(to, len)| add(transfers, to, result, len));
+        call(transfers, None)?;
+        transfers.clear();
     }
     Ok(())
 }
@@ -99,7 +166,7 @@ pub fn calls(
         let takes = |peer| piece_of(flow.takes.of(peer), done, piece);
         let (own, result) = (at(source, gives(rank).0), at(target, takes(rank).0));
         // Blocks reduce side by side, so none may write what another is still to read.
-        let has_own_cell = reduces && overlaps && own != result;
+        let has_own_cell = reduces && (overlaps && own != result || is_list(source));
         transfers.clear();
         for peer in 0..flow.size {
             let is_idle = peer == rank && (if reduces { !has_own_cell } else { own == result });
@@ -117,8 +184,8 @@ pub fn calls(
             }
         }
         let (start, len) = takes(0);
-        // A rank that reduces a slice for a root keeps it in its own cell.
-        let result = if whole.writes { at(target, start) } else { cells.of(rank) };
+        let is_direct = whole.writes && !is_list(target);
+        let result = if is_direct { at(target, start) } else { cells.of(rank) };
         let reduction = flow.reduction.filter(|_| len > 0).map(|(op, element)| Reduction {
             op,
             element,
@@ -132,6 +199,9 @@ pub fn calls(
         });
         call(transfers, reduction)?;
         transfers.clear();
+        if reduction.is_some() && whole.writes && !is_direct {
+            transfers.extend(copy(rank, at(target, start), result, len as u64));
+        }
         for peer in others() {
             let ((slice, slice_len), (to, taken)) = (gives(peer), takes(peer));
             if is_sliced && len > 0 && whole.gives.ranks.contains(&peer) {
@@ -141,8 +211,7 @@ pub fn calls(
                 transfers.push(transfer(peer, false, at(target, slice), slice_len, 0..0));
             }
             if is_relayed && taken > 0 {
-                transfers.push(transfer(rank, true, cells.of(peer), taken, 0..0));
-                transfers.push(transfer(rank, false, at(target, to), taken, 0..0));
+                transfers.extend(copy(rank, at(target, to), cells.of(peer), taken as u64));
             }
         }
         call(transfers, None)?;

@@ -24,7 +24,8 @@ pub struct Transfer {
     pub label: u64,
 }
 
-/// What is reduced once a call's messages have come.
+/// What is reduced once a call's messages have come. Neither of its ends may be a list, so that it
+/// fits a short parameter.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
     pub op: Op,
@@ -112,7 +113,9 @@ impl Plan {
             *reduction;
         let share = |it: &Transfer| (it.len == len).then(|| share_of(len, table[it.route].stripes));
         let cut = transfers.first().map_or(Some(share_of(len, most_blocks)), share);
-        let joins = may_join
+        let is_apart = transfers.windows(2).all(|it| it[0].route != it[1].route);
+        let joins = is_apart
+            && may_join
             && transfers.len() <= MOST_JOINED
             && transfers.iter().all(|it| share(it) == cut);
         let Some((share, blocks)) =

@@ -5,6 +5,7 @@ use std::sync::atomic::fence;
 
 use nearwire_ipc::program::{Program, SimulatedLaunch, SimulatedMemory};
 
+use crate::protocol::element::Vector;
 use crate::protocol::plan::{Header, flag, has};
 use crate::protocol::{Block, Fence, Launch, NOTES};
 
@@ -79,6 +80,18 @@ impl Block for Thread<'_> {
 
     fn store(&mut self, address: u64, value: u64) {
         self.memory.word(address).store(value, Relaxed);
+    }
+
+    fn load_vector(&mut self, address: u64, len: u32) -> Vector {
+        let mut vector = Vector::default();
+        let address = if address.is_multiple_of(16) { address } else { 0 };
+        self.memory.read(address, &mut bytemuck::bytes_of_mut(&mut vector)[..len as usize]);
+        vector
+    }
+
+    fn store_vector(&mut self, address: u64, len: u32, vector: Vector) {
+        let address = if address.is_multiple_of(16) { address } else { 0 };
+        self.memory.write(address, &bytemuck::bytes_of(&vector)[..len as usize]);
     }
 
     fn swap(&mut self, address: u64, value: u64) -> u64 {

@@ -94,20 +94,20 @@ impl Queue {
         self.plan.make(transfers, &self.routes)?;
         let mut blocks = self.plan.jobs.min(self.most_blocks);
         if let Some(it) = &reduction {
-            let Some(needed) = self.plan.add(it, (transfers, &self.routes), self.most_blocks)?
-            else {
+            let needed = self.plan.add(it, (transfers, &self.routes), self.most_blocks)?;
+            let Some(needed) = needed.filter(|_| self.plan.words.len() <= room(flag::FOLDS)) else {
                 self.enqueue(driver, transfers, None, on_host, stream)?;
                 return self.enqueue(driver, &mut [], reduction, on_host, stream);
             };
             blocks = needed;
         }
         let is_alone = transfers.iter().all(|it| it.route / 2 == self.rings.board.rank);
-        let waits = if self.flags & flag::BELLS == 0 || is_alone { 0 } else { self.plan.waits };
+        let common = if is_alone { self.flags & !flag::BELLS } else { self.flags };
+        let waits = if common & flag::BELLS == 0 { 0 } else { self.plan.waits };
         let folds = u64::from(reduction.is_some()) * flag::FOLDS;
-        let bursts = self.plan.bursts
-            && self.flags & flag::BELLS == 0
-            && self.plan.words.len() <= room(folds);
-        let flags = self.flags
+        let bursts =
+            self.plan.bursts && common & flag::BELLS == 0 && self.plan.words.len() <= room(folds);
+        let flags = common
             | folds
             | (u64::from(on_host) * flag::SYSTEM)
             | (u64::from(bursts) * flag::BURSTS);

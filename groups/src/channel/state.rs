@@ -13,13 +13,13 @@ use nearwire_layout::End;
 
 use super::blocking::Blocking;
 use super::opening::Opening;
-use super::planning::Transfer;
+use super::planning::{Reduction, Transfer};
 use super::queue::Queue;
 use super::reach::Reach;
 use super::{ChannelOptions, ChannelRung, Enqueued, Progress, collective, rings, watcher};
 use crate::board::{Board, COLLECTIVE_LEN_BITS, MESSAGE_LEN_BITS};
-use crate::collective::Session;
 use crate::collective::flow::Flow;
+use crate::collective::{Client, Session};
 use crate::{Collective, Member, Patience, invalid, lock};
 
 /// How long a wait goes on after a failure, for the launches that are left to end.
@@ -216,6 +216,20 @@ impl State {
 
     /// With no stream it takes the channel's own.
     pub fn enqueue_flow(&self, flow: &Flow<'_>, stream: Option<Stream>) -> Result<Enqueued> {
+        self.enqueue_calls(flow, stream, None)
+    }
+
+    /// The same for a deputy.
+    pub fn enqueue_for(&self, flow: &Flow<'_>, clients: &[Client]) -> Result<Enqueued> {
+        self.enqueue_calls(flow, None, Some(clients))
+    }
+
+    fn enqueue_calls(
+        &self,
+        flow: &Flow<'_>,
+        stream: Option<Stream>,
+        clients: Option<&[Client]>,
+    ) -> Result<Enqueued> {
         let mut guard = self.check().map(|()| lock(&self.carrier))?;
         let mut enqueue = || {
             let mut last = Enqueued(Progress::Over);
@@ -227,25 +241,22 @@ impl State {
                 self.life.enter().map_err(driver_error)?,
             );
             let mut reach = Reach::new(&self.gpus, self.place, &driver);
-            let (ends, stream) = (reach_ends(&mut reach, flow)?, stream.or(queue.rings.stream));
+            let ends = reach_ends(&mut reach, flow)?;
+            let stream = stream.or(queue.rings.stream).unwrap_or(Stream::DEFAULT);
             self.is_unreported.store(true, Relaxed);
-            collective::calls(flow, ends, cells, transfers, |transfers, reduction| {
+            let call = |transfers: &mut [Transfer], reduction: Option<Reduction>| {
                 if !transfers.is_empty() || reduction.is_some() {
-                    let stream = stream.unwrap_or(Stream::DEFAULT);
                     last = queue.enqueue(&driver, transfers, reduction, reach.on_host, stream)?;
                 }
                 Ok(())
-            })?;
-            Ok(last)
+            };
+            match clients {
+                Some(clients) => collective::calls_for(flow, clients, cells, transfers, call),
+                None => collective::calls(flow, ends, cells, transfers, call),
+            }
+            .map(|()| last)
         };
         enqueue().map_err(|why| self.refuse(within(why, format_args!("its {}", flow.pattern))))
-    }
-
-    /// See [`collective::is_one_step`].
-    pub fn is_one_step(&self, flow: &Flow<'_>) -> bool {
-        self.with_queue(|queue| queue.cells)
-            .flatten()
-            .is_some_and(|cells| collective::is_one_step(flow, cells))
     }
 
     /// Waits for its last call, which is mostly about to end.

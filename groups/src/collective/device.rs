@@ -7,8 +7,10 @@ use std::task::Poll;
 
 use nearwire::Result;
 use nearwire::extension::{driver_error, within};
-use nearwire_ipc::{Fence, Kind, Place};
+use nearwire_ipc::{Buffer, Fence, Kind, Place};
+use nearwire_shm::Memory;
 
+use super::deputy::{self, Offer};
 use super::flow::Flow;
 use super::host::{self, Workspace};
 use super::session::flag;
@@ -23,7 +25,7 @@ const STAGED_UP_TO: usize = 128 << 10;
 /// What the driver says of a call's source and target.
 #[derive(Debug, Default)]
 pub struct Whereabouts {
-    on_device: [bool; 2],
+    on_device: [Option<Buffer>; 2],
     /// Where they are, if that is one place for all that are used.
     place: Option<Place>,
     /// The application's work that they wait for.
@@ -41,24 +43,22 @@ impl Whereabouts {
     }
 
     fn matters(&self) -> bool {
-        self.on_device.contains(&true) || self.fences.iter().any(Option::is_some)
+        self.on_device.iter().any(Option::is_some) || self.fences.iter().any(Option::is_some)
     }
 
     fn ask_driver(venue: &Venue, flow: &Flow<'_>) -> Result<Self> {
         let (mut found, mut places) = (Self::default(), [None; 2]);
         for (index, raw) in [&flow.source, &flow.target].into_iter().enumerate() {
             if index == 1 && flow.is_in_place && places[0].is_some() {
-                found.on_device[1] = found.on_device[0] && !raw.is_empty();
+                found.on_device[1] = found.on_device[0].filter(|_| !raw.is_empty());
             } else if !raw.is_empty() {
                 let (buffer, after) = venue.origin.classify(raw)?;
-                found.on_device[index] = !matches!(buffer.kind(), Kind::Host | Kind::Pinned);
+                found.on_device[index] =
+                    Some(buffer).filter(|it| !matches!(it.kind(), Kind::Host | Kind::Pinned));
                 found.fences[index] =
                     lock(&venue.readiness).check(&buffer, after).map_err(driver_error)?;
-                places[index] = Some(
-                    buffer
-                        .place()
-                        .filter(|_| found.on_device[index] && buffer.kind() != Kind::Mixed),
-                );
+                let buffer = found.on_device[index].filter(|it| it.kind() != Kind::Mixed);
+                places[index] = Some(buffer.and_then(|it| it.place()));
             }
         }
         let mut places = places.into_iter().flatten();
@@ -85,24 +85,12 @@ pub struct Device {
     channel: Option<State>,
     /// Whether opening one has failed.
     is_hopeless: bool,
-    /// Whether enqueueing a call early has turned out wrong.
-    is_wary: bool,
+    /// The rank that has run the last call for all.
+    deputy: usize,
     staging: Option<Staging>,
 }
 
 impl Device {
-    /// Follows a first round. If some rank has enqueued a call that will not run, all drop the channel.
-    /// So does a rank of a broken group, since a peer that saw its stamp would wait there for ever.
-    pub fn note_miss(&mut self, session: &mut Session<'_, '_>) {
-        let is_enqueued = std::mem::take(&mut session.seat.flags) & flag::ENQUEUED != 0;
-        if is_enqueued || session.venue.board.has_failed() {
-            self.channel
-                .iter()
-                .for_each(|channel| _ = channel.refuse(crate::invalid("the ranks differ")));
-            (self.channel, self.is_wary) = (None, true);
-        }
-    }
-
     pub fn run(
         &mut self,
         session: &mut Session<'_, '_>,
@@ -113,73 +101,57 @@ impl Device {
         let venue = session.venue;
         found.wait(session).map_err(|why| venue.give_up(why))?;
         let is_small = flow.source.len().max(flow.target.len()) <= STAGED_UP_TO;
-        let place = found.place.filter(|place| {
-            let is_near = self.channel.as_ref().is_none_or(|channel| channel.place == *place);
-            is_near
-                && venue.may_use_kernels
-                && !self.is_hopeless
-                && !(is_small && venue.origin.gpus.shares_by_time(*place))
-        });
-        if let Some(place) = place
-            && self.on_channel(session, flow, place)?
+        let is_near = |place: &Place| self.channel.as_ref().is_none_or(|it| it.place == *place);
+        if let Some(place) =
+            found.place.filter(|it| is_near(it) && venue.may_use_kernels && !self.is_hopeless)
         {
-            return Ok(());
+            let takes_turns = self
+                .channel
+                .as_ref()
+                .map_or_else(|| venue.origin.gpus.shares_by_time(place), |it| it.takes_turns);
+            let offer = takes_turns.then(|| Offer::new(session, flow, &found.on_device)).flatten();
+            if offer.is_some() || !(takes_turns && is_small) {
+                let outcome = self.on_device(session, flow, place, offer.as_ref());
+                if outcome.is_err() && offer.is_some() {
+                    deputy::outwait(session);
+                }
+                if outcome? {
+                    return Ok(());
+                }
+            }
         }
         let staging = match &mut self.staging {
             Some(staging) => Ok(staging),
             empty => Staging::new(&venue.origin).map(|it| empty.insert(it)),
         };
         let ends = staging
-            .and_then(|it| it.begin(flow, found.on_device))
+            .and_then(|it| it.begin(flow, found.on_device.map(|it| it.is_some())))
             .map_err(|why| session.refuse(why))?;
         // SAFETY: each end is the caller's host memory, or a copy of the same length.
-        unsafe { self.on_host(session, workspace, flow, ends) }?;
+        unsafe { host::run(session, workspace, flow, ends) }?;
         self.staging.as_mut().map_or(Ok(()), |it| it.finish(flow))
     }
 
-    /// # Safety
-    /// As for [`host::run`].
-    #[inline(always)]
-    pub unsafe fn on_host(
-        &mut self,
-        session: &mut Session<'_, '_>,
-        workspace: &mut Workspace,
-        flow: &Flow<'_>,
-        ends: [nearwire_layout::End; 2],
-    ) -> Result<()> {
-        // A rank that had hoped for the GPU has its bytes on the host by the second try.
-        // SAFETY: the caller's promise.
-        while !unsafe { host::run(session, workspace, flow, ends) }? {
-            self.note_miss(session);
-        }
-        Ok(())
-    }
-
     /// False if it has to go through the host after all.
-    fn on_channel(
+    fn on_device(
         &mut self,
         session: &mut Session<'_, '_>,
         flow: &Flow<'_>,
         place: Place,
+        offer: Option<&Offer>,
     ) -> Result<bool> {
         let (venue, _spinner) = (session.venue, session.venue.origin.gpus.spinner());
-        // Where ranks take turns, one that waited for the others first would need two turns.
-        let is_early =
-            |channel: &&State| channel.takes_turns && !self.is_wary && channel.is_one_step(flow);
-        let early = self.channel.as_ref().filter(is_early);
-        let flags = flag::ON_DEVICE | (u64::from(early.is_some()) * flag::ENQUEUED);
-        let rounds = &mut session.seat.rounds;
-        rounds.stamp([flow.signature.0 | flags, flow.balance(), flow.source.len() as u64]);
-        // Two calls that differ would fail the channel under a rank that is still in the last one.
-        let early = early.filter(|_| rounds.is_unopposed()).map(|it| it.enqueue_flow(flow, None));
-        let verdict = session.wait().and_then(|()| session.verdict(Some(flow)));
-        if !verdict.as_ref().is_ok_and(|it| it.all & flag::ON_DEVICE != 0) {
-            session.seat.flags |= flags;
-            verdict?;
-            self.note_miss(session);
+        let (mut first, mut now) = (flow.signature.0 | flag::ON_DEVICE, 0);
+        if let Some(offer) = offer {
+            session.outgoing(offer.bytes.len())?.write(0, &offer.bytes);
+            (first, now) = (first | flag::OFFERS, deputy::now());
+        }
+        session.meet([first, flow.balance(), now])?;
+        let all = session.verdict(Some(flow))?.all;
+        if all & flag::ON_DEVICE == 0 {
             return Ok(false);
         }
-        session.seat.flags = 0;
+        let offers = (all & flag::OFFERS != 0).then(|| deputy::hear(session, &mut self.deputy));
         if self.channel.is_none() {
             match State::open(session, &ChannelOptions::for_group(place)) {
                 Ok(channel) => self.channel = Some(channel),
@@ -187,8 +159,13 @@ impl Device {
             }
         }
         let Some(channel) = &self.channel else { return venue.check().map(|()| false) };
-        let enqueued = early.unwrap_or_else(|| channel.enqueue_flow(flow, None));
-        let ended = enqueued.and_then(|call| channel.finish(&call, session.member));
+        if let Some(offers) = offers.filter(|_| channel.takes_turns)
+            && deputy::run(session, channel, flow, self.deputy, &offers)?
+        {
+            return Ok(true);
+        }
+        let ended =
+            channel.enqueue_flow(flow, None).and_then(|call| channel.finish(&call, session.member));
         ended.map(|()| true).map_err(|why| venue.board.fail(why))
     }
 }

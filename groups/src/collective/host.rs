@@ -67,8 +67,7 @@ impl Shape {
     }
 }
 
-/// Runs a flow whose source and target are at these ends. If some rank has its buffers on a GPU it
-/// stops after one round, and gives false.
+/// Runs a flow whose source and target are at these ends.
 ///
 /// # Safety
 /// The ends must be host memory with the lengths of the flow's buffers, which nobody else touches.
@@ -78,7 +77,7 @@ pub unsafe fn run(
     workspace: &mut Workspace,
     whole: &Flow<'_>,
     ends: [End; 2],
-) -> Result<bool> {
+) -> Result<()> {
     let ([source, target], is_crowded) = (ends, session.venue.is_crowded);
     let (rank, size) = (whole.rank, whole.size);
     let is_sliced =
@@ -126,7 +125,8 @@ pub unsafe fn run(
             if done == 0 {
                 let Verdict { any, longest, .. } = session.verdict(Some(whole))?;
                 if any & flag::ON_DEVICE != 0 {
-                    return Ok(false);
+                    // Those ranks now copy their buffers to the host, and all begin again.
+                    continue;
                 }
                 // A slice's result goes out in the round after its terms have come.
                 end = longest + if is_sliced { piece } else { 0 };
@@ -185,5 +185,5 @@ pub unsafe fn run(
             }
         }
     }
-    Ok(true)
+    Ok(())
 }

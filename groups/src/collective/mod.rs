@@ -1,6 +1,7 @@
 //! Collectives: calls that all members of a group make together.
 
 mod call;
+mod deputy;
 mod device;
 pub(crate) mod flow;
 mod host;
@@ -14,6 +15,7 @@ mod typed;
 mod venue;
 
 pub use call::{Collective, Pattern, parts};
+pub(crate) use deputy::Client;
 pub use requests::Pending;
 pub(crate) use session::Session;
 pub use typed::{Element, Located, Reduction, Typed};

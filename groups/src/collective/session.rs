@@ -18,10 +18,10 @@ pub mod flag {
     use super::Signature;
     /// The rank cannot make the call, and its bytes say why.
     pub const REFUSED: u64 = 1 << Signature::BITS;
-    /// Its buffers are on a GPU, and it has put nothing in the round.
+    /// Its buffers are on a GPU, and it has put none of them in the round.
     pub const ON_DEVICE: u64 = 2 * REFUSED;
-    /// It has enqueued the call already.
-    pub const ENQUEUED: u64 = 4 * REFUSED;
+    /// Its bytes let a deputy do its part.
+    pub const OFFERS: u64 = 4 * REFUSED;
 }
 
 /// The most bytes of what a rank says in [`Session::tell`], or of a refusal.
@@ -39,8 +39,6 @@ pub struct Seat {
     pub rounds: Rounds<Mapped>,
     /// The bytes of its buffers that have memory behind them.
     pub reserved: usize,
-    /// The flags that any rank had in the last call's first round.
-    pub flags: u64,
 }
 
 pub struct Session<'a, 'b> {
@@ -171,7 +169,6 @@ impl Session<'_, '_> {
             (all, any) = (all & header[0], any | header[0]);
             (balance, longest) = (balance.wrapping_add(header[1]), longest.max(header[2]));
         }
-        self.seat.flags = any;
         if (all ^ any) % flag::REFUSED != 0 || any & flag::REFUSED != 0 || balance != 0 {
             self.check_signatures()?;
             if let Some(flow) = flow.filter(|_| balance != 0) {
@@ -248,7 +245,7 @@ impl Session<'_, '_> {
     #[cold]
     pub fn refuse(&mut self, why: Error) -> Error {
         let said = self.say(flag::REFUSED, &cause::of_rank(&why, self.venue.board.rank));
-        said.map(|()| self.verdict(None)).err().unwrap_or(why)
+        said.err().unwrap_or(why)
     }
 
     /// A round in which a channel is opened. It gives what all have said, or else the first refusal.

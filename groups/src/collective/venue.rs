@@ -11,7 +11,7 @@ use nearwire_shm::{Mapped, Memory};
 
 use super::device::{Device, Whereabouts};
 use super::flow::Flow;
-use super::host::{BUFFER, Workspace};
+use super::host::{self, BUFFER, Workspace};
 use super::requests::Requests;
 use super::rounds::Rounds;
 use super::session::Seat;
@@ -65,7 +65,7 @@ impl Venue {
         // SAFETY: the board holds the segment, and `check` precedes every use.
         let memory = unsafe { board.segment.view() };
         let memory = memory.slice(start, memory.len() - start);
-        let seat = Seat { rounds: Rounds::new(memory, rank, size, BUFFER), reserved: 0, flags: 0 };
+        let seat = Seat { rounds: Rounds::new(memory, rank, size, BUFFER), reserved: 0 };
         Self {
             readiness: Mutex::new(Readiness::new(origin.gpus.clone())),
             may_use_kernels,
@@ -104,10 +104,9 @@ impl Venue {
         work: impl FnOnce(&mut Session<'_, '_>) -> Result<T>,
     ) -> Result<T> {
         self.await_requests(member)?;
-        let (seat, _, device) = &mut *lock(&self.inside);
+        let (seat, ..) = &mut *lock(&self.inside);
         self.check()?;
-        let mut session = Session { venue: self, seat, member };
-        work(&mut session).inspect_err(|_| device.note_miss(&mut session))
+        work(&mut Session { venue: self, seat, member })
     }
 
     #[inline(always)]
@@ -140,7 +139,7 @@ impl Venue {
     ) -> Result<()> {
         let (seat, workspace, device) = &mut *lock(&self.inside);
         let session = &mut Session { venue: self, seat, member };
-        let outcome = match &Flow::new(call, self.board.rank, self.board.size) {
+        match &Flow::new(call, self.board.rank, self.board.size) {
             Err(why) => Err(session.refuse(why.clone())),
             Ok(flow) => match located.unwrap_or_else(|| Whereabouts::of(self, flow)) {
                 Err(why) => Err(session.refuse(why)),
@@ -148,11 +147,10 @@ impl Venue {
                 Ok(None) => {
                     let ends = [end_of(&flow.source, false)?, end_of(&flow.target, false)?];
                     // SAFETY: they are host memory, which the call has to itself.
-                    unsafe { device.on_host(session, workspace, flow, ends) }
+                    unsafe { host::run(session, workspace, flow, ends) }
                 }
             },
-        };
-        outcome.inspect_err(|_| device.note_miss(session))
+        }
     }
 }
 

@@ -58,15 +58,10 @@ pub trait Block {
     fn add(&mut self, address: u64, value: u64) -> u64;
     /// It covers what other threads did before the last `sync`.
     fn fence(&mut self, fence: Fence);
-    /// Loads from an address that is aligned to 16.
-    fn load_vector(&mut self, address: u64) -> Vector {
-        [self.peek(address), self.peek(address + 8)]
-    }
+    /// Loads up to 16 bytes from an address that is aligned to 16.
+    fn load_vector(&mut self, address: u64, len: u32) -> Vector;
     /// Stores at one.
-    fn store_vector(&mut self, address: u64, [low, high]: Vector) {
-        self.store(address, low);
-        self.store(address + 8, high);
-    }
+    fn store_vector(&mut self, address: u64, len: u32, vector: Vector);
     /// Hides a value from the compiler.
     fn opaque(&self, value: u32) -> u32 {
         value

@@ -10,29 +10,39 @@ struct Terms<'a, B> {
     first: u64,
     cell_bytes: u64,
     count: u32,
-    /// The term that is not in its cell, and where it is.
-    own: (u32, u64),
+    /// The term that is not in its cell.
+    own: (u32, Vector),
+}
+
+impl<B: Block> Terms<'_, B> {
+    #[inline(always)]
+    fn load(&mut self, term: u32) -> Vector {
+        match term == self.own.0 {
+            true => self.own.1,
+            false => self.block.load_vector(self.first + u64::from(term) * self.cell_bytes, 16),
+        }
+    }
 }
 
 impl<B: Block> Visitor for Terms<'_, B> {
     type Output = Vector;
 
     #[inline(always)]
-    fn visit<N: Number, const LANES: usize, const OP: usize>(self) -> Vector {
-        let (op, Self { block, first, cell_bytes, count, own }) = (const { Op::ALL[OP] }, self);
-        let place = |term| if term == own.0 { own.1 } else { first + u64::from(term) * cell_bytes };
+    fn visit<N: Number, const LANES: usize, const OP: usize>(mut self) -> Vector {
+        let (op, count) = (const { Op::ALL[OP] }, self.count);
         if LANES <= 4 || LANES == 8 && matches!(op, Op::Sum | Op::Average) {
-            return reduce::<N, LANES, 1>(op, count, |term| [block.load_vector(place(term))])[0];
+            return reduce::<N, LANES, 1>(op, count, |term| [self.load(term)])[0];
         }
-        // The rarer ones go a quarter at a time, since the driver compiles all this at each start.
+        // The rarer ones go a quarter at a time, since the driver has to compile all this.
         let (mut result, mut shift) = (0_u128, 0);
         while shift < 128 {
             let load = |term| {
-                let [low, high] = block.load_vector(place(term));
-                [[if shift < 64 { low >> shift } else { high >> (shift - 64) }, 0]]
+                let [low, high] = self.load(term);
+                [[u64::from(((if shift < 64 { low } else { high }) >> (shift % 64)) as u32), 0]]
             };
-            result = result >> 32 | u128::from(reduce::<N, LANES, 1>(op, count, load)[0][0]) << 96;
-            shift = block.opaque(shift + 32);
+            let quarter = reduce::<N, LANES, 1>(op, count, load)[0][0] as u32;
+            result = result >> 32 | u128::from(quarter) << 96;
+            shift = self.block.opaque(shift + 32);
         }
         [result as u64, (result >> 64) as u64]
     }
@@ -42,25 +52,23 @@ impl<B: Block> Visitor for Terms<'_, B> {
 pub(super) fn fold(block: &mut impl Block) {
     let at = Fold::at(Header::words(block, 0) as u32);
     let (source, target) = (at + Fold::WORDS, at + Fold::WORDS + Message::WORDS);
-    let offset = u64::from(block.block().0) * Message::share(block, target);
-    let len = Message::len(block, target).saturating_sub(offset).min(Message::share(block, target))
-        as u32;
+    let share = Message::share(block, target);
+    let offset = u64::from(block.block().0) * share;
+    let len = Message::len(block, target).saturating_sub(offset).min(share) as u32;
     let (first, cell_bytes) = (Fold::cells(block, at) + offset, Fold::cell_bytes(block, at));
     let (count, own) = (Fold::terms(block, at) as u32, Fold::own(block, at) as u32);
     // The cell after the terms' has what cannot be loaded or stored in vectors where it lies.
     let spare = first + u64::from(count) * cell_bytes;
-    let is_direct = |block: &_, message| {
-        Message::rows(block, message) == 0
-            && (Message::address(block, message) | u64::from(len)) % 16 == 0
-    };
     let place = |block: &_, message| {
-        if is_direct(block, message) { Message::address(block, message) + offset } else { spare }
+        let address = Message::address(block, message) + offset;
+        if Message::rows(block, message) == 0 && address % 16 == 0 { address } else { spare }
     };
+    let (from, to) = (place(block, source), place(block, target));
     // A loop, so that the copy is compiled once.
     let mut message = source;
     loop {
-        block.sync();
-        if !is_direct(block, message) && (message == target || own < count) {
+        if if message == source { from == spare && own < count } else { to == spare } {
+            block.sync();
             Message::copy(block, message, message == source, spare, offset, len);
         }
         if message == target {
@@ -68,14 +76,14 @@ pub(super) fn fold(block: &mut impl Block) {
         }
         block.sync();
         let (mut done, step) = (16 * block.thread().0, 16 * block.thread().1);
-        let (from, to) = (place(block, source), place(block, target));
         while done < len {
-            let (op, element, skip) =
-                (Fold::op(block, at), Fold::element(block, at), u64::from(done));
-            let terms =
-                Terms { block, first: first + skip, cell_bytes, count, own: (own, from + skip) };
+            let (op, element) = (Fold::op(block, at), Fold::element(block, at));
+            let (skip, bytes) = (u64::from(done), (len - done).min(16));
+            let own =
+                (own, if own < count { block.load_vector(from + skip, bytes) } else { [0; 2] });
+            let terms = Terms { block, first: first + skip, cell_bytes, count, own };
             let result = visit(op, element, terms).unwrap_or_default();
-            block.store_vector(to + skip, result);
+            block.store_vector(to + skip, bytes, result);
             done += step;
         }
         message = block.opaque(target);

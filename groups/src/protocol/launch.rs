@@ -15,28 +15,59 @@ pub struct Launch {
     /// The turns since it moved anything, or looked at the board.
     idle: u32,
     has_left_bursts: bool,
+    ending: Option<Ending>,
+}
+
+/// What a block's jobs have come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ending {
+    /// All are done, and this is the call's last launch.
+    Finished,
+    /// A later launch goes on with them, which is worth starting at once.
+    Paused,
+    /// The same, once something has happened.
+    Blocked,
+    /// They have been given up.
+    Failed,
 }
 
 impl Launch {
-    /// The start of a turn: a try at the next job as a burst. `None` once that is of no use.
+    /// Takes a turn, and returns whether the block has ended. The board is far away, so a block that
+    /// spins looks at it only after `patience` idle turns.
+    ///
+    /// A GPU calls the parts itself, since they have different ways to the plan.
+    pub fn turn(&mut self, block: &mut impl Block, patience: u32) -> bool {
+        if !self.burst(block, patience) && self.ending.is_none() {
+            self.step(block, patience);
+        }
+        if self.ending.is_some() {
+            self.fold(block);
+            self.end(block);
+        }
+        self.ending.is_some()
+    }
+
+    /// What its jobs have come to, once they have.
     #[inline(always)]
-    pub fn burst(&mut self, block: &mut impl Block, patience: u32) -> Option<bool> {
+    pub fn ending(&self) -> Option<Ending> {
+        self.ending
+    }
+
+    /// Tries the next job as a burst, and returns whether to go on like that.
+    #[inline(always)]
+    pub fn burst(&mut self, block: &mut impl Block, patience: u32) -> bool {
         if self.has_left_bursts || !has(block, flag::BURSTS) {
-            return None;
+            return false;
         }
         let Some(job) = Job::nth(block, block.block().0 + self.finished * block.block().1) else {
-            self.has_left_bursts = has(block, flag::FOLDS);
-            if !self.has_left_bursts {
-                self.end(block, false);
-            }
-            return Some(!self.has_left_bursts);
+            self.ending = Some(Ending::Finished);
+            return false;
         };
         match job.burst(block, self.idle == 0) {
             Outcome::Finished => (self.finished, self.idle) = (self.finished + 1, 0),
             Outcome::Failed => {
-                abandon(block);
-                self.end(block, false);
-                return Some(true);
+                self.ending = Some(Ending::Failed);
+                return false;
             }
             _ if self.idle < patience => self.idle += 1,
             _ => {
@@ -46,26 +77,35 @@ impl Launch {
                 self.has_left_bursts = true;
             }
         }
-        Some(false)
+        true
     }
 
+    /// Does its share of a reduction, if that is due.
     #[inline(always)]
-    fn end(&self, block: &mut impl Block, is_blocked: bool) {
-        if Header::ticket(block, 0) != 0 || has(block, flag::BELLS) {
-            arrive(block, is_blocked);
+    pub fn fold(&self, block: &mut impl Block) {
+        if has(block, flag::FOLDS) && self.ending == Some(Ending::Finished) && !is_abandoned(block)
+        {
+            fold(block);
         }
     }
 
-    /// Gives each of the block's jobs a turn, and returns whether the block has ended. The board is
-    /// far away, so a block that spins looks at it only after `patience` idle turns.
+    /// Comes last.
     #[inline(always)]
-    pub fn turn(&mut self, block: &mut impl Block, patience: u32) -> bool {
-        if let Some(has_ended) = self.burst(block, patience) {
-            return has_ended;
+    pub fn end(&self, block: &mut impl Block) {
+        if self.ending == Some(Ending::Failed) {
+            abandon(block);
         }
+        if (Header::ticket(block, 0) != 0 || has(block, flag::BELLS)) && !has(block, flag::STAGE) {
+            arrive(block, self.ending == Some(Ending::Blocked));
+        }
+    }
+
+    /// Gives each of the block's jobs a turn.
+    #[inline(always)]
+    pub fn step(&mut self, block: &mut impl Block, patience: u32) {
         if has(block, flag::STAGE) {
-            stage(block);
-            return true;
+            self.ending = Some(Ending::Paused);
+            return stage(block);
         }
         let begins = has(block, flag::FIRST) && !core::mem::replace(&mut self.has_begun, true);
         if begins && has(block, flag::BELLS) && block.block().0 == 0 && is_leader(block) {
@@ -95,7 +135,7 @@ impl Launch {
         }
         self.idle = if moved || doubts { 0 } else { self.idle + 1 };
         if unfinished && !failed && (moved || has(block, flag::LAST)) {
-            return false;
+            return;
         }
         // After a failure the cursors stay set, so that every later call ends at once.
         if is_leader(block) && !failed && (unfinished || has(block, flag::LAST)) {
@@ -109,13 +149,12 @@ impl Launch {
                 next = job.after(block, block.block().1);
             }
         }
-        if failed {
-            abandon(block);
-        } else if has(block, flag::FOLDS) && has(block, flag::LAST) && !is_abandoned(block) {
-            fold(block);
-        }
-        self.end(block, unfinished && !failed);
-        true
+        self.ending = Some(match () {
+            () if failed => Ending::Failed,
+            () if unfinished => Ending::Blocked,
+            () if has(block, flag::LAST) => Ending::Finished,
+            () => Ending::Paused,
+        });
     }
 }
 

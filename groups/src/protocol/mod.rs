@@ -15,7 +15,7 @@ pub mod plan;
 pub mod words;
 
 pub use block::{Block, Fence, NOTES};
-pub use launch::Launch;
+pub use launch::{Ending, Launch};
 
 /// The threads of a block on a GPU.
 pub const THREADS: u32 = 512;

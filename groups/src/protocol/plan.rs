@@ -16,7 +16,7 @@ pub mod flag {
     pub const STAGE: u64 = 16;
     /// It is the only one of its call, and tries each job as a burst first.
     pub const BURSTS: u64 = 32;
-    /// Each block ends with its share of the plan's [`Fold`](super::Fold).
+    /// Each block ends with its share of the plan's [`Fold`](super::Fold), which is not staged.
     pub const FOLDS: u64 = 64;
 }
 

@@ -45,6 +45,8 @@ pub mod board {
     pub const FAILED: u64 = 0;
     /// One while a host may be asleep on it.
     pub const SLEEPERS: u64 = 8;
+    /// Zero, or one more than the rank that is touching the others' buffers.
+    pub const CLAIMANT: u64 = 128;
     /// Zero while the rank's stream sleeps, and otherwise one.
     pub const BELL: u64 = 0;
     /// The ticket of the rank's last plain call to have ended.

@@ -118,6 +118,14 @@ impl Block for Thread<'_> {
         (self.block, self.launch.blocks)
     }
 
+    fn load_vector(&mut self, _: u64, _: u32) -> [u64; 2] {
+        unreachable!("the model has no reductions")
+    }
+
+    fn store_vector(&mut self, _: u64, _: u32, _: [u64; 2]) {
+        unreachable!("the model has no reductions")
+    }
+
     fn header(&self, at: u32) -> u64 {
         self.launch.parameter[at as usize]
     }

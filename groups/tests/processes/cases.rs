@@ -123,9 +123,14 @@ struct Placed<'a> {
 impl<'a> Placed<'a> {
     fn new(buf: &'a Buf, bytes: &[u8], has_layout: bool, dice: &mut Dice) -> Self {
         let run = dice.pick(&[1, 4, 8, 16, 48]);
+        let is_list = dice.below(3) == 0 && bytes.len() / run < 3000;
         let has_layout = has_layout && dice.below(3) > 0 && bytes.len().is_multiple_of(run);
         let run = if has_layout { run } else { bytes.len().max(1) };
-        let layout = Layout::strided(run, &[bytes.len() / run], &[2 * run as isize]).unwrap();
+        let layout = match is_list {
+            true => Layout::pieces((0..bytes.len() / run).map(|at| ((2 * at * run) as isize, run))),
+            false => Layout::strided(run, &[bytes.len() / run], &[2 * run as isize]),
+        };
+        let layout = layout.unwrap();
         let part = buf.part(dice.pick(&[0, 0, 0, 1, 8]), layout.bounds().end as usize);
         let this = Self { part, layout, run };
         part.blank();

@@ -150,7 +150,10 @@ fn random_blocking_calls_on_device_memory(gpu: Gpu) {
                 &[0, 8, 5000, 140_000, 140_000],
             );
             // Its own channel has been opened.
-            assert_eq!(rig.imports(), size - 1);
+            assert!(rig.imports() >= size - 1);
+            // A deputy can open all of these.
+            runner.use_kinds(&[Mem::Device, Mem::Pieces]);
+            random_calls(&mut runner, if size < 5 { 66 } else { 22 }, &[8, 5000, 140_000]);
         });
     }
 }
@@ -158,7 +161,6 @@ fn random_blocking_calls_on_device_memory(gpu: Gpu) {
 fn random_calls_on_mixed_memory(gpu: Gpu) {
     each_way(gpu, 3, |rig| {
         let mut runner = Runner::new(rig, Way::Blocking, &[Mem::Device]);
-        // After these, ranks that take turns enqueue early, and must be told that they were wrong.
         let sum = Case { is_in_place: true, ..Case::new(Pattern::Allreduce, 1, 200_000) };
         (0..2).for_each(|_| runner.check(&sum));
         runner.use_kinds(if rig.rank == 1 { &[Mem::Host] } else { &[Mem::Device] });

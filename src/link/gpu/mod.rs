@@ -30,7 +30,7 @@ use crate::settings::Settings;
 use crate::{DeviceBuffer, Error, RawBuffer, Result};
 
 /// How soon a new export or import is first looked at by the chores, which age it.
-const UPKEEP: Duration = Duration::from_millis(50);
+pub const UPKEEP: Duration = Duration::from_millis(50);
 
 pub struct Gpu {
     /// First, so that copies drain before anything that they touch is dropped.
@@ -48,6 +48,17 @@ pub struct Gpu {
     unexportable: Option<(Kind, Error)>,
     endpoint: u128,
     gpus: Arc<Gpus>,
+}
+
+impl Settings {
+    pub fn import_options(&self) -> ImportOptions {
+        ImportOptions {
+            cache: self.gpu_cache,
+            max_entries: self.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
+            max_bytes: self.gpu_cache_bytes,
+            closes_safely: false,
+        }
+    }
 }
 
 impl Gpu {
@@ -71,12 +82,7 @@ impl Gpu {
             announced: Announced::default(),
             has_fetched: Lanes::default(),
             asked_again: Lanes::default(),
-            options: ImportOptions {
-                cache: settings.gpu_cache,
-                max_entries: settings.gpu_cache_entries.try_into().unwrap_or(usize::MAX),
-                max_bytes: settings.gpu_cache_bytes,
-                closes_safely: false,
-            },
+            options: settings.import_options(),
             unexportable: None,
             endpoint: own.endpoint,
             gpus,

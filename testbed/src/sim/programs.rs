@@ -58,11 +58,22 @@ impl SimulatedMemory for Reach<'_> {
         })
     }
 
+    fn read(&self, from: u64, bytes: &mut [u8]) {
+        self.note(self.state.read(from, bytes));
+    }
+
+    fn write(&self, to: u64, bytes: &[u8]) {
+        self.note(self.state.write(to, bytes));
+    }
+
     fn copy(&self, to: u64, from: u64, len: u64) {
-        if self.state.transfer(Side::Device(to), Side::Device(from), len, Some(self.gpu)).is_none()
-        {
-            self.faulted.set(true);
-        }
+        self.note(self.state.transfer(Side::Device(to), Side::Device(from), len, Some(self.gpu)));
+    }
+}
+
+impl Reach<'_> {
+    fn note<T>(&self, outcome: Option<T>) {
+        self.faulted.set(self.faulted.get() || outcome.is_none());
     }
 }
 
