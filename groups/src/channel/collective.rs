@@ -6,15 +6,14 @@
 use std::ops::Range;
 
 use nearwire::Result;
-use nearwire::extension::Bytes;
-use nearwire_layout::{Cursor, End, Form};
+use nearwire::extension::{Bytes, end_of};
+use nearwire_layout::{Cursor, End, Form, Shape};
 
-use super::area::GRAIN;
+use super::area::{GRAIN, PLAN_WORDS};
 use super::planning::{Reduction, Transfer};
 use crate::board::COLLECTIVE_LEN_BITS;
 use crate::collective::flow::{Flow, piece_of};
 use crate::collective::{Client, Pattern};
-use crate::invalid;
 
 /// Once a rank would take so much from the others, each reduces one slice.
 const SLICED_FROM: usize = 512 << 10;
@@ -54,6 +53,17 @@ fn check_own(flow: &Flow<'_>) -> Result<()> {
 
 fn is_list((_, cursor): End) -> bool {
     cursor.shape().is_some_and(|shape| matches!(shape.form, Form::Pieces(_)))
+}
+
+/// Whether it is within a channel's limits. Each message of a list has all its pieces in the plan.
+pub fn fits(flow: &Flow<'_>) -> bool {
+    [&flow.source, &flow.target].into_iter().all(|buffer| {
+        let pieces = match end_of(buffer, false).as_ref().ok().and_then(|end| end.1.shape()) {
+            Some(Shape { form: Form::Pieces(pieces), .. }) => pieces.len(),
+            _ => 0,
+        };
+        buffer.len() >> COLLECTIVE_LEN_BITS == 0 && 8 * pieces * (flow.size + 1) <= PLAN_WORDS
+    })
 }
 
 /// A rank's message to itself.
@@ -137,14 +147,6 @@ pub fn calls(
 ) -> Result<()> {
     check_own(whole)?;
     let (rank, is_sliced) = (whole.rank, is_sliced(whole));
-    // No message need pass between a rank and itself, so no label would show this.
-    let own_lens = [&whole.gives, &whole.takes].map(|side| side.of(rank).len() as u64);
-    if whole.gives.ranks.contains(&rank) && own_lens[0] != own_lens[1] {
-        let [given, taken] = own_lens.map(Bytes);
-        return Err(invalid(format!(
-            "rank {rank} gives {given} to rank {rank}, which expects {taken}"
-        )));
-    }
     let sliced = is_sliced.then(|| whole.sliced());
     let flow = sliced.as_ref().unwrap_or(whole);
     let spans = |end: End, len: usize| end.0..end.0 + end.1.span(len as u64);

@@ -20,6 +20,7 @@ use nearwire::extension::{Dependant, error};
 use nearwire::{ErrorKind, RawBuffer, Result};
 use nearwire_ipc::Stream;
 
+pub(crate) use self::collective::fits;
 pub use self::options::{ChannelOptions, ChannelRung};
 use self::state::Carrier;
 pub(crate) use self::state::State;

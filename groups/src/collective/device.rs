@@ -16,7 +16,7 @@ use super::host::{self, Workspace};
 use super::session::flag;
 use super::staging::Staging;
 use super::{Session, Venue};
-use crate::channel::State;
+use crate::channel::{State, fits};
 use crate::{ChannelOptions, lock};
 
 /// Up to here, copies through the host beat a kernel that makes a shared GPU change process.
@@ -102,9 +102,8 @@ impl Device {
         found.wait(session).map_err(|why| venue.give_up(why))?;
         let is_small = flow.source.len().max(flow.target.len()) <= STAGED_UP_TO;
         let is_near = |place: &Place| self.channel.as_ref().is_none_or(|it| it.place == *place);
-        if let Some(place) =
-            found.place.filter(|it| is_near(it) && venue.may_use_kernels && !self.is_hopeless)
-        {
+        let may_try = venue.may_use_kernels && !self.is_hopeless && fits(flow);
+        if let Some(place) = found.place.filter(|it| may_try && is_near(it)) {
             let takes_turns = self
                 .channel
                 .as_ref()
@@ -155,7 +154,10 @@ impl Device {
         if self.channel.is_none() {
             match State::open(session, &ChannelOptions::for_group(place)) {
                 Ok(channel) => self.channel = Some(channel),
-                Err(_) => self.is_hopeless = true,
+                Err(why) => {
+                    tracing::info!("a group's collectives will go through the host: {why}");
+                    self.is_hopeless = true;
+                }
             }
         }
         let Some(channel) = &self.channel else { return venue.check().map(|()| false) };

@@ -4,7 +4,7 @@
 //! Rounds use two headers and two buffers in turn. A rank that has seen all stamps of one round knows
 //! that all have finished reading the round before, so it may fill that one's buffer again.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use nearwire_shm::Memory;
 
@@ -98,15 +98,6 @@ impl<M: Memory> Rounds<M> {
         // Acquire: pairs with the Release in `stamp`.
         let first = self.memory.load(self.header_at(rank, self.count), Acquire);
         first >> STAMP == self.count % (1 << (64 - STAMP))
-    }
-
-    /// Whether all who have arrived say what this rank does, but for the second word. Of two ranks
-    /// that differ, one at least gets false.
-    pub fn is_unopposed(&self) -> bool {
-        // SeqCst: pairs with the other's, so that one of the two sees the other's stamp.
-        M::fence(SeqCst);
-        let said = |rank| [0, 2].map(|word| self.header(rank)[word]);
-        (0..self.size).all(|rank| !self.has_arrived(rank) || said(rank) == said(self.rank))
     }
 
     /// What a rank that has arrived says.

@@ -1,7 +1,7 @@
 //! Every collective, bit for bit, in every way that it can run.
 
-use nearwire::ErrorKind;
 use nearwire::sim::SimDriver;
+use nearwire::{ErrorKind, Layout};
 use nearwire_groups::{ChannelRung, Collective, Groups, Op, Pattern, Type};
 
 use crate::buf::Mem;
@@ -18,6 +18,7 @@ on_both_drivers!(
     random_calls_on_mixed_memory,
     long_calls_on_the_device,
     a_captured_allreduce,
+    a_list_too_long_for_a_channel_goes_through_the_host,
     a_target_of_another_length_fails_the_channel,
 );
 
@@ -234,5 +235,26 @@ fn a_target_of_another_length_fails_the_channel(gpu: Gpu) {
             let _ = station.enqueue(call.op(Op::Sum).element(Type::U8), station.stream);
             station.expect_failure(ErrorKind::InvalidInput, "to itself, but expects 512 KiB");
         }
+    });
+}
+
+#[allow(unsafe_code, reason = "describes a raw buffer")]
+fn a_list_too_long_for_a_channel_goes_through_the_host(gpu: Gpu) {
+    each_way(gpu, 2, |rig| {
+        let (mut endpoint, count) = (rig.open(&[]), 70_000);
+        let (group, buffer) =
+            (endpoint.within(PATIENCE).group().unwrap(), rig.alloc(Mem::Device, 4 * count));
+        let (bytes, pieces) = (buffer.all(), (0..count).map(|at| 4 * at..4 * at + 2 + at % 2));
+        bytes.blank();
+        bytes.write(&vec![1; bytes.len]);
+        let layout =
+            Layout::pieces(pieces.clone().map(|it| (it.start as isize, it.len()))).unwrap();
+        // SAFETY: the buffer outlives the call.
+        let list = unsafe { nearwire::RawBuffer::with_layout(bytes.address as _, &layout) };
+        let sum = Collective::raw(Pattern::Allreduce, None, list).op(Op::Sum).element(Type::U8);
+        group.run(endpoint.within(PATIENCE), sum).unwrap();
+        let mut wanted = vec![1; bytes.len];
+        pieces.for_each(|piece| wanted[piece].fill(2));
+        bytes.check_bytes(&wanted);
     });
 }
