@@ -201,7 +201,9 @@ impl Queue {
     /// Fails if a message lies in the ring of a rank that has closed. Our calls must have ended.
     pub fn audit(&self) -> Result<()> {
         let board = &self.rings.board;
-        if !self.area.peers.iter().any(|peer| board.is_closed(*peer)) {
+        // Before the marks are read, since a peer may take its last message and close meanwhile.
+        let closed: Vec<_> = self.area.peers.iter().filter(|it| board.is_closed(**it)).collect();
+        if closed.is_empty() {
             return Ok(());
         }
         let head = self.rings.read_head(self.area.head()).map_err(driver_error)?;
@@ -217,7 +219,7 @@ impl Queue {
         for &peer in &self.area.peers {
             for (receiver, sender, is_send) in [(peer, board.rank, true), (board.rank, peer, false)]
             {
-                if board.is_closed(receiver) && is_left_over(peer, is_send) {
+                if closed.contains(&&receiver) && is_left_over(peer, is_send) {
                     return Err(board::closed_early(receiver, sender));
                 }
             }
