@@ -203,8 +203,8 @@ impl<'a> Flow<'a> {
                 check_whole(source.len(), item).and(check_whole(target.len(), item))
             })?;
         }
-        let writes = !from.is_empty()
-            && !(is_in_place && rank == root && matches!(pattern, Broadcast | Scatter));
+        let only_gives = is_in_place && rank == root && matches!(pattern, Broadcast | Scatter);
+        let writes = !from.is_empty() && !only_gives;
         end_of(&source, false).and(end_of(&target, writes))?;
         Ok(Self {
             pattern,
@@ -217,7 +217,7 @@ impl<'a> Flow<'a> {
             is_pairwise,
             is_in_place,
             writes,
-            fills: !is_in_place && !(takes_parts && parts.is_some()),
+            fills: !(is_in_place || takes_parts && parts.is_some()),
             source,
             target,
         })

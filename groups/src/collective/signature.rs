@@ -34,7 +34,7 @@ impl Signature {
     }
 
     fn field(self, shift: u32, above: u32) -> usize {
-        (self.0 % (1 << above) >> shift) as usize
+        ((self.0 % (1 << above)) >> shift) as usize
     }
 
     fn pattern(self) -> Option<Pattern> {

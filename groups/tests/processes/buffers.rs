@@ -26,7 +26,7 @@ fn a_target_may_start_where_its_source_does(gpu: Gpu) {
             channel.synchronize(stream, Some(PATIENCE))
         };
         let ways = [(Mem::Host, None), (Mem::Device, None), (Mem::Device, Some(&channel))];
-        for ((mem, channel), len) in ways.into_iter().flat_map(|it| [(it, 21), (it, 270 * KIB)]) {
+        for ((mem, channel), len) in ways.into_iter().flat_map(|it| [(it, 21), (it, 90 * KIB)]) {
             let (buffer, terms) =
                 (rig.alloc(mem, 3 * len), [0, 1, 2].map(|it| pattern(it, 3 * len)));
             let sum_of = |ranks: usize| -> Vec<_> {

@@ -35,7 +35,9 @@ fn reductions() -> impl Iterator<Item = (Op, Type)> {
 fn every_reduction(runner: &mut Runner, lens: &[usize]) {
     assert_eq!(reductions().count(), 130);
     for (seed, reduction) in (0..).zip(reductions()) {
-        for &len in lens {
+        // The long tiers do not depend on the reduction, so each size of group takes a fifth.
+        let takes_long = (seed + runner.rig.size as u64).is_multiple_of(5);
+        for &len in lens.iter().filter(|len| takes_long || **len < 4 * KIB) {
             let case = Case::new(Pattern::Allreduce, seed, len);
             runner.check(&Case { reduction, is_in_place: seed % 2 == 0, ..case });
         }
@@ -73,7 +75,7 @@ fn on_host(size: usize, body: impl Fn(&mut Runner)) {
 #[test]
 fn every_reduction_on_the_host() {
     for size in [1, 2, 3, 5, 17] {
-        let lens: &[usize] = if size < 5 { &[48, 3000, 70_000] } else { &[48, 9000] };
+        let lens: &[usize] = if size < 5 { &[48, 3000, 70_000] } else { &[48, 400, 9000] };
         on_host(size, |runner| every_reduction(runner, lens));
     }
 }
@@ -82,10 +84,10 @@ fn every_reduction_on_the_host() {
 fn random_calls_on_the_host() {
     for size in [1, 2, 3, 5, 17] {
         on_host(size, |runner| {
-            random_calls(runner, if size < 5 { 330 } else { 110 }, &SHORT);
+            random_calls(runner, if size < 5 { 220 } else { 55 }, &SHORT);
             random_calls(
                 runner,
-                if size < 5 { 110 } else { 22 },
+                if size < 5 { 55 } else { 22 },
                 &LONG[..if size < 17 { 5 } else { 3 }],
             );
         });

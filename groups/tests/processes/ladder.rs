@@ -229,10 +229,10 @@ fn ranks_of_one_process_take_host_slots(gpu: Gpu) {
         buffers[0].all().fill(3);
         buffers[1].all().blank();
         thread::scope(|threads| {
-            for rank in 0..2 {
+            for (rank, buffer) in buffers.iter().enumerate() {
                 let (builder, stream) =
                     (rig.solo(&[]).job(name, rank, 2), rig.app.create_stream().unwrap());
-                let raw = buffers[rank].all().raw();
+                let raw = buffer.all().raw();
                 threads.spawn(move || {
                     let mut endpoint = builder.open().unwrap();
                     let (group, options) =
