@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nearwire::Endpoint;
 use nearwire::ErrorKind::{self, Cancelled, PeerLost, TimedOut, Withdrawn};
 use nearwire::sim::SimDriver;
-use nearwire_groups::{Collective, Groups, Op, Pattern};
+use nearwire_groups::{Collective, Groups, Op, Patience, Pattern};
 
 use crate::buf::Mem;
 use crate::deaths::now;
@@ -19,6 +19,7 @@ use crate::views::Dice;
 on_both_drivers!(
     a_timeout_names_the_late,
     a_rank_whose_stream_is_late_hears_of_a_timeout,
+    a_rank_that_gives_up_as_the_last_arrives,
     a_rank_that_is_killed_fails_every_survivor,
 );
 
@@ -51,7 +52,6 @@ fn a_timeout_names_the_late(gpu: Gpu) {
     });
 }
 
-/// It finds the stamp of a rank that has given up, and that enqueues nothing.
 fn a_rank_whose_stream_is_late_hears_of_a_timeout(gpu: Gpu) {
     each_way(gpu, 2, |rig| {
         let (mut team, buffer) = (Team::new(rig.open(&[])), rig.alloc(Mem::Device, 200 * KIB));
@@ -67,6 +67,31 @@ fn a_rank_whose_stream_is_late_hears_of_a_timeout(gpu: Gpu) {
         assert!(started.elapsed() < PATIENCE / 3);
         // On a busy machine rank 0 may be as late.
         outcome.err().inspect(|why| assert_eq!(why.kind(), TimedOut));
+        rig.meet();
+    });
+}
+
+/// The other has seen its stamp, and must not wait for it on the GPU.
+fn a_rank_that_gives_up_as_the_last_arrives(gpu: Gpu) {
+    each_way(gpu, 2, |rig| {
+        let (mut team, buffer) = (Team::new(rig.open(&[])), rig.alloc(Mem::Device, 200 * KIB));
+        team.check_sum(buffer.all());
+        let mut go_on = || {
+            rig.post("waiting", b"");
+            thread::sleep(2 * BRIEF);
+            false
+        };
+        let patience = if rig.rank == 0 {
+            Patience::new(None).asking(&mut go_on)
+        } else {
+            rig.take("waiting");
+            Patience::new(Some(PATIENCE / 3))
+        };
+        let call = Collective::raw(Pattern::Allgather, None, buffer.all().raw());
+        let started = Instant::now();
+        let outcome = team.group.run(team.endpoint.with_patience(patience), call);
+        assert!(started.elapsed() < PATIENCE / 3);
+        expect(outcome, Cancelled, &["on rank 0: it was interrupted"]);
         rig.meet();
     });
 }
