@@ -111,6 +111,10 @@ impl Device {
             let offer = takes_turns.then(|| Offer::new(session, flow, &found.on_device)).flatten();
             if offer.is_some() || !(takes_turns && is_small) {
                 let outcome = self.on_device(session, flow, place, offer.as_ref());
+                // A peer that has seen this rank's stamp would wait on the channel for ever.
+                if let Some(channel) = self.channel.take_if(|_| venue.board.has_failed()) {
+                    channel.fail(crate::invalid("its group is broken"));
+                }
                 if outcome.is_err() && offer.is_some() {
                     deputy::outwait(session);
                 }
