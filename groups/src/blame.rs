@@ -1,11 +1,11 @@
 //! How hosts agree on a board's first failure. Each writes its reason in its own entry, and then
-//! tries to set the one word that says whose reason holds.
+//! tries to set the one word that says whose reason holds. A deputy's claim is ordered against that word.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use nearwire_shm::Memory;
 
-use crate::protocol::words::board::{self, ENTRY, FAILED, REASON};
+use crate::protocol::words::board::{self, CLAIMANT, ENTRY, FAILED, REASON};
 
 const REASON_BYTES: usize = (ENTRY - REASON) as usize;
 
@@ -41,4 +41,21 @@ pub fn find(view: &impl Memory, size: usize) -> Option<(usize, Option<[u8; REASO
         reason
     };
     Some((rank, (blame & 1 == 0).then(read)))
+}
+
+/// Holds the claim during `work`, which must first ask whether blame is laid.
+pub fn claiming<M: Memory, T>(view: &M, rank: usize, work: impl FnOnce() -> T) -> T {
+    // Relaxed: the fence pairs with that in `claimant`, so one of the two sees the other's word.
+    view.store(CLAIMANT as usize, rank as u64 + 1, Relaxed);
+    M::fence(SeqCst);
+    let outcome = work();
+    // Release: pairs with the Acquire in `claimant`.
+    view.store(CLAIMANT as usize, 0, Release);
+    outcome
+}
+
+/// Who holds the claim, for a rank that has seen blame laid.
+pub fn claimant<M: Memory>(view: &M) -> Option<usize> {
+    M::fence(SeqCst);
+    (view.load(CLAIMANT as usize, Acquire) as usize).checked_sub(1)
 }

@@ -145,20 +145,12 @@ impl Board {
 
     /// Does work on other ranks' buffers, unless it has failed.
     pub fn claiming(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        // Relaxed: the fence pairs with that in `claimant`, so one of the two sees the other's word.
-        self.view.store(board::CLAIMANT as usize, self.rank as u64 + 1, Relaxed);
-        Mapped::fence(SeqCst);
-        let outcome = self.check().and_then(|()| work());
-        // Release: pairs with the Acquire in `claimant`.
-        self.view.store(board::CLAIMANT as usize, 0, Release);
-        outcome
+        blame::claiming(&self.view, self.rank, || self.check().and_then(|()| work()))
     }
 
     /// The rank that may be doing that, for one that has seen it fail.
     pub fn claimant(&self) -> Option<usize> {
-        Mapped::fence(SeqCst);
-        let word = self.view.load(board::CLAIMANT as usize, Acquire) as usize;
-        word.checked_sub(1).filter(|rank| *rank < self.size)
+        blame::claimant(&self.view).filter(|rank| *rank < self.size)
     }
 
     pub fn close(&self) {

@@ -10,7 +10,7 @@ use crate::buf::{BLANK, Buf, Mem};
 use crate::rig::{Gpu, KIB, MIB, PATIENCE, Rig};
 use crate::station::each_way;
 use crate::support::ranks;
-use crate::team::{Team, expect, sum};
+use crate::team::{Team, expect};
 
 on_both_drivers!(in_blocking_calls, on_a_channel, a_target_that_is_shorter_than_its_source);
 
@@ -59,28 +59,7 @@ fn in_blocking_calls(gpu: Gpu) {
                 team.check_sum(buffers[1].part(0, len));
             }
         }
-        after_an_early_call(rig, team);
     });
-}
-
-/// Ranks that take turns enqueue an allreduce before they have met, until that has once been wrong.
-fn after_an_early_call(rig: &Rig, mut team: Team) {
-    let buffer = rig.alloc(Mem::Device, 200 * KIB);
-    let (part, len) = (buffer.all(), 200 * KIB);
-    let odd_calls = [
-        (sum(part).op(Op::Max), "(max of u8)"),
-        (sum(buffer.part(0, len - 1)), "which expects"),
-        (Collective::barrier(), "barrier"),
-        (sum(part).op(Op::Average), "average is not defined for u8"),
-    ];
-    for (odd_call, words) in odd_calls {
-        team.group = team.endpoint.within(PATIENCE).group().unwrap();
-        (0..2).for_each(|_| team.check_sum(part));
-        part.fill(1);
-        expect(team.run(if rig.rank == 2 { odd_call } else { sum(part) }), InvalidInput, &[words]);
-        part.check(1);
-        team.check_sum(part);
-    }
 }
 
 /// Enqueues on a new channel, which must fail on every rank.

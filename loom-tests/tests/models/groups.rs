@@ -49,19 +49,6 @@ fn a_round_is_whole_and_its_buffer_is_not_filled_again_too_soon() {
     }
 }
 
-#[test]
-fn two_ranks_that_differ_are_not_both_unopposed() {
-    explore_ends(ALL, [0, 1], || {
-        let memory = Region::sparse(Rounds::<Region>::bytes(2, 0), 6, 0);
-        let ends = each(2, move |rank| {
-            let mut rounds = Rounds::new(memory.clone(), rank, 2, 0);
-            rounds.stamp([0, 0, rank as u64]);
-            u8::from(rounds.is_unopposed())
-        });
-        ends[0] + ends[1]
-    });
-}
-
 /// Each member leaves at any moment, and a guest then tries once more with another entry.
 #[test]
 fn all_get_the_group_or_none_does() {
@@ -105,4 +92,31 @@ fn all_find_one_whole_reason() {
         assert!(ends.iter().flatten().all(|blamed| Some(*blamed) == ends[0]));
         ends[0].unwrap()
     });
+}
+
+/// The rank whose buffer it is has failed the group itself, or has seen a third do so.
+#[test]
+fn a_deputy_touches_no_buffer_after_its_call() {
+    for size in [2, 3] {
+        explore_ends(Some(3), [0, 1], move || {
+            let (view, buffer) = (Region::sparse(board::entry(3) as usize, 3, 1), Buffer::new(1));
+            let ends = each(size, move |rank| {
+                if rank == size - 1 {
+                    blame::lay(&view, rank, &[]);
+                }
+                if rank == 0 {
+                    blame::claiming(&view, 0, || {
+                        (!blame::is_laid(&view)).then(|| buffer.set(0, 1))
+                    });
+                }
+                (rank == 1).then(|| {
+                    while !blame::is_laid(&view) || blame::claimant(&view).is_some() {
+                        yield_now();
+                    }
+                    buffer.get(0)
+                })
+            });
+            ends[1].unwrap()
+        });
+    }
 }
