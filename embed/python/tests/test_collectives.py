@@ -90,6 +90,8 @@ BAD_CALLS = [
     ("allreduce", [np.zeros(1, "f8,i4"), "max-location"], {}, TypeError, "align=True"),
     ("allreduce", [X], {"out": X.astype("i8")}, TypeError, "float64, but out= has int64"),
     ("allreduce", [X], {"stream": "s"}, TypeError, "is not a stream"),
+    ("allreduce", [X[:3]], {"out": X[1:]}, ValueError, "overlap, but are not the same"),
+    ("allgather", [X[2:]], {"out": X}, ValueError, "overlap, but not in just this rank's part"),
     ("broadcast", [X, 2], {}, ValueError, "there is no rank 2"),
     ("broadcast", [X, -1], {}, ValueError, "out of range for a root"),
     ("broadcast", [X, None], {}, TypeError, "None is no root"),

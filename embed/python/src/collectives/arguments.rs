@@ -53,46 +53,92 @@ impl<'py> Arguments<'_, 'py> {
             Some(array) => view(array, access),
             None => Ok(View::empty().raw()),
         };
-        let source = out.map(|_| raw(buffer, Access::Read)).transpose()?;
-        let target = raw(out.or(buffer), if writes { Access::Write } else { Access::Read })?;
+        let mut source = out.map(|_| raw(buffer, Access::Read)).transpose()?;
+        let mut target = raw(out.or(buffer), if writes { Access::Write } else { Access::Read })?;
+        let Some(element) = Element::shared(buffer, out, terms)? else {
+            return Ok(Collective::raw(pattern, source, target).root(root));
+        };
+        let cut = |counts: Given<'_, 'py>| counts.map(|it| ranges(it, element.size)).transpose();
+        let (mut parts, mut source_parts) = (cut(self.counts)?, cut(self.out_counts)?);
+        match out {
+            Some(_) if pattern == Pattern::Alltoall => {
+                std::mem::swap(&mut parts, &mut source_parts)
+            }
+            _ if source_parts.is_some() => {
+                return Err(bad("out_counts= cuts out=, which is missing"));
+            }
+            _ => {}
+        }
+        let has_parts = !pattern.has_root() || rank == root;
+        if let Some(given) = source.filter(|it| overlap(it, &target)) {
+            let is_own_part = |part: &RawBuffer, whole: &RawBuffer| {
+                let even = whole.len() / size * rank..whole.len() / size * (rank + 1);
+                let own = parts.as_ref().map_or(Some(&even), |parts| parts.get(rank));
+                let start = (part.as_ptr() as usize).wrapping_sub(whole.as_ptr() as usize);
+                own == Some(&(start..start.wrapping_add(part.len())))
+            };
+            let is_same = (given.as_ptr(), given.len()) == (target.as_ptr(), target.len());
+            (source, target) = match pattern {
+                Pattern::Gather | Pattern::Scatter if !has_parts => (source, target),
+                Pattern::Gather | Pattern::Allgather if is_own_part(&given, &target) => {
+                    (None, target)
+                }
+                Pattern::Scatter | Pattern::ReduceScatter if is_own_part(&target, &given) => {
+                    (None, given)
+                }
+                Pattern::Gather
+                | Pattern::Allgather
+                | Pattern::Scatter
+                | Pattern::ReduceScatter => {
+                    return Err(bad(
+                        "the buffer and out= overlap, but not in just this rank's part",
+                    ));
+                }
+                _ if is_same && parts == source_parts.take() => (None, target),
+                _ => return Err(bad("the buffer and out= overlap, but are not the same elements")),
+            };
+        }
+        // The core cuts bytes, which could leave half an element in a part.
+        let cuts_target = match pattern {
+            Pattern::Gather | Pattern::Scatter => has_parts && source.is_none(),
+            _ => matches!(pattern, Pattern::Allgather | Pattern::Alltoall),
+        };
+        if cuts_target && parts.is_none() && !target.len().is_multiple_of(size * element.size) {
+            let count = target.len() / element.size.max(1);
+            return Err(bad(format!("{count} elements make no {size} equal parts; give counts=")));
+        }
         let mut call = Collective::raw(pattern, source, target).root(root);
-        let Some(element) = Element::shared(buffer, out, terms)? else { return Ok(call) };
         if pattern.reduces() {
             call = call.op(element.op(self.op.map_or(Ok(Op::Sum), op)?)?);
         }
         if let Some(number) = element.number {
             call = call.element(number);
         }
-        // The core cuts bytes, which could leave half an element in a part.
-        let cuts_target = match pattern {
-            Pattern::Gather | Pattern::Scatter => rank == root && out.is_none(),
-            _ => matches!(pattern, Pattern::Allgather | Pattern::Alltoall),
-        };
-        let is_even = cuts_target && self.counts.or(self.out_counts).is_none();
-        if is_even && !target.len().is_multiple_of(size * element.size) {
-            let count = target.len() / element.size.max(1);
-            let text = format!("{count} elements make no {size} equal parts; give counts=");
-            return Err(PyValueError::new_err(text));
+        if let Some(parts) = parts {
+            call = call.parts(parts);
         }
-        if let Some(counts) = self.counts {
-            let ranges = ranges(counts, element.size)?;
-            let cuts_source = pattern == Pattern::Alltoall && out.is_some();
-            call = if cuts_source { call.source_parts(ranges) } else { call.parts(ranges) };
+        if let Some(parts) = source_parts {
+            call = call.source_parts(parts);
         }
-        match (self.out_counts, out) {
-            (None, _) => Ok(call),
-            (Some(counts), Some(_)) => Ok(call.parts(ranges(counts, element.size)?)),
-            (Some(_), None) => {
-                Err(PyValueError::new_err("out_counts= cuts out=, which is missing"))
-            }
-        }
+        Ok(call)
     }
+}
+
+#[cold]
+fn bad(why: impl Into<String>) -> PyErr {
+    PyValueError::new_err(why.into())
+}
+
+/// The core takes none that do. Views with gaps may lie between each other, so they pass.
+fn overlap(first: &RawBuffer, second: &RawBuffer) -> bool {
+    let [a, b] = [first, second].map(|it| it.as_ptr() as usize..it.as_ptr() as usize + it.len());
+    a.start.max(b.start) < a.end.min(b.end) && first.is_contiguous() && second.is_contiguous()
 }
 
 fn index(number: &Bound<'_, PyAny>, what: &str) -> PyResult<usize> {
     number.extract::<Number>().map(|it| it.0 as usize).map_err(|why| {
         match why.is_instance_of::<PyValueError>(number.py()) {
-            true => PyValueError::new_err(format!("{number} is out of range for a {what}")),
+            true => bad(format!("{number} is out of range for a {what}")),
             false => why,
         }
     })
@@ -102,7 +148,7 @@ fn op(name: &Bound<'_, PyAny>) -> PyResult<Op> {
     let text = name.extract::<&str>().unwrap_or_default();
     Op::ALL.iter().copied().find(|op| op.name() == text).ok_or_else(|| {
         let names: Vec<_> = Op::ALL.iter().map(|op| op.name()).collect();
-        PyValueError::new_err(format!("op={name:?} is none of {names:?}"))
+        bad(format!("op={name:?} is none of {names:?}"))
     })
 }
 
