@@ -17,6 +17,9 @@ use crate::ranks::Ranks;
 use crate::state::EndpointState;
 use crate::view::{Readiness, Terms, View};
 
+/// How long a rank whose timeout is bad waits to tell the others. Giving up breaks the group.
+const GRACE: Timeout = Timeout(Duration::from_secs(5));
+
 /// An ordered set of endpoints, with collectives, and messages that no receive outside it can match.
 #[pyclass(frozen, extends = Messenger, module = "nearwire")]
 pub struct Group {
@@ -61,7 +64,7 @@ impl Group {
         Py::new(py, messenger.add_subclass(Self { state: Arc::clone(state), group }))
     }
 
-    /// The call and its timeout, which is zero if that is bad.
+    /// The call and its timeout, which is [`GRACE`] if that is bad.
     #[inline]
     fn read(
         &self,
@@ -79,7 +82,7 @@ impl Group {
         };
         match timeout.map(|it| it.extract()).transpose() {
             Ok(timeout) => (read(), timeout),
-            Err(why) => (Err(why), Some(Timeout(Duration::ZERO))),
+            Err(why) => (Err(why), Some(GRACE)),
         }
     }
 
@@ -167,7 +170,7 @@ impl Group {
             let _ = open(&ChannelOptions::new().refusing(why.to_string()), timeout);
         };
         let timeout = timeout.map(|it| it.extract::<Timeout>()).transpose();
-        let timeout = timeout.inspect_err(|why| refuse(why, Some(Timeout(Duration::ZERO))))?;
+        let timeout = timeout.inspect_err(|why| refuse(why, Some(GRACE)))?;
         let options = options(py, peers, gpu, memory, highest, call_timeout)
             .inspect_err(|why| refuse(why, timeout))?;
         Ok(Channel::new(&self.state, open(&options, timeout)?))

@@ -119,6 +119,15 @@ def test_a_bad_argument_fails_the_call_on_all_and_spares_the_group(way):
     in_group(wrong, right)
 
 
+def test_a_bad_timeout_is_told_to_the_others():
+    def work(group):
+        with pytest.raises(ValueError, match="a timeout is None or a number"):
+            group.barrier(timeout=[-1, PATIENCE][group.rank])
+        check_sum(group)
+
+    in_group(work, work)
+
+
 def test_ranks_that_disagree_hear_both_sides():
     def work(group):
         call, rank = blocking(group), group.rank
