@@ -76,7 +76,7 @@ struct Attempt<'a, 'b> {
     rank: usize,
     /// The ranks, in the order of their ids.
     by_id: Vec<usize>,
-    /// That of invitations, which stands for the set of members.
+    /// That of invitations, which stands for the set of members and their key.
     tag: u64,
     entry: Entry,
 }
@@ -170,6 +170,7 @@ fn own_entry(contacts: &[Contact]) -> Result<Entry> {
 pub fn form(
     member: &mut Member<'_>,
     peers: &[usize],
+    key: u64,
     may_use_kernels: bool,
 ) -> Result<(Roster, Venue)> {
     if peers.len() > MAX_RANKS {
@@ -197,7 +198,7 @@ pub fn form(
     let mut by_id: Vec<_> = (0..peers.len()).collect();
     by_id.sort_unstable_by_key(|rank| contacts[*rank].endpoint);
     let tag = FxBuildHasher
-        .hash_one(by_id.iter().map(|rank| contacts[*rank].endpoint).collect::<Vec<_>>());
+        .hash_one((key, by_id.iter().map(|rank| contacts[*rank].endpoint).collect::<Vec<_>>()));
     let entry = own_entry(&contacts)?;
     let mut attempt = Attempt { member, peers, contacts: &contacts, rank, by_id, tag, entry };
     let segment = if attempt.by_id[0] == rank { attempt.host() } else { attempt.visit() }?;

@@ -32,9 +32,10 @@ impl Group {
     pub(crate) fn form(
         member: &mut Member<'_>,
         peers: &[usize],
+        key: u64,
         may_use_kernels: bool,
     ) -> Result<Self> {
-        let formed = forming::form(member, peers, may_use_kernels);
+        let formed = forming::form(member, peers, key, may_use_kernels);
         let (roster, venue) = formed.map_err(|why| within(why, "forming a group failed"))?;
         let group = Self { roster: Arc::new(roster), venue: Arc::new(venue) };
         member.inside(|mut inside| {

@@ -30,7 +30,6 @@ pub use collective::{Collective, Element, Located, Pattern, Pending, Reduction, 
 pub use group::{FIRST_SPACE, Group};
 pub use member::{Groups, Member};
 pub use nearwire_ipc::Stream;
-#[doc(hidden)]
 pub use patience::Patience;
 pub use protocol::element::{Op, Type};
 

@@ -67,13 +67,19 @@ pub trait Groups<'a>: Into<Member<'a>> {
     fn group(self) -> Result<Group> {
         let mut member = self.into();
         let peers: Vec<_> = (0..call!(member.size())).collect();
-        Group::form(&mut member, &peers, true)
+        Group::form(&mut member, &peers, 0, true)
     }
 
     /// Forms a group of these peers in this order, among them the endpoint's own rank. Each of them
     /// must call it with the same endpoints in the same order, by its own numbers for them.
     fn group_of(self, peers: &[usize]) -> Result<Group> {
-        Group::form(&mut self.into(), peers, true)
+        self.group_with_key(peers, 0)
+    }
+
+    /// The same, where several threads may be forming groups of the same endpoints at once. All
+    /// members of one group give the same key, and those of another a different one.
+    fn group_with_key(self, peers: &[usize], key: u64) -> Result<Group> {
+        Group::form(&mut self.into(), peers, key, true)
     }
 
     /// The endpoint, for a call that gives up this long from now.
@@ -81,7 +87,7 @@ pub trait Groups<'a>: Into<Member<'a>> {
         self.with_patience(Patience::new(Some(timeout)))
     }
 
-    #[doc(hidden)]
+    /// The endpoint, for a call that gives up when its [`Patience`] does.
     fn with_patience(self, patience: Patience<'a>) -> Member<'a> {
         Member { patience, ..self.into() }
     }
@@ -99,8 +105,8 @@ impl<'a> Member<'a> {
         Self { endpoint: Either::Neither(None), patience }
     }
 
-    /// The same, where `work` must be called during a wait. It says whether it has more to do.
-    #[doc(hidden)]
+    /// For collectives only, with no endpoint: a wait calls `work` in its stead, as an MPI needs for
+    /// its own messages. That says whether it has more to do, which keeps the wait from sleeping.
     #[inline]
     pub fn beside(patience: Patience<'a>, work: &'a mut dyn FnMut() -> bool) -> Self {
         Self { endpoint: Either::Neither(Some(work)), patience }

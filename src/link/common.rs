@@ -81,6 +81,12 @@ macro_rules! common_methods {
             self.with_core(move |core| core.gpu.is_host_memory(&buffer))
         }
 
+        /// The ordinal of the GPU that has a buffer, if the CPU may not touch it. It may touch pinned
+        /// and managed memory.
+        pub fn gpu_of(&self, buffer: RawBuffer) -> Result<Option<u32>> {
+            self.with_core(move |core| core.gpu.gpu_of(&buffer))?
+        }
+
         /// Says which GPU drivers this process has, or what is missing.
         pub fn describe_gpus(&self) -> Result<String> {
             self.with_core(|core| core.gpu.driver().describe())

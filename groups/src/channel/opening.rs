@@ -326,7 +326,7 @@ impl<'a, 'b, 'c> Opening<'a, 'b, 'c> {
             endpoint.connect(&Address::from_bytes(&addresses[rank])?).map(|it| peers[rank] = it)
         });
         self.agree(connected)??;
-        let form = || Group::form(&mut (&mut endpoint).into(), &peers, false);
+        let form = || Group::form(&mut (&mut endpoint).into(), &peers, 0, false);
         let group = self.is_whole().then(form).transpose()?;
         Ok(Blocking { group, endpoint, peers })
     }

@@ -118,8 +118,8 @@ impl<'a> Collective<'a> {
         Self::raw(Pattern::Barrier, None, unsafe { [0_u8; 0].raw() })
     }
 
-    /// One that fails on every rank, for a front end that was given bad arguments.
-    #[doc(hidden)]
+    /// One that fails on every rank, for a front end that was given bad arguments. The error is
+    /// [`InvalidInput`](nearwire::ErrorKind::InvalidInput), and the group stays as it was.
     pub fn refusal(why: &str) -> Self {
         Self { refusal: Some(crate::invalid(why)), ..Self::barrier() }
     }

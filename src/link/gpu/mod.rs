@@ -287,6 +287,12 @@ impl Gpu {
         }
     }
 
+    pub fn gpu_of(&self, raw: &RawBuffer) -> Result<Option<u32>> {
+        let buffer = self.classify(raw)?;
+        let is_apart = !matches!(buffer.kind(), Kind::Host | Kind::Pinned | Kind::Managed);
+        Ok(buffer.place().filter(|_| is_apart).map(|place| place.ordinal()))
+    }
+
     #[inline]
     pub fn is_host_memory(&self, raw: &RawBuffer) -> bool {
         let found = self.classify(&RawBuffer { stated: Stated::Nothing, ..*raw });
