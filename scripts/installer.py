@@ -32,6 +32,7 @@ _UCX = "ucx=1.22"
 _CONDA = {
     "openmpi": [_OPEN_MPI, _UCX],
     "mpich": ["mpich=5.0"],
+    "gfortran": ["gfortran_impl_linux-64=15"],
     "cuda": [_UCX, "cuda-version=13", "cuda-cudart", "cuda-cudart-dev", "cuda-driver-dev"],
     "nvcc": ["cuda-nvcc-impl=13.0", "cuda-cudart-static=13.0"],
 }
@@ -90,6 +91,16 @@ def environment(name: str) -> Path:
         )
 
     return _once(FROM_PYPI / name, " ".join(wheels), fill)
+
+
+def portable_mpi4py() -> Path:
+    """A folder with the mpi4py that serves any MPI and any Python from 3.10 on."""
+
+    def fill(folder: Path) -> None:
+        options = ["--only-binary=:all:", "--abi=abi3", "--python-version=3.10", "--no-compile"]
+        _pip("install", "--no-deps", *options, f"--target={folder}", _MPI4PY)
+
+    return _once(FROM_PYPI / "mpi4py-abi3", _MPI4PY, fill)
 
 
 def mpi4py_tests() -> Path:

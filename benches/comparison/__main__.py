@@ -102,7 +102,7 @@ def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contes
 
     @functools.cache
     def command() -> Path:
-        plug_ins = [_PLUG_INS[via] for via in routes]
+        plug_ins = [_PLUG_INS[via] for via in routes] + ["nearwire-mpi"] * bool(routes)
         program: Path = (chosen.nearwire or build.nearwire(*plug_ins)).resolve()
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")

@@ -68,6 +68,9 @@ def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
     if "OMPI_MCA_btl" in kept:
         # Without smcuda, which no route uses.
         kept["OMPI_MCA_btl"] = "self,sm"
+    if via == "ofi" and "OMPI_MCA_opal_cuda_support" in kept:
+        # Those rows are for an Open MPI without GPU support.
+        kept |= {"OMPI_MCA_accelerator": "null", "OMPI_MCA_opal_cuda_support": "0"}
     return Contestant(
         US,
         lambda ranks: [str(program), "mpi", "--via", via, "--", *mpi.launcher(ranks)],

@@ -12,7 +12,7 @@ from . import parse, process
 from .contestants import Contestant
 from .mps import Mps
 from .results import FLOOR, US, WITHOUT_MPS, Cell, Result
-from .rows import SCALE_LAUNCHES, Case
+from .rows import COLLECTIVES, SCALE_LAUNCHES, Case
 
 # In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
 _FEWEST_ROUNDS = 18
@@ -187,17 +187,18 @@ def settle(ended: process.Ended, case: Case, sizes: Sequence[int]) -> dict[int, 
     wrong = parse.wrong_size(ended.errors)
     if wrong is not None and wrong in sizes:
         return settled | {wrong: "wrong data"}
-    if case.via and not _carried(ended, case.ranks, len(settled)):
+    if case.via and not _carried(ended, case, len(settled)):
         # A rank that dies prints no counters, so its earlier times have no proof either.
         return dict.fromkeys(sizes, "not carried" if ended.status == 0 else _failure(ended))
     # Sizes run in order, so the first one missing is to blame, unless nothing ran at all.
     return settled | dict.fromkeys(missing[:1] if settled else missing, _failure(ended))
 
 
-def _carried(ended: process.Ended, ranks: int, sizes: int) -> bool:
+def _carried(ended: process.Ended, case: Case, sizes: int) -> bool:
     """Whether every rank's counters show that the MPI sent its messages through nearwire."""
-    counts = parse.messages_sent(ended.errors)
-    return sum(count >= _FEWEST_ROUNDS * sizes for count in counts) >= ranks
+    read = parse.collectives_run if case.mode in COLLECTIVES else parse.messages_sent
+    counts = read(ended.errors)
+    return sum(count >= _FEWEST_ROUNDS * sizes for count in counts) >= case.ranks
 
 
 def _failure(ended: process.Ended) -> str:

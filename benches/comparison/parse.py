@@ -38,8 +38,13 @@ def wrong_size(errors: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def collectives_run(errors: str) -> list[int]:
+    """The count in each line that NEARWIRE_STATS printed for the MPI layer."""
+    return [int(count) for count in re.findall(r"collectives in-groups=(\d+)", errors)]
+
+
 def messages_sent(errors: str) -> list[int]:
-    """The count in each line that NEARWIRE_STATS printed."""
+    """The count in each line that NEARWIRE_STATS printed for a plug-in."""
     return [int(count) for count in re.findall(r"nearwire: rank \d+ sent (\d+) messages", errors)]
 
 

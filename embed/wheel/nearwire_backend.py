@@ -19,12 +19,13 @@ import maturin
 
 Settings = Mapping[str, str] | None
 
-_PACKAGES = ("nearwire-cli", "nearwire-libfabric", "nearwire-openmpi")
+_PACKAGES = ("nearwire-cli", "nearwire-libfabric", "nearwire-mpi", "nearwire-openmpi")
 # Not `lib`, which `pip install --target` drops.
 _PLACES = {
     "nearwire": "scripts",
     "libnearwire_btl.so": "data/libexec/nearwire",
     "libnearwire_fi.so": "data/libexec/nearwire",
+    "libnearwire_mpi.so": "data/libexec/nearwire",
 }
 
 

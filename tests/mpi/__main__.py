@@ -48,7 +48,7 @@ def build(quick):
     else:
         what = [
             "--release",
-            *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "openmpi")),
+            *(f"--package=nearwire-{it}" for it in ("cli", "libfabric", "mpi", "openmpi")),
         ]
     return installer.cargo(*what) / "nearwire"
 

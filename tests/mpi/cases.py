@@ -4,16 +4,23 @@ from functools import partial
 
 import installer
 import launches
+import layer
 import rules
 import suites
 
 _OPEN_MPI = [(name, route) for name in ("openmpi4", "openmpi5") for route in ("btl", "ofi")]
 _ROUTES = [*_OPEN_MPI, ("mpich", "ofi"), ("intel", "ofi")]
+_LAYERED = ["openmpi4:btl", "openmpi4:ofi", "mpich:ofi"]
 
 _MPI4PY = {
     "p2p": ["p2p_buf", "p2p_buf_matched", "p2p_obj", "p2p_obj_matched"],
     "collective": ["cco_buf", "cco_nb_buf", "cco_vec", "cco_nb_vec", "cco_obj"],
     "rma": ["rma", "rma_nb"],
+}
+_MPI4PY_ON_GPU = {
+    "p2p": ["p2p_buf", "p2p_buf_matched"],
+    "collective": ["cco_buf", "cco_nb_buf", "cco_vec", "cco_nb_vec", "cco_ngh_buf"],
+    "inter": ["cco_buf_inter", "cco_vec_inter"],
 }
 _QUICK_MPI4PY = [
     "test_p2p_buf.TestP2PBufWorld.*",
@@ -47,6 +54,20 @@ def every_case():
             case = partial(rules.check, name, route, rule, NEARWIRE_RUNGS="staged")
             cases[f"rules:{name}:{route}:{rule}:staged"] = case
 
+    for name, route in _ROUTES:
+        for kind, parts in [("host", layer.HOST), ("sim", layer.GPU)]:
+            for part in parts:
+                case = partial(layer.check, name, route, 2 if part == "messages" else 3, kind, part)
+                cases[f"layer:{name}:{route}:{kind}:{part}"] = case
+        cases[f"layer:{name}:{route}:tool"] = partial(layer.other_tool, name, route)
+        # Intel's wheel has no Fortran modules.
+        for interface in ["mpif"] if name == "intel" else ["mpif", "f08"]:
+            case = partial(layer.fortran, name.replace("mpich", "mpich-conda"), route, interface)
+            cases[f"layer:{name}:{route}:fortran:{interface}"] = case
+        cases[f"layer:{name}:doctor"] = partial(layer.doctor, name)
+    cases["layer:mpich:ofi:left-out"] = layer.left_out
+    cases["layer:mpich:ofi:unknown"] = layer.unknown_mpi
+
     for name, version in [("openmpi4", "4.1"), ("openmpi5", "5.0")]:
         cases[f"layouts:{name}:btl"] = partial(suites.layouts, version)
         cases[f"two-hosts:{name}:btl"] = partial(suites.two_hosts, name)
@@ -63,6 +84,11 @@ def every_case():
                 patterns = [f"test_{module}.*" for module in modules]
                 case = partial(suites.mpi4py, name, route, ranks, patterns)
                 cases[f"mpi4py:{name}:{route}:n{ranks}:{part}"] = case
+    for name, route in _ROUTES:
+        for part, modules in _MPI4PY_ON_GPU.items():
+            patterns = [f"test_{module}.*" for module in modules]
+            case = partial(suites.mpi4py_on_gpu, name, route, 2, patterns)
+            cases[f"mpi4py:{name}:{route}:sim:{part}"] = case
     return cases
 
 
@@ -83,6 +109,14 @@ def quick_cases():
         "rules:openmpi4:btl:swaps",
         "rules:openmpi4:ofi:swaps",
         *(name for name in every if name.startswith("rules:mpich:")),
+        *(f"layer:mpich:ofi:{it}" for it in ("host:messages", "host:threads", "tool", "unknown")),
+        *(f"layer:{it}:sim:{part}" for it in _LAYERED for part in ("collectives", "messages")),
+        "layer:openmpi4:btl:host:collectives",
+        "layer:openmpi4:ofi:host:messages",
+        "layer:openmpi4:btl:fortran:f08",
+        "layer:openmpi4:doctor",
+        "mpi4py:openmpi4:ofi:sim:p2p",
+        "mpi4py:mpich:ofi:sim:collective",
     ]
     # Open MPI 5 comes from conda-forge.
     if installer.HAS_CONDA:

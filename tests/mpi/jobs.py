@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _STATS = re.compile(r"nearwire: rank (\d+) sent (\d+) messages[^;\n]*; received (\d+).*\n")
+_LAYER = re.compile(r"nearwire: rank (\d+) MPI layer: (.*)\n")
 _SETTINGS = ("NEARWIRE_", "OMPI_MCA_", "PMIX_MCA_", "FI_", "I_MPI_", "MPIR_CVAR_")
 
 
@@ -42,16 +43,28 @@ class Ended:
             received[int(rank)] += int(back)
         return sent, received
 
+    def layer(self, rank: int) -> Counter[str]:
+        """What the MPI layer counted on a rank."""
+        lines = " ".join(line for it, line in _LAYER.findall(self.stderr) if int(it) == rank)
+        return Counter({name: int(it) for name, it in re.findall(r"(\S+)=(\d+)", lines)})
+
+    def layered(self, ranks: int, least: dict[str, int]) -> str:
+        for rank in range(ranks):
+            counted = self.succeeded().layer(rank)
+            self.expect(counted >= Counter(least), f"rank {rank} counted {counted}, of {least}")
+        return " ".join(f"{name}={count}" for name, count in (+self.layer(0)).items())
+
     def carried(self, ranks, at_least):
         """Starting and ending a job takes a few messages, so the least is well above that."""
         sent, received = self.succeeded().counts()
         for rank in range(ranks):
             counts = f"rank {rank} sent {sent[rank]} and received {received[rank]} by nearwire"
-            self.expect(min(sent[rank], received[rank]) >= at_least, f"{counts}, of {at_least}")
-        return f"{sent.total()} messages"
+            least = at_least - self.layer(rank)["in-groups"]
+            self.expect(min(sent[rank], received[rank]) >= max(least, 1), f"{counts}, of {least}")
+        return f"{sent.total()} messages, {self.layer(0)['in-groups']} collectives"
 
     def warnings(self):
-        return _STATS.sub("", self.stderr)
+        return _LAYER.sub("", _STATS.sub("", self.stderr))
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,7 @@ def broken_plugin(name, route, jobs):
     mpi, command = mpis.get(name), shutil.copy(jobs.nearwire, jobs.folder)
     for plugin in ("libnearwire_btl.so", "libnearwire_fi.so"):
         (jobs.folder / plugin).write_text("no library")
+    shutil.copy(jobs.nearwire.with_name("libnearwire_mpi.so"), jobs.folder)
     # One rank, since Open MPI 5's launcher can hang when several fail in MPI_Init.
     start = "print('starting', flush=True); from mpi4py import MPI; print('started')"
     launch = [*mpi.launcher, "-n", 1, mpi.python, "-c", start]

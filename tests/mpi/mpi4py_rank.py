@@ -2,15 +2,21 @@
 
 A pattern matches the ids of tests, and leaves them out if it starts with a minus. The first failure
 ends the job, since the other ranks would wait for this one. The file `running` names the test that
-was under way, however the job ends.
+was under way, however the job ends. With ARRAYS=cupy or ARRAYS=sim, the buffers are on a GPU.
 """
 
+import os
 import sys
 import unittest
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from mpi4py import MPI
+import gpu_arrays
+
+ARRAYS = os.environ.get("ARRAYS")
+gpu_arrays.prepare(ARRAYS)
+
+from mpi4py import MPI  # noqa: E402
 
 WORLD = MPI.COMM_WORLD
 
@@ -40,6 +46,8 @@ def matches(test, patterns):
 
 def main(folder, *patterns):
     sys.path[0] = folder
+    if ARRAYS:
+        gpu_arrays.use(ARRAYS)
     wanted = [it for it in patterns if not it.startswith("-")]
     unwanted = [it[1:] for it in patterns if it.startswith("-")]
     modules = dict.fromkeys(pattern.split(".")[0] for pattern in wanted)

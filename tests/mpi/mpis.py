@@ -55,6 +55,9 @@ def get(name):
             return _open_mpi(prefix / "bin/mpirun", prefix, prefix / "lib")
         case "mpich":
             return _hydra(installer.environment(name), {}, {"UCX_TLS": "self,sm"})
+        case "mpich-conda":
+            # PyPI's has no Fortran.
+            return _hydra(installer.conda("mpich"), {}, {"UCX_TLS": "self,sm"})
         case "mpich-ch3":
             return _hydra(installer.environment(name), {}, {})
         case "intel":
@@ -65,16 +68,40 @@ def get(name):
 
 
 @cache
-def build(name: str, source: Path) -> Path:
+def build(name: str, source: Path, *options: str) -> Path:
     """Compiles a C program for this MPI."""
     program, libraries = installer.FROM_PYPI / f"{source.stem}-{name}", get(name).libraries
     if name == "openmpi4":
         compiler = [installer.debian("/usr/bin/mpicc.openmpi", "libopenmpi-dev")]
-        installer.check(*compiler, "-O1", source, "-o", program)
+        installer.check(*compiler, "-O1", *options, source, "-o", program)
         return program
     # Intel's wheel has no headers, and MPICH's interface.
     headers = get("mpich" if name == "intel" else name).libraries.with_name("include")
     library = next(libraries.glob("libmpi.so.[0-9][0-9]"))
     link = [library, f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
-    installer.check("cc", "-O1", f"-I{headers}", source, *link, "-o", program)
+    installer.check("cc", "-O1", *options, f"-I{headers}", source, *link, "-o", program)
+    return program
+
+
+def build_fortran(name: str, source: Path, interface: str) -> Path:
+    """Compiles a Fortran program for this MPI, with `mpif` or `f08` as its interface."""
+    program, libraries = installer.FROM_PYPI / f"{interface}-{name}", get(name).libraries
+    if libraries and interface == "f08":
+        # A module is only for the compiler that made it.
+        compiler = next(installer.conda("gfortran").glob("bin/*-gfortran"))
+    else:
+        compiler = installer.debian("/usr/bin/gfortran-12", "gfortran-12")
+    command: list[str | Path] = [source, "-o", program, f"-D{interface.upper()}"]
+    command += ["-fallow-argument-mismatch"]
+    if libraries is None:
+        wrapper = installer.debian("/usr/bin/mpif90.openmpi", "libopenmpi-dev")
+        installer.check("env", f"OMPI_FC={compiler}", wrapper, *command)
+        return program
+    headers = installer.conda(
+        "mpich" if name == "intel" else name.removesuffix("-conda").rstrip("5")
+    )
+    parts = ["mpi_usempif08", "mpi_mpifh"] if name == "openmpi5" else ["mpifort"]
+    command += [f"-I{headers}/include", f"-I{headers}/lib", f"-L{libraries}"]
+    command += [f"-l{it}" for it in (*parts, "mpi")]
+    installer.check(compiler, *command, f"-Wl,--disable-new-dtags,-rpath,{libraries}")
     return program

@@ -7,6 +7,7 @@ from pathlib import Path
 import installer
 import mpis
 from jobs import Skip
+from layer import skip_without_simulator
 
 _RANK = Path(__file__).with_name("mpi4py_rank.py")
 _BTL_SCRIPTS = installer.ROOT / "embed/openmpi/scripts"
@@ -16,20 +17,14 @@ def mpi4py(name, route, ranks, patterns, jobs):
     """A test that fails is let off if it also fails without nearwire."""
     mpi, running = mpis.get(name), jobs.folder / "running"
     program = [mpi.python, "-B", _RANK, installer.mpi4py_tests()]
-    let_off, variables = [], {}
+    let_off = []
     if name == "openmpi4" and any(it.startswith("test_rma") for it in patterns):
         # mpi4py skips these tests unless one rank alone can make a window. That takes osc pt2pt,
         # which Debian turns off, and which refuses MPI_THREAD_MULTIPLE.
         allowed = {"OMPI_MCA_osc": "^ucx", "MPI4PY_RC_THREAD_LEVEL": "serialized"}
         mpi = replace(mpi, environment=mpi.environment | allowed)
-    if (name, route) == ("openmpi4", "ofi"):
-        # Faults of 4.1.4's OFI MTL, with any provider: a matched receive never acknowledges a
-        # synchronous send, cancelling a send reads fields that were not set, and a persistent
-        # send drops its datatype's lower bound.
-        variables["MPI4PY_RC_RECV_MPROBE"] = "0"
-        patterns = [*patterns, "-*Cancel", "-test_cco_vec.*.testAlltoallwBottom"]
     while True:
-        ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off, **variables)
+        ended = jobs.over_nearwire(mpi, route, ranks, *program, *patterns, *let_off)
         if ended.status == 0 or not running.exists():
             break
         test = running.read_text()
@@ -48,6 +43,17 @@ def mpi4py(name, route, ranks, patterns, jobs):
     carried = ended.carried(ranks, int(passed[1]))
     others = "".join(f"; {it[1:]} fails on the stock MPI too" for it in let_off)
     return f"{passed[0]}, {carried}{others}"
+
+
+def mpi4py_on_gpu(name, route, ranks, patterns, jobs):
+    """With buffers on the simulated GPU, which no stock MPI could take."""
+    mpi, running = mpis.get(name), jobs.folder / "running"
+    program = [mpi.python, "-B", _RANK, installer.mpi4py_tests(), *patterns]
+    ended = skip_without_simulator(jobs.over_nearwire(mpi, route, ranks, *program, ARRAYS="sim"))
+    ended.expect(not running.exists(), running.exists() and f"{running.read_text()} failed")
+    passed = re.search(r"([1-9]\d*) tests passed", ended.succeeded().stdout)
+    ended.expect(passed, "no test ran")
+    return f"{passed[0]}, {ended.layered(ranks, {'in-groups': int(passed[1])})}"
 
 
 def netpipe(name, route, longest, jobs):

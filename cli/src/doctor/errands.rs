@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::report::Finding;
 use super::trial::{Order, Rank};
-use super::{gpu, mpis, settings};
+use super::{gpu, layer, mpis, settings};
 
 /// The subcommand that a probe is started with.
 pub const PROBE: &str = "internal-probe";
@@ -26,6 +26,7 @@ pub enum Errand {
     Try(Order),
     IdentifyMpi(OsString),
     ChooseRoute(OsString),
+    TryLayer(String),
 }
 
 /// Is a probe, until the doctor ends it or goes away.
@@ -47,6 +48,7 @@ pub fn serve() -> Result<ExitCode> {
             Errand::Try(order) => answer(rank.try_rung(&order)),
             Errand::IdentifyMpi(launcher) => answer(mpis::identify(launcher.as_ref())),
             Errand::ChooseRoute(launcher) => answer(mpis::choose_route(launcher)),
+            Errand::TryLayer(library) => answer(layer::try_with(&library)),
         }?;
     }
     Ok(ExitCode::SUCCESS)

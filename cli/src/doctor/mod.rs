@@ -7,6 +7,7 @@
 mod errands;
 mod gpu;
 mod kernel_copy;
+mod layer;
 mod mpis;
 mod pair;
 mod probe;

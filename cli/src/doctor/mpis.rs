@@ -39,6 +39,11 @@ pub fn survey(prober: &Prober) -> (Vec<Mpi>, Vec<Finding>) {
             }
             Err(why) => findings.push(about(why)),
         }
+        if let (Some(library), Some(_)) = (&mpi.library, &mpi.route) {
+            let tried = prober.once::<()>(&Errand::TryLayer(library.clone()));
+            mpi.layer = Some(tried.is_ok());
+            findings.extend(tried.err().map(about));
+        }
         mpis.push(mpi);
     }
     (mpis, findings)
@@ -61,6 +66,7 @@ pub fn identify(launcher: &Path) -> Result<Mpi, Finding> {
         launcher: launcher.display().to_string(),
         library: mpi.library.map(|library| library.display().to_string()),
         route: None,
+        layer: None,
     })
 }
 
@@ -75,4 +81,6 @@ pub fn find_plugins(report: &mut Report) {
         let path = mpi::plugin_file(route).ok().map(|file| file.display().to_string());
         report.plugins.push(Plugin { route: route.name(), path });
     }
+    let path = mpi::layer_file().ok().map(|file| file.display().to_string());
+    report.plugins.push(Plugin { route: "layer", path });
 }

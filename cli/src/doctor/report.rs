@@ -70,6 +70,8 @@ pub struct Mpi {
     pub launcher: String,
     pub library: Option<String>,
     pub route: Option<String>,
+    /// Whether the MPI layer has passed its trial with it, if it had one.
+    pub layer: Option<bool>,
 }
 
 #[derive(Debug, Serialize)]

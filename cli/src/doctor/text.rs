@@ -44,6 +44,10 @@ impl Report {
             let version = Plain(mpi.version.as_deref().unwrap_or("of unknown version"));
             let route =
                 mpi.route.as_ref().map_or("has no route".into(), |it| format!("goes --via {it}"));
+            let layer = mpi
+                .layer
+                .map(|works| if works { ", with the layer" } else { ", without the layer" });
+            let route = format!("{route}{}", layer.unwrap_or_default());
             writeln!(f, "MPI: {} {version} ({}) {route}", mpi.name, Plain(&mpi.launcher))?;
         }
         let plugins = self.plugins.iter().map(|plugin| {

@@ -5,6 +5,7 @@
 //! between the ranks of one machine, so a plug-in that does not load ends the job.
 
 mod command_line;
+mod layer;
 mod mpich;
 mod ompi_info;
 mod open_mpi;
@@ -22,7 +23,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use command_line::CommandLine;
-pub use plugins::file as plugin_file;
+pub use plugins::{file as plugin_file, layer as layer_file};
 use recognise::Family;
 pub use recognise::{Installation, launchers_in_path};
 use settings::Settings;
@@ -54,6 +55,9 @@ pub struct Mpi {
     /// The MPI, where the command does not show it
     #[arg(long, value_name = "NAME", ignore_case = true)]
     mpi: Option<Family>,
+    /// Leave out the MPI layer, which runs collectives and serves GPU memory
+    #[arg(long)]
+    no_layer: bool,
     /// Print the settings as shell commands, and run nothing
     #[arg(long)]
     print: bool,
@@ -75,6 +79,11 @@ impl Mpi {
         let mpi = recognise::of_command(&line, self.mpi)?;
 
         let (_, mut settings) = configure(&mpi, self.via, &line)?;
+        if !self.no_layer {
+            layer::preload(&mut settings)?;
+        } else if self.via.is_none() {
+            settings.warnings.append(&mut settings.warnings_without_layer);
+        }
         if self.print {
             ensure!(
                 settings.line == line,

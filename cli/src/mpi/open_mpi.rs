@@ -43,8 +43,8 @@ pub fn configure(mpi: &Installation, via: Option<Route>, settings: &mut Settings
     let gpu = Gpu::of_this_machine();
     let route = choose(&info, via, gpu, || check_provider(mpi, &info))?;
 
-    if via.is_none() && route == Route::Ofi && info.release() < SOUND_MTL {
-        settings.warnings.push(format!(
+    if route == Route::Ofi && info.release() < SOUND_MTL {
+        settings.warnings_without_layer.push(format!(
             "this job takes the provider, and with any libfabric provider Open MPI {} may send the \
              wrong bytes of a derived datatype; use 4.1.8 or later, or choose with --via",
             info.version

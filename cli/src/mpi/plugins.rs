@@ -15,6 +15,7 @@ use rustix::process::geteuid;
 
 use super::Route;
 
+pub const LAYER: &str = "libnearwire_mpi.so";
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 const STICKY: u32 = 0o1000;
 
@@ -26,7 +27,15 @@ struct Plugin {
 
 /// A folder that holds this route's plug-in under its loader's name, and outlives this process.
 pub fn folder(route: Route) -> Result<String> {
-    let plugin = Plugin::find(route)?;
+    folder_of(&Plugin::find(route)?)
+}
+
+/// The same for the MPI layer.
+pub fn layer_folder() -> Result<String> {
+    folder_of(&Plugin::named(LAYER, LAYER)?)
+}
+
+fn folder_of(plugin: &Plugin) -> Result<String> {
     // Other machines are likeliest to have the same path beside the plug-in, then in the home.
     let mut refusals = Vec::new();
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
@@ -50,6 +59,11 @@ pub fn file(route: Route) -> Result<PathBuf> {
     Plugin::find(route).map(|plugin| plugin.file)
 }
 
+/// Where the MPI layer is installed.
+pub fn layer() -> Result<PathBuf> {
+    Plugin::named(LAYER, LAYER).map(|plugin| plugin.file)
+}
+
 enum Place {
     /// For every user of this installation.
     Beside,
@@ -58,10 +72,13 @@ enum Place {
 
 impl Plugin {
     fn find(route: Route) -> Result<Self> {
-        let (name, loaded_as) = match route {
-            Route::Btl => ("libnearwire_btl.so", "mca_btl_nearwire.so"),
-            Route::Ofi => ("libnearwire_fi.so", "libnearwire-fi.so"),
-        };
+        match route {
+            Route::Btl => Self::named("libnearwire_btl.so", "mca_btl_nearwire.so"),
+            Route::Ofi => Self::named("libnearwire_fi.so", "libnearwire-fi.so"),
+        }
+    }
+
+    fn named(name: &str, loaded_as: &'static str) -> Result<Self> {
         let command = env::current_exe().context("cannot find this command's own file")?;
         let beside = command.parent().unwrap_or(&command);
         // Where `scripts/install` puts them, and where the wheel does.

@@ -43,12 +43,15 @@ pub struct Settings {
     pub filed: HashMap<String, Filed>,
     /// What the user must be told, such as each of their values that was replaced.
     pub warnings: Vec<String>,
+    /// The same of faults that the MPI layer repairs.
+    pub warnings_without_layer: Vec<String>,
     variables: BTreeMap<String, String>,
 }
 
 impl Settings {
     pub fn new(line: CommandLine) -> Self {
-        Self { line, filed: HashMap::new(), warnings: Vec::new(), variables: BTreeMap::new() }
+        let (filed, warnings, warnings_without_layer, variables) = Default::default();
+        Self { line, filed, warnings, warnings_without_layer, variables }
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {

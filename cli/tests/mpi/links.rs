@@ -66,8 +66,9 @@ fn a_link_to_another_file_is_passed_over() {
 fn jobs_that_start_together_share_the_links() {
     let rig = Rig::mpich("ch4:ofi");
     let ended = rig.shell("for job in 1 2 3 4 5 6; do nearwire mpi --print & done; wait", &[]);
+    // Each names the provider's folder, and the layer's.
     let lines = ended.sorted_lines();
-    assert_eq!(lines.iter().filter(|it| it.contains("/nearwire-mpi")).count(), 6, "{lines:?}");
+    assert_eq!(lines.iter().filter(|it| it.contains("/nearwire-mpi")).count(), 2 * 6, "{lines:?}");
 }
 
 #[test]

@@ -63,9 +63,11 @@ fn an_open_mpi_that_cannot_load_the_btl_takes_the_provider() {
 fn a_user_who_did_not_ask_for_an_old_open_mpis_mtl_is_warned_of_it() {
     let old = OPEN_MPI.replace("dlopen:yes", "dlopen:no");
     let rig = Rig::open_mpi(&old);
-    assert!(rig.run("-- mpirun", &[]).stderr.contains("4.1.4 may send the wrong bytes"));
-    assert_eq!(rig.run("--via ofi -- mpirun", &[]).stderr, "");
-    assert_eq!(Rig::open_mpi(&old.replace("4.1.4", "4.1.8")).run("-- mpirun", &[]).stderr, "");
+    assert!(rig.run("--no-layer -- mpirun", &[]).stderr.contains("4.1.4 may send the wrong bytes"));
+    assert_eq!(rig.run("--no-layer --via ofi -- mpirun", &[]).stderr, "");
+    assert_eq!(rig.run("-- mpirun", &[]).stderr, "", "the layer repairs it");
+    let new = Rig::open_mpi(&old.replace("4.1.4", "4.1.8"));
+    assert_eq!(new.run("--no-layer -- mpirun", &[]).stderr, "");
 }
 
 #[test]

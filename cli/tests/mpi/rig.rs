@@ -11,6 +11,7 @@ use crate::support::{self, Ended, NEARWIRE, Running};
 
 pub const BTL: &str = "libnearwire_btl.so";
 pub const PROVIDER: &str = "libnearwire_fi.so";
+pub const LAYER: &str = "libnearwire_mpi.so";
 
 /// As Debian's reports itself, but aware of every GPU, so that this machine's has no say.
 pub const OPEN_MPI: &str = r#"ompi:version:full:4.1.4
@@ -52,6 +53,10 @@ impl Rig {
         for plugin in [BTL, PROVIDER] {
             fs::write(rig.path("lib/nearwire").join(plugin), plugin).unwrap();
         }
+        // The launcher loads it, so it must be some library.
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let library = maps.split_whitespace().find(|it| it.contains("/libgcc_s")).unwrap();
+        fs::copy(library, rig.path("lib/nearwire").join(LAYER)).unwrap();
         rig
     }
 

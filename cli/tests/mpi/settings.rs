@@ -1,6 +1,6 @@
 //! What becomes of the user's own settings.
 
-use crate::rig::{OPEN_MPI, Rig};
+use crate::rig::{LAYER, OPEN_MPI, Rig};
 
 #[test]
 fn a_sites_defaults_are_extended_or_replaced_without_a_word() {
@@ -102,11 +102,11 @@ fn what_would_win_over_the_settings_is_refused() {
 #[test]
 fn open_mpi_is_told_to_pass_the_settings_to_other_machines() {
     let rig = Rig::open_mpi(OPEN_MPI);
-    let options = "-x NEARWIRE_REQUIRED -x NEARWIRE_STATS";
+    let options = "-x LD_LIBRARY_PATH -x LD_PRELOAD -x NEARWIRE_REQUIRED -x NEARWIRE_STATS";
     let ended = rig.run("-- mpirun -n 1 a : -n 1 b", &[("NEARWIRE_STATS", "1")]);
     assert_eq!(ended.got("ARGUMENTS"), format!("{options} -n 1 a : {options} -n 1 b"));
 
-    let ended = rig.run("-- mpirun a", &[("OMPI_MCA_mca_base_env_list", "A=1;B")]);
+    let ended = rig.run("--no-layer -- mpirun a", &[("OMPI_MCA_mca_base_env_list", "A=1;B")]);
     assert_eq!(ended.got("OMPI_MCA_mca_base_env_list"), "NEARWIRE_REQUIRED;A=1;B");
     assert_eq!(ended.got("ARGUMENTS"), "a");
 }
@@ -122,4 +122,19 @@ fn a_shell_that_takes_the_printed_settings_has_those_of_a_run() {
         assert_eq!(printed.got(name), run.got(name));
     }
     assert_eq!(printed.stderr, "");
+}
+
+#[test]
+fn the_layer_follows_the_users_preloads_unless_it_is_left_out() {
+    let rig = Rig::mpich("ch4:ofi");
+    let preloads = |options, given| rig.run(options, &[("LD_PRELOAD", given)]).got("LD_PRELOAD");
+    let both = format!("libm.so.6:{LAYER}");
+    assert_eq!(preloads("-- mpirun", "libm.so.6"), both);
+    assert_eq!(preloads("-- mpirun", &both), both);
+    assert_eq!(preloads("--no-layer -- mpirun", "libm.so.6"), "libm.so.6");
+
+    // The rig's path has a space, so the loader must find the layer by its name.
+    let ended = rig.run("-- mpirun sh -c 'LD_PRELOAD=tool ./program'", &[]);
+    assert!(ended.got("ARGUMENTS").ends_with(&format!("LD_PRELOAD={LAYER}:tool ./program")));
+    assert_eq!(ended.stderr, "");
 }

@@ -25,6 +25,8 @@ impl Domain {
     pub fn new(mr_mode: i32) -> Self {
         let rank = WORLD_RANKS.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let builder = rank.map_or_else(Builder::new, |rank| Builder::new().known_as(rank));
+        #[cfg(feature = "sim")]
+        let builder = crate::calls::sim::share_with_layer(builder);
         let shared = Shared {
             queues: Slab::new(),
             counters: Slab::new(),

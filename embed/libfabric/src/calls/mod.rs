@@ -18,7 +18,7 @@ mod mr;
 mod msg;
 mod rma;
 #[cfg(feature = "sim")]
-mod sim;
+pub mod sim;
 mod tagged;
 
 use std::cell::UnsafeCell;

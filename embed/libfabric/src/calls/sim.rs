@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock};
 
+use nearwire::Builder;
 use nearwire::sim::{Allocator, GpuRuntime, SimDriver};
 
 use super::{enter, guard, status};
@@ -20,6 +21,16 @@ struct Ops {
 }
 
 static OPS: Ops = Ops { alloc, write, read };
+
+/// Takes the MPI layer's simulated driver, if a program uses that.
+pub fn share_with_layer(builder: Builder) -> Builder {
+    type Get = Option<extern "C" fn() -> Option<&'static Arc<SimDriver>>>;
+    // SAFETY: the symbol is null or that function, and the tests take both libraries from one build.
+    let get: Get = unsafe {
+        std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"nearwire_mpi_sim_driver".as_ptr()))
+    };
+    get.and_then(|get| get()).into_iter().cloned().fold(builder, Builder::simulated_gpu)
+}
 
 pub unsafe extern "C" fn ops_open(
     domain: Object,
