@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_ipc::{After, Buffer, Gpus, Handle, Hold, Import, Place};
+use nearwire_ipc::{After, Buffer, Gpus, Handle, Hold, Import, Kind, Place};
 use nearwire_layout::End;
 use nearwire_shm::{Health, Line, Port};
 
@@ -146,6 +146,18 @@ impl Origin {
     pub fn classify(&self, raw: &RawBuffer) -> Result<(Buffer, After)> {
         let is_ready = raw.after == After::BlockingCopies && self.settings.gpu_ready;
         Ok((raw.classify(&self.gpus)?, if is_ready { After::Nothing } else { raw.after }))
+    }
+
+    /// Whether a buffer is contiguous host memory that waits for nothing, or empty.
+    #[inline(always)]
+    pub fn is_flat_host(&self, raw: &RawBuffer) -> bool {
+        let ask = || {
+            raw.classify(&self.gpus).is_ok_and(|it| matches!(it.kind(), Kind::Host | Kind::Pinned))
+        };
+        raw.is_empty()
+            || raw.is_contiguous()
+                && raw.is_sound()
+                && (raw.is_plain() || !raw.names_stream() && ask())
     }
 
     /// A handle to a buffer, if it can have one and the settings allow that.

@@ -150,7 +150,7 @@ impl Device {
             (first, now) = (first | flag::OFFERS, deputy::now());
         }
         session.meet([first, flow.balance(), now])?;
-        let all = session.verdict(Some(flow))?.all;
+        let all = session.verdict(|| Some(flow.clone()))?.all;
         if all & flag::ON_DEVICE == 0 {
             return Ok(false);
         }

@@ -5,6 +5,7 @@ use nearwire::Result;
 use nearwire_layout::{Cursor, End};
 
 use super::flow::{Flow, LINE, piece_of};
+use super::recipes::Recipes;
 use super::reducing::Reducer;
 use super::rounds::INLINE;
 use super::session::{Verdict, flag};
@@ -26,6 +27,7 @@ pub struct Workspace {
     terms: Vec<u64>,
     /// Stands in for a buffer that has a layout, in a reduction.
     relay: Vec<u8>,
+    pub recipes: Recipes,
 }
 
 /// # Safety
@@ -46,24 +48,47 @@ fn at((address, cursor): End, offset: usize) -> End {
 }
 
 /// How the rounds of one call are cut up. Ranks that agree in the call agree in this.
-#[derive(Clone, Copy)]
-struct Shape {
-    piece: usize,
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub piece: usize,
     /// One for each rank, or one for all.
-    cells: usize,
+    pub cells: usize,
+    pub is_sliced: bool,
 }
 
 impl Shape {
+    #[inline(always)]
+    pub fn of(flow: &Flow<'_>, is_crowded: bool) -> Self {
+        let is_sliced =
+            flow.is_sliced_from(if is_crowded { CROWDED_SLICED_FROM } else { SLICED_FROM });
+        let (mut piece, mut cells) = (if is_crowded { CROWDED_PIECE } else { PIECE }, 1);
+        if flow.is_pairwise || is_sliced {
+            (piece, cells) = (piece.min(BUFFER / flow.size / LINE * LINE), flow.size);
+        } else if flow.pattern == Pattern::Broadcast && !is_crowded {
+            // The root writes one piece while the others read the last.
+            piece = (flow.target.len() / 4).next_multiple_of(LINE).clamp(4 << 10, PIECE);
+        }
+        Self { piece, cells, is_sliced }
+    }
+
     /// The bytes of each cell of a rank whose longest range has so many.
     #[inline(always)]
-    fn stride(self, longest: usize) -> usize {
+    pub fn stride(self, longest: usize) -> usize {
         let len = longest.min(self.piece);
         if len * self.cells <= INLINE { len } else { len.next_multiple_of(LINE) }
     }
 
     #[inline(always)]
-    fn cell(self, rank: usize) -> usize {
+    pub fn cell(self, rank: usize) -> usize {
         if self.cells == 1 { 0 } else { rank }
+    }
+
+    /// Where a rank has put this round's bytes for another.
+    #[inline(always)]
+    pub fn incoming(self, session: &Session<'_, '_>, giver: usize, taker: usize) -> u64 {
+        let stride = self.stride(session.seat.rounds.header(giver)[2] as usize);
+        session.seat.rounds.incoming(giver, stride * self.cells).as_ptr() as u64
+            + (self.cell(taker) * stride) as u64
     }
 }
 
@@ -71,17 +96,14 @@ impl Shape {
 ///
 /// # Safety
 /// The ends must be host memory with the lengths of the flow's buffers, which nobody else touches.
-#[inline(always)]
 pub unsafe fn run(
     session: &mut Session<'_, '_>,
     workspace: &mut Workspace,
     whole: &Flow<'_>,
     ends: [End; 2],
 ) -> Result<()> {
-    let ([source, target], is_crowded) = (ends, session.venue.is_crowded);
-    let (rank, size) = (whole.rank, whole.size);
-    let is_sliced =
-        whole.is_sliced_from(if is_crowded { CROWDED_SLICED_FROM } else { SLICED_FROM });
+    let ([source, target], shape) = (ends, Shape::of(whole, session.venue.is_crowded));
+    let (rank, size, is_sliced) = (whole.rank, whole.size, shape.is_sliced);
     let sliced;
     let flow = if is_sliced {
         sliced = whole.sliced();
@@ -89,23 +111,10 @@ pub unsafe fn run(
     } else {
         whole
     };
-    let mut shape = Shape { piece: if is_crowded { CROWDED_PIECE } else { PIECE }, cells: 1 };
-    if flow.is_pairwise {
-        shape = Shape { piece: shape.piece.min(BUFFER / size / LINE * LINE), cells: size };
-    } else if flow.pattern == Pattern::Broadcast && !is_crowded {
-        // The root writes one piece while the others read the last.
-        shape.piece = (flow.target.len() / 4).next_multiple_of(LINE).clamp(4 << 10, PIECE);
-    }
     let (piece, longest) = (shape.piece, flow.gives.longest());
     let (stride, header) =
         (shape.stride(longest), [flow.signature.0, whole.balance(), longest as u64]);
     let has_takers = flow.gives.ranks.clone().any(|taker| taker != rank);
-    // Where a rank has put this round's bytes for a cell.
-    let incoming = |session: &Session<'_, '_>, giver: usize, cell: usize| {
-        let stride = shape.stride(session.seat.rounds.header(giver)[2] as usize);
-        session.seat.rounds.incoming(giver, stride * shape.cells).as_ptr() as u64
-            + (cell * stride) as u64
-    };
     let (mut done, mut end) = (0, 1);
     // SAFETY: the flow's ranges lie within the ends. A cell is a piece long at most, so whatever a
     // header says, it lies within the group's memory, which has room after its last.
@@ -123,7 +132,7 @@ pub unsafe fn run(
             }
             session.meet(header)?;
             if done == 0 {
-                let Verdict { any, longest, .. } = session.verdict(Some(whole))?;
+                let Verdict { any, longest, .. } = session.verdict(|| Some(whole.clone()))?;
                 if any & flag::ON_DEVICE != 0 {
                     // Those ranks now copy their buffers to the host, and all begin again.
                     continue;
@@ -134,7 +143,7 @@ pub unsafe fn run(
             if is_sliced && done > 0 && whole.writes {
                 for giver in (0..size).filter(|giver| *giver != rank) {
                     let (start, len) = piece_of(flow.gives.of(giver), done - piece, piece);
-                    copy([at(target, start), flat(incoming(session, giver, giver))], len);
+                    copy([at(target, start), flat(shape.incoming(session, giver, giver))], len);
                 }
             }
             let own = at(source, piece_of(flow.gives.of(rank), done, piece).0);
@@ -144,7 +153,7 @@ pub unsafe fn run(
                     let from = if giver == rank {
                         own
                     } else {
-                        flat(incoming(session, giver, shape.cell(rank)))
+                        flat(shape.incoming(session, giver, rank))
                     };
                     if at(target, start) != from {
                         copy([at(target, start), from], len);
@@ -158,7 +167,7 @@ pub unsafe fn run(
             if len == 0 {
                 continue;
             }
-            let Workspace { terms, relay } = workspace;
+            let Workspace { terms, relay, .. } = workspace;
             if !(source.1.is_contiguous() && target.1.is_contiguous()) && relay.len() < len {
                 relay.resize(len, 0);
             }
@@ -170,7 +179,7 @@ pub unsafe fn run(
                     copy([relay, own], len);
                     relay.0
                 }
-                false => incoming(session, giver, shape.cell(rank)),
+                false => shape.incoming(session, giver, rank),
             }));
             let result = match is_sliced {
                 true => {

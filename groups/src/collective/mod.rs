@@ -5,6 +5,7 @@ mod deputy;
 mod device;
 pub(crate) mod flow;
 mod host;
+mod recipes;
 mod reducing;
 mod requests;
 mod rounds;

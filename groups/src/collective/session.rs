@@ -162,7 +162,7 @@ impl Session<'_, '_> {
     /// Reads the headers of a first round. Every rank comes to the same end, so an error here leaves
     /// the group in step.
     #[inline(always)]
-    pub fn verdict(&mut self, flow: Option<&Flow<'_>>) -> Result<Verdict> {
+    pub fn verdict<'f>(&mut self, flow: impl FnOnce() -> Option<Flow<'f>>) -> Result<Verdict> {
         let (mut all, mut any, mut balance, mut longest) = (u64::MAX, 0, 0_u64, 0);
         for rank in 0..self.venue.board.size {
             let header = self.seat.rounds.header(rank);
@@ -170,15 +170,17 @@ impl Session<'_, '_> {
             (balance, longest) = (balance.wrapping_add(header[1]), longest.max(header[2]));
         }
         if (all ^ any) % flag::REFUSED != 0 || any & flag::REFUSED != 0 || balance != 0 {
-            self.check_signatures()?;
-            if let Some(flow) = flow.filter(|_| balance != 0) {
-                return Err(self.find_lengths(flow)?);
-            }
+            self.explain(flow, balance)?;
         }
         Ok(Verdict { all, any, longest: longest.min(isize::MAX as u64) as usize })
     }
 
     #[cold]
+    fn explain<'f>(&mut self, flow: impl FnOnce() -> Option<Flow<'f>>, balance: u64) -> Result<()> {
+        self.check_signatures()?;
+        flow().filter(|_| balance != 0).map_or(Ok(()), |flow| Err(self.find_lengths(&flow)?))
+    }
+
     fn check_signatures(&self) -> Result<()> {
         let (rounds, ranks) = (&self.seat.rounds, 0..self.venue.board.size);
         if let Some(rank) = ranks.clone().find(|rank| rounds.header(*rank)[0] & flag::REFUSED != 0)
@@ -251,7 +253,7 @@ impl Session<'_, '_> {
     /// A round in which a channel is opened. It gives what all have said, or else the first refusal.
     pub fn tell(&mut self, own: Result<Vec<u8>>) -> Result<Result<Vec<Vec<u8>>>> {
         self.say(Signature::OPENING.0, &cause::wrap(own, self.venue.board.rank))?;
-        self.verdict(None)?;
+        self.verdict(|| None)?;
         Ok((0..self.venue.board.size).map(|rank| cause::unwrap(&self.said_by(rank))).collect())
     }
 }

@@ -78,8 +78,15 @@ impl Venue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
+        let board = &self.board;
+        let is_sound = !board.is_inherited() && !board.is_closed(board.rank) && !board.has_failed();
+        if is_sound { Ok(()) } else { self.find_fault() }
+    }
+
+    #[cold]
+    fn find_fault(&self) -> Result<()> {
         if self.board.is_inherited() {
             let text = "this group was formed before a fork and belongs to the parent";
             return Err(error(ErrorKind::Forked, text, None));
@@ -121,8 +128,24 @@ impl Venue {
 
     #[inline]
     pub fn run(&self, member: &mut Member<'_>, call: &Collective<'_>) -> Result<()> {
-        let outcome = self.await_requests(member).and_then(|()| self.run_next(member, call, None));
-        outcome.map_err(|why| within(why, format_args!("{} failed", call.pattern)))
+        self.run_now(member, call)
+            .map_err(|why| within(why, format_args!("{} failed", call.pattern)))
+    }
+
+    #[inline(never)]
+    fn run_now(&self, member: &mut Member<'_>, call: &Collective<'_>) -> Result<()> {
+        self.await_requests(member)?;
+        let mut inside = lock(&self.inside);
+        let (seat, workspace, _) = &mut *inside;
+        if let Some(recipe) = workspace.recipes.find(call, self.board.size)
+            && self.origin.is_flat_host(&call.target)
+            && call.source.as_ref().is_none_or(|it| self.origin.is_flat_host(it))
+        {
+            // SAFETY: they are that, and the call has them to itself.
+            return unsafe { recipe.run(&mut Session { venue: self, seat, member }, call) };
+        }
+        drop(inside);
+        self.run_next(member, call, None)
     }
 
     /// What a call's buffers are, and what they wait for as of now.
@@ -130,7 +153,7 @@ impl Venue {
         Whereabouts::of(self, &Flow::new(call, self.board.rank, self.board.size)?)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn run_next(
         &self,
         member: &mut Member<'_>,
@@ -146,6 +169,7 @@ impl Venue {
                 Ok(Some(found)) => device.run(session, workspace, flow, &found),
                 Ok(None) => {
                     let ends = [end_of(&flow.source, false)?, end_of(&flow.target, false)?];
+                    workspace.recipes.learn(call, flow, self.is_crowded);
                     // SAFETY: they are host memory, which the call has to itself.
                     unsafe { host::run(session, workspace, flow, ends) }
                 }

@@ -61,7 +61,11 @@ pub(super) fn fold(block: &mut impl Block) {
     let spare = first + u64::from(count) * cell_bytes;
     let place = |block: &_, message| {
         let address = Message::address(block, message) + offset;
-        if Message::rows(block, message) == 0 && address % 16 == 0 { address } else { spare }
+        if Message::rows(block, message) == 0 && address.is_multiple_of(16) {
+            address
+        } else {
+            spare
+        }
     };
     let (from, to) = (place(block, source), place(block, target));
     // A loop, so that the copy is compiled once.

@@ -94,6 +94,37 @@ fn random_calls_on_the_host() {
     }
 }
 
+/// The second of two equal calls follows a recipe on the ranks whose buffers allow that.
+#[test]
+fn repeated_calls() {
+    for size in [1, 2, 3, 5] {
+        let body = |rig: &Rig| {
+            let mut runner = Runner::new(rig, Way::Blocking, &[Mem::Host]);
+            for (seed, len) in (0..).zip([8, 48, 112, 5000, 30_000, 70_000, 5000]) {
+                if seed == 6 {
+                    runner.use_kinds(&[Mem::Host, Mem::Host, Mem::Pinned, Mem::Device]);
+                }
+                for (pattern, kind) in
+                    Pattern::ALL.iter().flat_map(|it| (0..4).map(move |kind| (*it, kind)))
+                {
+                    for again in 0..3 {
+                        let case = Case::new(pattern, 3 * seed + again * u64::from(kind < 2), len);
+                        let (is_in_place, is_uneven) = (kind % 2 == 0, kind >= 2);
+                        runner.check(&Case {
+                            root: kind % size,
+                            is_in_place,
+                            is_uneven,
+                            has_layouts: again == 2,
+                            ..case
+                        });
+                    }
+                }
+            }
+        };
+        simulate(size, |_| SimDriver::builder(), body);
+    }
+}
+
 #[test]
 fn random_requests() {
     simulate(
