@@ -80,10 +80,13 @@ def check_no_host_wait(torch, dist):
         dist.broadcast(word, 0)
     dist.all_reduce(ones)
     work = dist.all_reduce(ones, async_op=True)
-    work.wait()
+    future = work.get_future()
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        work.wait()
     if dist.get_rank() == 0:
         assert not work.is_completed()
         dist.broadcast(word, 0)
+    future.wait()
     assert ones.tolist() == [dist.get_world_size() ** 2] * 1000
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._native import Channel, Group
-from ._work import FAILURES, HostWork, StreamWork, Work, failure
+from ._work import FAILURES, HostWork, SlicedWork, StreamWork, Work, failure
 
 # It is given a group or a channel, and the keywords for each call of that.
 Steps = Callable[[Any, dict[str, Any]], None]
@@ -34,12 +34,7 @@ class Runner:
         is_async, tensors = getattr(options, "asyncOp", True), outputs + inputs
         try:
             if tensors and tensors[0].is_cuda:
-                channel, stream = self._channel(tensors[0].get_device())
-                if is_async:
-                    self._enqueue_aside(steps, channel, stream, tensors)
-                    return StreamWork(outputs, channel, stream)
-                steps(channel, {})
-                return _ENDED
+                return self._run_on_gpu(steps, is_async, outputs, tensors)
             keywords = {"timeout": self.timeout, "ready": True}
             # A future's callback runs on the thread, and may wait for a call of its own.
             if is_async and threading.get_ident() != self._thread:
@@ -52,6 +47,23 @@ class Runner:
             return Work(outputs) if is_async else _ENDED
         except FAILURES as cause:
             raise failure(cause) from cause
+
+    def _run_on_gpu(
+        self, steps: Steps, is_async: bool, outputs: list[Tensor], tensors: list[Tensor]
+    ) -> Work:
+        gpu = tensors[0].get_device()
+        channel, stream = self._channel(gpu)
+        host_waits = channel.takes_turns and not torch.cuda.is_current_stream_capturing()
+        if not is_async:
+            steps(channel, {})
+            # Another stream will wait for it, as in FSDP; see `SlicedWork`.
+            if host_waits and (own := torch.cuda.current_stream(gpu)) != torch.cuda.default_stream(gpu):
+                own.synchronize()
+            return _ENDED
+        self._enqueue_aside(steps, channel, stream, tensors)
+        if host_waits and threading.get_ident() != self._thread:
+            return SlicedWork(outputs, channel, stream, self._executor)
+        return StreamWork(outputs, channel, stream)
 
     def _drain(self) -> None:
         """Waits for the thread's calls, each of which has its own timeout."""

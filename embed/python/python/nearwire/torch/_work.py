@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Executor
 from datetime import timedelta
 from typing import Any
 
@@ -125,6 +126,38 @@ class StreamWork(Work):
         with torch.cuda.stream(self._stream):
             future.set_result(self._tensors)
         return future
+
+
+class SlicedWork(StreamWork):
+    """The same where ranks take turns on the GPU, so that the host waits and no stream does.
+
+    A stream that waits for an event keeps the GPU from the other ranks for a whole time slice.
+    """
+
+    def __init__(
+        self, tensors: list[Tensor], channel: Channel, stream: Any, executor: Executor
+    ) -> None:
+        super().__init__(tensors, channel, stream)
+        self._executor = executor
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if (limit := seconds(timeout)) is not None:
+            checked(self._channel.synchronize, limit, self._stream)
+        self._event.synchronize()
+        checked(self._channel.check)
+        return True
+
+    def get_future(self) -> Any:
+        ended = torch.futures.Future(devices=[self._stream.device])
+
+        def watch() -> None:
+            try:
+                self._event.synchronize()
+            finally:
+                ended.set_result(None)
+
+        self._executor.submit(watch)
+        return ended.then(lambda _: self.wait() and self._tensors)
 
 
 class MessageWork(Work):
