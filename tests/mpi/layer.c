@@ -2,6 +2,7 @@
  * with what the MPI itself does on the host, in a call that the layer passes on. */
 #include "memory.h"
 #include <pthread.h>
+#include <unistd.h>
 
 #define W MPI_COMM_WORLD
 #define LEN(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -340,6 +341,20 @@ static void progress(void) {
     MPI_Barrier(W), MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
+/* The same beside a collective's kernel: for the first message, and once its mapping has grown old. */
+static void beside_kernel(void) {
+    enum { N = 1 << 18 };
+    fill(8 * N);
+    for (int round = 0; round < 4; round++) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        if (round >= 2 && me == 0) MPI_Irecv(target + N, N, MPI_INT, 1, 0, W, &request);
+        if (round >= 2 && me == 1) usleep(round == 2 ? 100000 : 2500000), MPI_Ssend(source, N, MPI_INT, 0, 0, W);
+        MPI_Allreduce(source, target, N, MPI_INT, MPI_MAX, W), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    load(seen, target, room);
+    NEED(seen[1] == 7 + (size - 1) * 1000003 && (me || seen[N + 1] == 7 + 1000003));
+}
+
 static void *sum_on(void *comms) {
     for (MPI_Comm *comm = comms, *end = comm + 20; comm < end; comm++) {
         int term, sum;
@@ -413,7 +428,7 @@ int main(int argc, char **argv) {
     for (char **name = argv + 2; *name; name++) {
 #define CASE(it) if (!strcmp(*name, #it)) it(); else
         CASE(collectives) CASE(intercommunicator) CASE(messages) CASE(errors) CASE(refusals) CASE(same_machine)
-        CASE(progress) CASE(threads) CASE(uneven) CASE(two_hosts) CASE(beside_fortran)
+        CASE(progress) CASE(beside_kernel) CASE(threads) CASE(uneven) CASE(two_hosts) CASE(beside_fortran)
         NEED(!"a case");
     }
     MPI_Finalize();

@@ -17,6 +17,7 @@ HOST = {
 GPU = {
     "collectives": ("collectives intercommunicator uneven", {"in-groups": 300, "through-host": 90}),
     "messages": ("messages errors refusals", {"packed": 200}),
+    "beside": ("beside_kernel", {"in-groups": 4}),
 }
 
 

@@ -19,7 +19,7 @@ static char context[200];
 static const char *kind;
 static void *driver;
 #define IS(name) (!strcmp(kind, name))
-#define CALL(result, name, ...) ((result(*)())dlsym(driver, name))(__VA_ARGS__)
+#define CALL(result, name, ...) ((result (*)(size_t, ...))dlsym(driver, name))((size_t)__VA_ARGS__)
 
 static void *allocate(size_t len) {
     void *memory = NULL;

@@ -101,7 +101,12 @@ fn run(layer: &Layer, group: &Group, collective: Collective<'_>) -> Option<Outco
 
 pub fn barrier(layer: &Layer, call: &mut Call) -> Outcome {
     let group = Comm::get(layer, call.handle(layer.abi, Role::Comm)).and_then(|it| it.group(layer));
-    group.and_then(|it| run(layer, it, Collective::barrier())).unwrap_or_else(|| call.pass(layer))
+    let Some(outcome) = group.and_then(|it| run(layer, it, Collective::barrier())) else {
+        return call.pass(layer);
+    };
+    // The MPI's own barrier would have read what peers sent before it, and programs count on that.
+    layer.progress();
+    outcome
 }
 
 pub fn blocking(layer: &Layer, call: &mut Call, pattern: Pattern) -> Outcome {
@@ -202,7 +207,8 @@ pub fn by_the_mpi(layer: &Layer, call: &mut Call, pattern: Pattern) -> Outcome {
         call.narrowed(layer, shares(layer, call, pattern, comm).unwrap_or_default(), &mut kept)?;
     }
     if let Some(Sides { mut source, mut target, is_in_place }) = sides {
-        if may_go_wrong && !call.is_among_neighbours() {
+        let has_peers = comm.size > 1 || comm.remote_size.is_some();
+        if may_go_wrong && has_peers && !call.is_among_neighbours() {
             source.iter().try_for_each(|source| check_lower_bounds(layer, source))?;
         }
         if is_in_place && pattern == Pattern::ReduceScatter {
