@@ -5,7 +5,7 @@ use nearwire::{Rung, from, to};
 
 use crate::buf::{Buf, Mem};
 use crate::rig::{Gpu, KIB, MIB, Rig, Settings};
-use crate::rules::{LOW_LIMITS, MANAGED_BOUNCE_MIN, Rules};
+use crate::rules::{EARLY_BOUNCE_MIN, LOW_LIMITS, Rules};
 
 /// Managed memory is kept small, because a card that runs out of it can hang.
 const MAX_MANAGED: usize = 12 * MIB;
@@ -48,7 +48,7 @@ fn every_pair_with_low_limits(gpu: Gpu) {
 }
 
 fn every_pair_with_the_default_limits(gpu: Gpu) {
-    gpu.ranks(2, |rig| sweep(rig, &[], &[1, MANAGED_BOUNCE_MIN - 1, MANAGED_BOUNCE_MIN, MIB + 1]));
+    gpu.ranks(2, |rig| sweep(rig, &[], &[1, EARLY_BOUNCE_MIN - 1, EARLY_BOUNCE_MIN, MIB + 1]));
 }
 
 fn every_pair_with_each_rung_off(gpu: Gpu) {

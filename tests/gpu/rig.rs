@@ -97,6 +97,14 @@ impl<'a> Rig<'a> {
         self.sim.as_ref().expect("this needs the simulated driver")
     }
 
+    /// Whether processes take turns on its GPU.
+    pub fn takes_turns(&self) -> bool {
+        match &self.sim {
+            Some(sim) => nearwire_ipc::driver::Driver::shares_by_time(&**sim, 0),
+            None => std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_none(),
+        }
+    }
+
     /// A builder of an endpoint that is in no job.
     pub fn solo(&self, settings: Settings) -> Builder {
         settings.iter().fold(self.base.clone(), |builder, (name, value)| builder.set(name, value))

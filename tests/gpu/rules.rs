@@ -16,7 +16,7 @@ pub const LOW_LIMITS: [(&str, &str); 4] = [
 ];
 
 /// With managed memory at either end, `gpu-bounce` starts here at the latest.
-pub const MANAGED_BOUNCE_MIN: usize = 256 << 10;
+pub const EARLY_BOUNCE_MIN: usize = 256 << 10;
 
 /// One buffer of a transfer.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +43,7 @@ pub struct Rules {
     pub ipc_limit: usize,
     off: Vec<Rung>,
     one_process: bool,
+    takes_turns: bool,
 }
 
 impl Rules {
@@ -65,6 +66,7 @@ impl Rules {
             ipc_limit: bytes(value("gpu_ipc_limit")),
             off,
             one_process: rig.size == 1,
+            takes_turns: rig.takes_turns(),
         }
     }
 
@@ -117,9 +119,8 @@ impl Rules {
         let on_host = ends.iter().filter(|mem| mem.is_host()).count();
         let exportable = opens(Mem::is_exportable);
         let packs = run != usize::MAX && on_host == 1 && ends.contains(&Mem::Host);
-        let managed_min =
-            if ends.contains(&Mem::Managed) { MANAGED_BOUNCE_MIN } else { usize::MAX };
-        let long = len >= self.bounce_min.min(managed_min);
+        let is_early = ends.contains(&Mem::Managed) || !self.takes_turns;
+        let long = len >= self.bounce_min || is_early && len >= EARLY_BOUNCE_MIN;
         if self.one_process && on(Rung::Local) && !packs && sides.iter().all(|it| it.travels) {
             Rung::Local
         } else if on_host == 2

@@ -57,6 +57,17 @@ fn a_slow_proof_costs_messages_their_rung_only_until_it_ends() {
 }
 
 #[test]
+fn pool_memory_bounces_early_under_mps() {
+    simulate(2, mps, |rig| {
+        let (mut endpoint, least) = (rig.open(&[]), crate::rules::EARLY_BOUNCE_MIN);
+        for (len, rung) in [(least - 1, Rung::Staged), (least, Rung::GpuBounce)] {
+            let buffer = rig.alloc(Mem::Pool, len);
+            assert_eq!(rig.pass(&mut endpoint, buffer.all(), 1).rung(), rung);
+        }
+    });
+}
+
+#[test]
 fn every_pair_under_mps() {
     simulate(2, mps, |rig| sweep(rig, &LOW_LIMITS, &[1]));
 }

@@ -10,6 +10,10 @@ use crate::driver::Driver;
 /// A short copy that takes this long, while it is being polled, has waited for another process.
 const SLOW: Duration = Duration::from_micros(100);
 const SLOW_POLLS: u32 = 32;
+/// One that takes this long has waited for several, which repays a far longer detour.
+const VERY_SLOW: Duration = Duration::from_micros(500);
+/// The longest copy that takes the detour after each of those two.
+pub(super) const DETOUR_MAX: [u64; 2] = [256 << 10, 2 << 20];
 /// A slow copy adds two to the score and a quick one takes one off.
 const CROWDED: u32 = 6;
 /// The copies that take the detour before the SMs are tried again: at first, and at most.
@@ -22,11 +26,13 @@ pub(super) struct Crowd {
     score: u32,
     span: u32,
     detours_left: u32,
+    /// Whether the last slow copy was very slow.
+    is_packed: bool,
 }
 
 impl Crowd {
-    pub fn wants_detour(&self) -> bool {
-        self.detours_left != 0
+    pub fn wants_detour(&self, len: u64) -> bool {
+        self.detours_left != 0 && len <= DETOUR_MAX[usize::from(self.is_packed)]
     }
 
     pub fn took_detour(&mut self) {
@@ -43,8 +49,11 @@ impl Crowd {
         let Some((started, polls)) = &mut self.timing else { return };
         *polls += 1;
         if finished {
-            let slow =
-                *polls >= SLOW_POLLS && started.elapsed() >= SLOW.min(driver.patience().time);
+            let (took, most) = (started.elapsed(), driver.patience().time);
+            let slow = *polls >= SLOW_POLLS && took >= SLOW.min(most);
+            if slow {
+                self.is_packed = took >= VERY_SLOW.min(most);
+            }
             self.timing = None;
             self.judge(slow);
         }

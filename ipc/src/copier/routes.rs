@@ -5,7 +5,7 @@
 
 use std::{mem, ptr};
 
-use super::crowd::Crowd;
+use super::crowd::{Crowd, DETOUR_MAX};
 use super::events::Events;
 use super::kernel::Kernel;
 use super::queue::{Queue, Signal, Started};
@@ -25,8 +25,8 @@ const KERNEL_MAX: u64 = 4 << 20;
 const LONE_MAX: u64 = 256 << 10;
 /// This many waiting copies are launched without waiting for the launch before.
 const WINDOW: usize = 64;
-/// The longest copy within the device that may go through the host, and how many at a time.
-const DETOUR_MAX: u64 = 256 << 10;
+/// The most of a copy that is on the host at a time, and how many copies may go through there together.
+const DETOUR_PIECE: u64 = 256 << 10;
 const DETOUR_COPIES: usize = 6;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
 const GROUP_BYTES: u64 = 64 << 10;
@@ -45,7 +45,9 @@ fn two_rows(to: u64, from: u64, width: u64, pitch: u64) -> Rows {
 /// Whether all of these together would go through the host in less than a change of process.
 fn suit_detour(ops: &[CopyOp]) -> bool {
     let suits = |op: &CopyOp| {
-        is_plain_across(op) && op.len <= DETOUR_MAX && (op.len >= SMALL || op.len.is_multiple_of(2))
+        is_plain_across(op)
+            && op.len <= DETOUR_MAX[1]
+            && (op.len >= SMALL || op.len.is_multiple_of(2))
     };
     ops.len() <= DETOUR_COPIES && ops.iter().all(suits)
 }
@@ -75,7 +77,9 @@ impl Starter<'_> {
         let mut waiting = mem::take(&mut self.queue.waiting);
         let mut rest = &waiting[..];
         let may_detour = use_rows && matches!(direction, Direction::Across) && suit_detour(rest);
-        let detour = may_detour && crowd.wants_detour() && self.scratch.is_available(self.life);
+        let detour = may_detour
+            && rest.iter().all(|op| crowd.wants_detour(op.len))
+            && self.scratch.is_available(self.life);
         if may_detour && !detour && !self.queue.is_running() {
             crowd.start_timing();
         }
@@ -177,7 +181,8 @@ impl Starter<'_> {
     /// Down to scratch and up again, both on the copy engines. A small copy goes down in halves,
     /// so that it can go up as two rows.
     fn by_host(&mut self, op: &CopyOp, crowd: &mut Crowd) -> usize {
-        let (width, (to, from)) = (op.len / 2, (op.to.address(), op.from.address()));
+        let piece = op.len.div_ceil(op.len.div_ceil(DETOUR_PIECE).max(1));
+        let (width, (to, from)) = (piece / 2, (op.to.address(), op.from.address()));
         let pitch = (width + 1).next_multiple_of(64);
         let Some(via) = self.scratch.take(2 * pitch) else { return 0 };
         let (driver, stream) = (self.driver, self.stream);
@@ -193,8 +198,11 @@ impl Starter<'_> {
                     .and_then(|()| down(width, via + pitch, width))
                     .and_then(|()| driver.copy_rows(stream, &two_rows(to, via, width, pitch)))
             } else {
-                let up = CopyOp { from: Side::Pinned(via), ..*op };
-                down(0, via, op.len).and_then(|()| driver.copy(stream, &up))
+                (0..op.len).step_by(piece as usize).try_for_each(|at| {
+                    let (to, len) = (Side::Device(to + at), piece.min(op.len - at));
+                    down(at, via, len)?;
+                    driver.copy(stream, &CopyOp { to, from: Side::Pinned(via), len, ..*op })
+                })
             }
         };
         crowd.took_detour();

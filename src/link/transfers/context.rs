@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use nearwire_fallback::tuning::{CopyTuner, Way};
-use nearwire_fallback::{Facts, Route, Routes, Rung};
+use nearwire_fallback::{EARLY_BOUNCE_MIN, Facts, Route, Routes, Rung};
 use nearwire_ipc::{Buffer, CopyOp, Import, Operand, Place};
 use slab::Slab;
 
@@ -100,7 +100,11 @@ impl Cx<'_> {
         let shared_gpu = key.handle.as_ref().zip(buffer.place()).is_some_and(|(handle, place)| {
             handle.gpu() == place.gpu() && self.gpu.driver().shares_by_time(place)
         });
-        let (same_process, limits) = (self.peer.same_process, self.peer.limits);
+        let (same_process, mut limits) = (self.peer.same_process, self.peer.limits);
+        let is_free = |place| !self.gpu.driver().shares_by_time(place);
+        if buffer.len() >= EARLY_BOUNCE_MIN && buffer.place().is_some_and(is_free) {
+            limits.gpu_bounce_min = limits.gpu_bounce_min.min(EARLY_BOUNCE_MIN);
+        }
         Facts {
             len: buffer.len(),
             source: source.0,

@@ -2,6 +2,7 @@
 //! Two drivers in this process play two processes.
 #![allow(unsafe_code, reason = "copies take raw addresses")]
 
+mod detours;
 mod failures;
 mod harshness;
 mod several_gpus;
