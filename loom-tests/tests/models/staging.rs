@@ -1,7 +1,7 @@
 //! Staging buffers, which the sender owns and lends. The tiny layout has two, one for each peer.
 
-use nearwire_shm::Full;
 use nearwire_shm::model::Message;
+use nearwire_shm::{Full, Memory};
 
 use crate::support::*;
 
@@ -54,7 +54,12 @@ fn a_buffer_passes_between_peers_and_stopped_ones_leave_the_lane_free() {
 fn a_preview_shows_only_what_has_been_written() {
     explore_ends(ALL, 0..=2, || {
         let [mut receiver, mut sender] = pair(Lane::Hot);
-        let sending = spawn(move || sender.mailbox.send_staged(0, [1, 0], &[], &body(0, 128)));
+        let sending = spawn(move || {
+            let bytes = body(0, 128);
+            sender
+                .mailbox
+                .send_packed(0, [1, 0], &[], 128, |to, at| to.write(0, &bytes[at..at + to.len()]))
+        });
         let early = (0..2).filter(|_| receiver.poll()).count();
         assert_eq!(sending.join().unwrap(), Ok(()));
         let preview = Message { kind: 1, ..record(1, 0, 64) };

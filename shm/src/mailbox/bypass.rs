@@ -14,7 +14,7 @@ const SHORTEST: usize = 512;
 /// whose cost falls mostly on the reader.
 const HALF: usize = 2 << 10;
 /// The bodies between two probes, while those agree.
-const SETTLED: u8 = 48;
+const SETTLED: u8 = 250;
 /// The probes that must disagree with the way in use, in a row, to change it.
 const QUORUM: u8 = 3;
 /// How much longer the half through the caches must take, in percent, to leave them and to stay away.
@@ -47,10 +47,10 @@ impl Bypass {
     }
 
     /// The bytes of a body of `len` to write before its reader is shown them, for staging buffers
-    /// of `unit` bytes. Each part that passes the caches waits for memory, so those are longer.
+    /// of `unit` bytes. A plain copy is far quicker in long parts, and so is one past the caches.
     #[inline]
-    pub fn part(&self, len: usize, unit: usize) -> usize {
-        if self.on { 4 * unit } else { (len / 4).min(2 * unit).max(unit / 2) & !63 }
+    pub fn part(&self, len: usize, unit: usize, is_packed: bool) -> usize {
+        if self.on || !is_packed { 4 * unit } else { (len / 4).min(2 * unit).max(unit / 2) & !63 }
     }
 
     /// Returns the bytes that it has written.

@@ -136,7 +136,7 @@ impl<M: Memory> Mailbox<M> {
         body: &[u8],
     ) -> Result<(), Full> {
         let write = |bypass: &mut Bypass, to: &M, at| bypass.write(to, &body[at..at + to.len()]);
-        self.stage_in_parts(lane, kinds, head, body.len(), write)
+        self.stage_in_parts(lane, kinds, head, (body.len(), false), write)
     }
 
     /// The same for a body of `len` bytes that `pack` writes, given each part and its offset.
@@ -149,7 +149,7 @@ impl<M: Memory> Mailbox<M> {
         len: usize,
         mut pack: impl FnMut(&M, usize),
     ) -> Result<(), Full> {
-        self.stage_in_parts(lane, kinds, head, len, |_, to, at| {
+        self.stage_in_parts(lane, kinds, head, (len, true), |_, to, at| {
             // Narrow stores would fetch the lines from their last reader one after another.
             (0..to.len()).step_by(64).for_each(|line| to.prefetch(line));
             pack(to, at);
@@ -162,12 +162,12 @@ impl<M: Memory> Mailbox<M> {
         lane: usize,
         [preview, kind]: [u8; 2],
         head: &[u8],
-        len: usize,
+        (len, is_packed): (usize, bool),
         mut write: impl FnMut(&mut Bypass, &M, usize),
     ) -> Result<(), Full> {
         let room = self.stage(lane, head.len(), len)?;
         let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
-        let (mut done, part) = (0, pair.bypass.part(len, self.layout.staging_unit));
+        let (mut done, part) = (0, pair.bypass.part(len, self.layout.staging_unit, is_packed));
         // A slot is always kept for the record itself.
         while (len - done) / 3 * 2 >= part && pair.tx.has_slots(2) {
             write(&mut pair.bypass, &self.staging.slice(room.offset + done, part), done);
