@@ -37,10 +37,6 @@ impl Cells {
     }
 }
 
-fn is_sliced(flow: &Flow<'_>) -> bool {
-    flow.size > 2 && flow.is_sliced_from(SLICED_FROM)
-}
-
 /// No label has these two lengths, since a rank's own bytes need no message.
 fn check_own(flow: &Flow<'_>) -> Result<()> {
     let lens = [&flow.gives, &flow.takes].map(|side| side.of(flow.rank).len() as u64);
@@ -146,7 +142,7 @@ pub fn calls(
     mut call: impl FnMut(&mut [Transfer], Option<Reduction>) -> Result<()>,
 ) -> Result<()> {
     check_own(whole)?;
-    let (rank, is_sliced) = (whole.rank, is_sliced(whole));
+    let (rank, is_sliced) = (whole.rank, whole.is_sliced_from(SLICED_FROM));
     let sliced = is_sliced.then(|| whole.sliced());
     let flow = sliced.as_ref().unwrap_or(whole);
     let spans = |end: End, len: usize| end.0..end.0 + end.1.span(len as u64);

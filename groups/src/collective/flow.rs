@@ -257,7 +257,7 @@ impl<'a> Flow<'a> {
     #[inline]
     pub fn is_sliced_from(&self, bytes: usize) -> bool {
         matches!(self.pattern, Pattern::Allreduce | Pattern::Reduce)
-            && self.size > 1
+            && self.size > 2
             && self.source.len().saturating_mul(self.size - 1) >= bytes
     }
 }

@@ -168,7 +168,8 @@ pub unsafe fn run(
                 continue;
             }
             let Workspace { terms, relay, .. } = workspace;
-            if !(source.1.is_contiguous() && target.1.is_contiguous()) && relay.len() < len {
+            let is_direct = whole.writes && target.1.is_contiguous();
+            if !(source.1.is_contiguous() && is_direct) && relay.len() < len {
                 relay.resize(len, 0);
             }
             let relay = flat(relay.as_mut_ptr() as u64);
@@ -181,16 +182,15 @@ pub unsafe fn run(
                 }
                 false => shape.incoming(session, giver, rank),
             }));
-            let result = match is_sliced {
-                true => {
-                    flat(session.outgoing(stride * size)?.as_ptr() as u64 + (rank * stride) as u64)
-                }
-                false if target.1.is_contiguous() => at(target, start),
-                false => relay,
-            };
+            let result = if is_direct { at(target, start) } else { relay };
             Reducer::new(reduction).run(result.0, terms, rank, len);
-            if whole.writes && result != at(target, start) {
+            if whole.writes && !is_direct {
                 copy([at(target, start), result], len);
+            }
+            // A copy wins lines back from their readers far sooner than a reduction's stores would.
+            if is_sliced {
+                let outgoing = session.outgoing(stride * size)?.as_ptr() as u64;
+                copy([flat(outgoing + (rank * stride) as u64), result], len);
             }
         }
     }

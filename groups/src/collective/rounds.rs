@@ -90,6 +90,8 @@ impl<M: Memory> Rounds<M> {
         self.memory.store(at + 16, header[2], Relaxed);
         // Release: pairs with the Acquire in `has_arrived`, for what we wrote and what we have read.
         self.memory.store(at, self.count << STAMP | header[0], Release);
+        // Its readers have the next one's line, which comes back while this rank waits.
+        self.memory.prefetch(self.header_at(self.rank, self.count + 1));
     }
 
     /// Whether a rank has stamped this round.
