@@ -71,6 +71,8 @@ class _CuPy:
     def store(self, host):
         if host:
             self.raw.set(self._view(host))
+            # That copy is asynchronous. The tests' own back end waits here too.
+            self.raw.device.synchronize()
 
     def load(self, host):
         if host:

@@ -57,7 +57,9 @@ class Runner:
         if not is_async:
             steps(channel, {})
             # Another stream will wait for it, as in FSDP; see `SlicedWork`.
-            if host_waits and (own := torch.cuda.current_stream(gpu)) != torch.cuda.default_stream(gpu):
+            if host_waits and (own := torch.cuda.current_stream(gpu)) != torch.cuda.default_stream(
+                gpu
+            ):
                 own.synchronize()
             return _ENDED
         self._enqueue_aside(steps, channel, stream, tensors)
