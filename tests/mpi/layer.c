@@ -296,7 +296,9 @@ static void refusals(void) {
     refused(MPI_Pack(source, 1, MPI_INT, host_target, 100, &position, W), "MPI_Pack");
     refused(MPI_Unpack(source, 100, &position, host_target, 1, MPI_INT, W), "MPI_Unpack");
     refused(MPI_Win_create(target, 8, 1, MPI_INFO_NULL, W, &window), "MPI_Win_create");
-    NEED(!MPI_Win_create(host_target, 8, 1, MPI_INFO_NULL, W, &window));
+    // Without kernel copies, Debian's Open MPI has no other kind of window.
+    void *base;
+    NEED(!MPI_Win_allocate(8, 1, MPI_INFO_NULL, W, &base, &window));
     MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN), MPI_Win_fence(0, window);
     refused(MPI_Get(target, 1, MPI_INT, 0, 0, 1, MPI_INT, window), "MPI_Get");
     MPI_Win_fence(0, window), MPI_Win_free(&window);
