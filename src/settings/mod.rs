@@ -99,8 +99,8 @@ settings! {
     gpu_ipc_limit: u64 = "NEARWIRE_GPU_IPC_LIMIT", "unlimited", text(size),
         "The longest message that goes by `gpu-ipc` or `gpu-bounce`.";
     gpu_bounce_min: u64 = "NEARWIRE_GPU_BOUNCE_MIN", "6MiB", text(size),
-        "The shortest message that goes by `gpu-bounce`. For managed memory, and where processes do not take turns on the GPU, as under MPS, more than 256KiB counts \
-         as 256KiB.";
+        "The shortest message that goes by `gpu-bounce`. For managed memory, and where \
+         processes do not take turns on the GPU, as under MPS, more than 256KiB counts as 256KiB.";
     gpu_cache: bool = "NEARWIRE_GPU_CACHE", "on", text(switch),
         "Off closes each peer's GPU handle before its message is acknowledged.";
     gpu_cache_entries: u64 = "NEARWIRE_GPU_CACHE_ENTRIES", "1024", text(count),
