@@ -62,7 +62,8 @@ class Race:
         """A heat is the rows that an MPI serves with one launch."""
         alike: dict[Case, list[Result]] = defaultdict(list)
         for result in self.results:
-            alike[result.row.case.plain].append(result)
+            if result.row.case.kind != "scale":
+                alike[result.row.case.plain].append(result)
         heats = []
         for results in alike.values():
             sizes = sorted({result.row.size for result in results})

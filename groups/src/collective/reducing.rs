@@ -15,7 +15,7 @@ unsafe fn kernel<N: Number, const LANES: usize, const OP: usize>(
     vectors: usize,
 ) {
     /// Enough for a few of the widest registers.
-    const BATCH: usize = 8;
+    const BATCH: usize = 16;
     #[inline(always)]
     unsafe fn step<N: Number, const LANES: usize, const K: usize>(
         op: Op,

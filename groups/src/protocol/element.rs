@@ -329,15 +329,20 @@ pub fn reduce<N: Number, const LANES: usize, const K: usize>(
     let mut numbers = |term| unsafe { transmute_copy::<_, [[N; LANES]; K]>(&load(term)) };
     let mut results = numbers(0);
     let mut kept = [[results[0][0].widen(); LANES]; K];
-    let lanes = || (0..K * LANES).map(|at| (at / LANES, at % LANES));
-    lanes().for_each(|(k, lane)| kept[k][lane] = results[k][lane].widen());
+    // The compiler vectorises plain loops over one slice.
+    let (kept, flat) = (kept.as_flattened_mut(), results.as_flattened_mut());
+    for at in 0..K * LANES {
+        kept[at] = flat[at].widen();
+    }
     for term in 1..terms {
         let next = numbers(term);
-        lanes().for_each(|(k, lane)| {
-            kept[k][lane] = N::combine(op, kept[k][lane], next[k][lane].widen())
-        });
+        for (kept, next) in kept.iter_mut().zip(next.as_flattened()) {
+            *kept = N::combine(op, *kept, next.widen());
+        }
     }
-    lanes().for_each(|(k, lane)| results[k][lane] = N::narrow(op, kept[k][lane], terms));
+    for at in 0..K * LANES {
+        flat[at] = N::narrow(op, kept[at], terms);
+    }
     // SAFETY: as above, and no number has padding.
     unsafe { transmute_copy(&results) }
 }
