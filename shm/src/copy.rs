@@ -4,7 +4,10 @@
 use std::ptr;
 
 /// glibc takes `rep movsb` only for more bytes than this.
-const PIECE: usize = 2 << 10;
+pub(crate) const PIECE: usize = 2 << 10;
+/// Up to this length, starting `rep movsb` takes longer than it saves, unless the target is in
+/// another core's cache.
+pub(crate) const SHORT: usize = 2 * PIECE;
 
 /// `memcpy`, without the call for the lengths that fit a record's first cache line, and
 /// without the way in which it can be 25 times too slow.
@@ -13,6 +16,16 @@ const PIECE: usize = 2 << 10;
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the same promise.
+    unsafe { copy_cut::<0>(from, to, len) }
+}
+
+/// The same, in pieces up to `CUT` bytes.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(crate) unsafe fn copy_cut<const CUT: usize>(from: *const u8, to: *mut u8, len: usize) {
     macro_rules! both_ends {
         ($n:literal) => {{
             ptr::copy_nonoverlapping(from, to, $n);
@@ -29,7 +42,9 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2..=3 => both_ends!(2),
             1 => to.write(from.read()),
             0 => {}
-            _ if len > PIECE && is_just_behind(from, to) => copy_in_pieces(from, to, len),
+            _ if len > PIECE && (len <= CUT || is_just_behind(from, to)) => {
+                copy_in_pieces(from, to, len)
+            }
             _ => ptr::copy_nonoverlapping(from, to, len),
         }
     }

@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{self, AtomicU64, Ordering};
 
-use crate::copy::{copy, stream};
+use crate::copy::{SHORT, copy, copy_cut, stream};
 
 /// A view of bytes that another process, or another thread of a model, may be using.
 ///
@@ -155,7 +155,7 @@ impl Memory for Mapped {
     #[inline(always)]
     fn read(&self, at: usize, out: &mut [u8]) {
         // SAFETY: `at` checks the source, and no reference such as `out` points into a view.
-        unsafe { copy(self.at(at, out.len()).as_ptr(), out.as_mut_ptr(), out.len()) }
+        unsafe { copy_cut::<SHORT>(self.at(at, out.len()).as_ptr(), out.as_mut_ptr(), out.len()) }
     }
     #[inline(always)]
     fn write(&self, at: usize, bytes: &[u8]) {

@@ -186,7 +186,8 @@ impl Link {
         crate::sim::before_send();
         let core = self.core.get_mut()?;
         if let Some(lane) = core.records.clear_lane(peer)
-            && core.records.send_in_slot(lane, label, parts)
+            && core.records.is_inline(0)
+            && core.records.send_in_slot(lane, kind::USER, &label.to_ne_bytes(), parts)
         {
             core.env.counters.count_sent(Rung::Inline);
             return Ok(true);

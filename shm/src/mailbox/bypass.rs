@@ -7,6 +7,7 @@
 use std::time::Instant;
 
 use crate::Memory;
+use crate::copy::{PIECE, SHORT};
 
 /// Shorter bodies always go through the caches.
 const SHORTEST: usize = 512;
@@ -28,11 +29,15 @@ pub(super) struct Bypass {
     on: bool,
     dissent: u8,
     until_probe: u8,
+    /// Whether the next body's lines have been asked for.
+    is_warm: bool,
+    /// The count of the reader's own records when it was last written to.
+    heard: u32,
 }
 
 impl Bypass {
     pub fn new(probes: bool) -> Self {
-        Self { probes, on: false, dissent: 0, until_probe: 0 }
+        Self { probes, on: false, dissent: 0, until_probe: 0, is_warm: false, heard: 0 }
     }
 
     /// Fills the start of `to`.
@@ -43,7 +48,26 @@ impl Bypass {
         }
         self.until_probe = self.until_probe.saturating_sub(1);
         let done = if self.until_probe == 0 { self.probe(to, bytes) } else { 0 };
-        if self.on { to.stream(done, &bytes[done..]) } else { to.write(done, &bytes[done..]) }
+        match &bytes[done..] {
+            rest if self.on => to.stream(done, rest),
+            rest if self.is_warm && (PIECE + 1..=SHORT).contains(&rest.len()) => {
+                to.write(done, &rest[..PIECE]);
+                to.write(done + PIECE, &rest[PIECE..]);
+            }
+            rest => to.write(done, rest),
+        }
+    }
+
+    /// Whether to ask for the next body's lines now, after one of `len` bytes to a reader of whose
+    /// records `heard` have come.
+    ///
+    /// Vector stores into lines that we own are the quickest write. Past one piece, fetching the
+    /// lines pays only if it happens while we wait for an answer: `rep movsb` does not fetch them.
+    #[inline(always)]
+    pub fn warms_next(&mut self, len: usize, heard: u32) -> bool {
+        let is_answered = std::mem::replace(&mut self.heard, heard) != heard;
+        self.is_warm = !self.on && len <= if is_answered { SHORT } else { PIECE };
+        self.is_warm
     }
 
     /// The bytes of a body of `len` to write before its reader is shown them, for staging buffers
@@ -91,12 +115,15 @@ mod tests {
     fn every_way_writes_every_byte_and_no_other() {
         let source: Vec<u8> = (0..10_000_u32).map(|at| (at % 251) as u8 + 1).collect();
         for len in (SHORTEST - 1..9000).step_by(97) {
-            for (on, until_probe) in [(false, 0), (true, 0), (false, SETTLED), (true, SETTLED)] {
+            for way in 0..8 {
+                let [on, is_warm, is_settled] = [1, 2, 4].map(|bit| way & bit != 0);
+                let until_probe = if is_settled { SETTLED } else { 0 };
                 let (mut room, skew) = (vec![0_u8; len + 256], len % 67);
                 let at = room.as_ptr().align_offset(64) + skew;
                 // SAFETY: `room` outlives the view, and is not touched while that is used.
                 let view = unsafe { Mapped::new(NonNull::from(&mut room[at..]).cast(), len) };
-                Bypass { on, until_probe, ..Bypass::new(true) }.write(&view, &source[3..3 + len]);
+                Bypass { on, is_warm, until_probe, ..Bypass::new(true) }
+                    .write(&view, &source[3..3 + len]);
                 assert_eq!(room[at..at + len], source[3..3 + len]);
                 assert_eq!(room.iter().filter(|byte| **byte != 0).count(), len);
             }

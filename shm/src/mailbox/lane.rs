@@ -41,8 +41,6 @@ struct Ring<M> {
     control: M,
     slots: M,
     count: u64,
-    /// What cuts a position in bytes to an offset.
-    mask: usize,
 }
 
 impl<M: Memory> Ring<M> {
@@ -50,7 +48,7 @@ impl<M: Memory> Ring<M> {
         let slots = lane.slice(LANE_CONTROL, lane.len() - LANE_CONTROL);
         let count = (slots.len() / SLOT) as u64;
         assert!(count.is_power_of_two() && (4..=64).contains(&count), "unusable lane size");
-        Self { control: lane.slice(0, LANE_CONTROL), mask: slots.len() - SLOT, slots, count }
+        Self { control: lane.slice(0, LANE_CONTROL), slots, count }
     }
 
     #[inline(always)]
@@ -58,9 +56,15 @@ impl<M: Memory> Ring<M> {
         position & (self.count - 1)
     }
 
+    /// The mask is made from the length, so that the compiler sees that a slot is within bounds.
     #[inline(always)]
     fn offset(&self, position: u64) -> usize {
-        (position as usize).wrapping_mul(SLOT) & self.mask
+        (position as usize).wrapping_mul(SLOT) & (self.slots.len() - SLOT)
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u64) -> M {
+        self.slots.slice(self.offset(position), SLOT)
     }
 }
 
@@ -195,9 +199,9 @@ impl<M: Memory> Producer<M> {
         if self.suspect >> ring.index(next) & 1 != 0 {
             self.suspect &= !(1 << ring.index(next));
             // Relaxed: the consumer comes here only after it has acquired the stamp below.
-            ring.slots.store(ring.offset(next), 0, Relaxed);
+            ring.slot(next).store(0, 0, Relaxed);
         }
-        let slot = ring.slots.slice(ring.offset(tail), SLOT);
+        let slot = ring.slot(tail);
         fill(&slot);
         let stamp = u64::from(mark(tail)) | u64::from(len) << 32 | u64::from(label) << 48;
         // Release: pairs with the Acquire in `Consumer::stamp`, which may then read the payload.
@@ -234,9 +238,10 @@ impl<M: Memory> Consumer<M> {
 
     #[inline(always)]
     fn stamp(&self) -> Option<u64> {
+        let head = self.head;
         // Acquire: pairs with the Release in `Producer::publish`.
-        let stamp = self.ring.slots.load(self.ring.offset(self.head), Acquire);
-        (stamp as u32 == mark(self.head)).then_some(stamp)
+        let stamp = self.ring.slot(head).load(0, Acquire);
+        (stamp as u32 == mark(head)).then_some(stamp)
     }
 
     #[inline(always)]
@@ -265,10 +270,11 @@ impl<M: Memory> Consumer<M> {
     /// The same, unless it follows a skip or is corrupt.
     #[inline(always)]
     pub fn peek_at_head(&self) -> Option<Frame<M>> {
-        let (stamp, at) = (self.stamp()?, self.ring.offset(self.head) + STAMP);
+        // Taken first, since the compiler reads them again after the stamp's load.
+        let (slots, at) = (self.ring.slots.clone(), self.ring.offset(self.head) + STAMP);
+        let stamp = self.stamp()?;
         let (len, label) = (usize::from((stamp >> 32) as u16), (stamp >> 48) as u16);
-        (at + len <= self.ring.slots.len())
-            .then(|| Frame { label, bytes: self.ring.slots.slice(at, len) })
+        (at <= slots.len().checked_sub(len)?).then(|| Frame { label, bytes: slots.slice(at, len) })
     }
 
     /// Finishes with the frame of `len` bytes that `peek` gave. The producer hears of it every

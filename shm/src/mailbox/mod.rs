@@ -91,8 +91,7 @@ struct Pair<M> {
     /// Our lane in the peer's inbox.
     remote_lane: usize,
     waker: Arc<dyn Wake>,
-    /// Our staging buffers that it may be reading, each with the head that frees it.
-    loans: VecDeque<(u64, Run)>,
+    loans: VecDeque<Loan>,
     loaned: usize,
     /// What the last of those has free behind its bodies.
     leftover: Range<usize>,
@@ -103,6 +102,18 @@ struct Pair<M> {
     /// Our receipts that found its lane full, and its count of the same when we last looked.
     receipts_missed: u64,
     receipts_seen: u64,
+}
+
+/// Our staging buffers that a peer may be reading.
+///
+/// It fits a register. Passed through memory, it would be written narrow and read wide, and that
+/// read waits until every earlier store has reached the peer.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Loan {
+    /// The low half of the head that frees them.
+    end: u32,
+    run: Run,
 }
 
 fn part<M: Memory>(inbox: &M, range: Range<usize>) -> M {
@@ -204,7 +215,7 @@ impl<M: Memory> Mailbox<M> {
     /// Stops reading from a peer and writing to it. It may still read what it was sent.
     pub fn mute(&mut self, lane: usize) {
         let Some(pair) = self.pairs.get_mut(lane).and_then(Option::take) else { return };
-        self.muted.extend(pair.loans.iter().map(|(_, run)| (lane, *run)));
+        self.muted.extend(pair.loans.iter().map(|loan| (lane, loan.run)));
         self.watched -= usize::from(pair.watch != Watch::Off);
         for list in [&mut self.active, &mut self.borrowers, &mut self.wanting] {
             list.retain(|other| *other != lane);

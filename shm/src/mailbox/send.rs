@@ -2,7 +2,7 @@
 
 use super::bypass::Bypass;
 use super::lane::{STAMP, max_frame};
-use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, MAX_HEAD, Mailbox, Pair, REFERENCE};
+use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, Loan, MAX_HEAD, Mailbox, Pair, REFERENCE};
 use crate::layout::SLOT;
 use crate::{Memory, Pool, Run};
 
@@ -41,7 +41,7 @@ struct Room {
     run: Run,
     offset: usize,
     /// If earlier records lie in them too, the head that frees those.
-    shared: Option<u64>,
+    shared: Option<u32>,
 }
 
 impl<M> Space<M> {
@@ -254,7 +254,7 @@ impl<M: Memory> Mailbox<M> {
         }
         if !pair.leftover.is_empty()
             && len <= pair.leftover.len()
-            && let Some((end, run)) = pair.loans.pop_back()
+            && let Some(Loan { end, run }) = pair.loans.pop_back()
         {
             pair.loaned -= run.count();
             return Ok(Room {
@@ -274,17 +274,23 @@ impl<M: Memory> Mailbox<M> {
         pair.push_reference(label(kind, head.len()), head, room.offset, len);
         let end = (room.run.first() + room.run.count()) * self.layout.staging_unit;
         pair.leftover = (room.offset + len).next_multiple_of(SLOT)..end;
-        let tail = pair.tx.tail();
+        if pair.bypass.warms_next(len, pair.heat) {
+            // The next body most likely follows this one, and is as long.
+            let next = if pair.leftover.len() < len { end } else { pair.leftover.start };
+            let next = if next == self.staging.len() { 0 } else { next };
+            (next..next + len).step_by(SLOT).for_each(|line| self.staging.prefetch(line));
+        }
+        let tail = pair.tx.tail() as u32;
         self.note_loan(lane, tail, room.run);
     }
 
     /// The peer may read these buffers until its head has come to `end`.
     #[inline(always)]
-    fn note_loan(&mut self, lane: usize, end: u64, run: Run) {
+    fn note_loan(&mut self, lane: usize, end: u32, run: Run) {
         let Some(Some(pair)) = self.pairs.get_mut(lane) else {
             return self.muted.push((lane, run));
         };
-        pair.loans.push_back((end, run));
+        pair.loans.push_back(Loan { end, run });
         pair.loaned += run.count();
         if !std::mem::replace(&mut pair.borrower, true) {
             self.borrowers.push(lane);
@@ -407,8 +413,8 @@ impl<M: Memory> Pair<M> {
 
     fn reclaim(&mut self, pool: &mut Pool) {
         let head = self.tx.refresh();
-        while let Some(&(end, run)) = self.loans.front()
-            && head.wrapping_sub(end) as i64 >= 0
+        while let Some(&Loan { end, run }) = self.loans.front()
+            && (head as u32).wrapping_sub(end) as i32 >= 0
         {
             self.loans.pop_front();
             self.loaned -= run.count();

@@ -86,23 +86,18 @@ impl Records {
         }
     }
 
-    /// The same for a body that [`is_inline`](Self::is_inline). False if there was no room.
+    /// The same for a record that fits one slot, whatever the rungs. False if it does not, or if
+    /// there was no room.
     #[inline(always)]
-    pub fn send_inline(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> bool {
-        self.mailbox.send(lane, kind, head, body).is_ok()
-    }
-
-    /// The same for a user's record that fits one slot. False if it does not, or there was no room.
-    #[inline(always)]
-    pub fn send_in_slot(&mut self, lane: usize, label: u64, parts: [&[u8]; 2]) -> bool {
-        self.may_inline && self.mailbox.send_in_slot(lane, kind::USER, &label.to_ne_bytes(), parts)
+    pub fn send_in_slot(&mut self, lane: usize, kind: u8, head: &[u8], body: [&[u8]; 2]) -> bool {
+        self.mailbox.send_in_slot(lane, kind, head, body)
     }
 
     /// Sends a record whose body fits a lane, unless it would have to be queued.
     #[inline(always)]
     pub fn try_post(&mut self, lane: usize, kind: u8, head: &[u8], body: &[u8]) -> bool {
         debug_assert!(body.len() <= self.mailbox.max_inline());
-        self.is_clear(lane) && self.send_inline(lane, kind, head, body)
+        self.is_clear(lane) && self.mailbox.send(lane, kind, head, body).is_ok()
     }
 
     /// Sends it now, or as soon as there is room.

@@ -12,7 +12,7 @@ pub use self::offers::Offers;
 use super::envelope::{Envelope, Filter, Status, To};
 use super::ops::{Kind, Op, Ops, Started, State};
 use super::wire::{CLOSING, kind};
-use crate::link::{Body, Core, MAX_INLINE, Sent, lane_of};
+use crate::link::{Body, Core, Sent, lane_of};
 use crate::memory::Region;
 use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
@@ -26,9 +26,9 @@ pub struct Sending {
     queues: Vec<VecDeque<(usize, u64)>>,
     /// The lanes that have any.
     blocked: Vec<usize>,
-    /// The longest eager message, plus one, and the same for one that goes in the lane.
+    /// The longest eager message, plus one, and the same for one that `send_now` takes.
     eager_below: usize,
-    inline_below: usize,
+    quick_below: usize,
 }
 
 impl Sending {
@@ -36,14 +36,9 @@ impl Sending {
         let eager_below = env.settings.eager_limit.min(records.max_body() as u64) as usize + 1;
         // The quickest way to send has no test for tracing, so a traced endpoint goes round it.
         let is_quick = env.settings.rungs.has(Rung::Inline) && !env.counters.tracer.is_followed();
-        let inline_below = if is_quick { eager_below.min(MAX_INLINE + 1) } else { 0 };
-        Self {
-            offers: Offers::default(),
-            queues: Vec::new(),
-            blocked: Vec::new(),
-            eager_below,
-            inline_below,
-        }
+        let quick_below = if is_quick { eager_below.min(EAGER_FROM_HEAP + 1) } else { 0 };
+        let (offers, queues, blocked) = Default::default();
+        Self { offers, queues, blocked, eager_below, quick_below }
     }
 
     #[inline(always)]
@@ -55,19 +50,25 @@ impl Sending {
         self.queues.get(lane_of(peer)).is_some_and(|queue| !queue.is_empty())
     }
 
-    /// Sends a message that fits the lane, if that can be done at once.
+    /// Sends a short message, if that can be done at once.
+    ///
+    /// It is inlined so that its status stays in registers. A wide load of what narrow stores have
+    /// just written waits for all earlier stores, and so for the message to cross to the peer.
     #[inline(always)]
     pub fn send_now(&self, core: &mut Core, raw: &RawBuffer, to: &To) -> Option<Status> {
         let (span, lane) = (raw.span()?, core.records.clear_lane(to.peer)?);
-        let is_sent = span.bytes().len() < self.inline_below
-            && self.blocked.is_empty()
-            && !to.synchronous
-            && core.records.notice(lane) == 0
-            && core.records.send_inline(lane, kind::EAGER, bytes_of(&to.envelope), span.bytes());
-        is_sent.then(|| {
-            core.env.counters.count_sent(Rung::Inline);
-            Status::new(to.peer, &to.envelope, span.bytes().len(), false)
-        })
+        if !self.blocked.is_empty() || to.synchronous || core.records.notice(lane) != 0 {
+            return None;
+        }
+        let (envelope, body) = (to.envelope, span.bytes());
+        if body.len() >= self.quick_below {
+            return None;
+        }
+        let staged =
+            !core.records.send_in_slot(lane, kind::EAGER, bytes_of(&envelope), [body, &[]])
+                && send_past_slot(core, lane, bytemuck::cast(envelope), body)?;
+        core.env.counters.count_sent(if staged { Rung::Staged } else { Rung::Inline });
+        Some(Status::new(to.peer, &to.envelope, body.len(), staged))
     }
 
     /// The same for any eager message, whose kind need not be stated.
@@ -267,6 +268,17 @@ fn admit(core: &mut Core, raw: &RawBuffer) -> Result<Result<Region>> {
     match core.gpu.admit(raw, &core.env) {
         Err(why) if why.kind() == ErrorKind::InvalidInput => Err(why),
         region => Ok(region),
+    }
+}
+
+/// Returns whether it was staged. As a number, the envelope comes in registers.
+#[inline(never)]
+fn send_past_slot(core: &mut Core, lane: usize, envelope: u128, body: &[u8]) -> Option<bool> {
+    // Twice, since the copy whose address goes to another function must lie in memory.
+    let kinds = [kind::PREVIEW, kind::EAGER];
+    match core.records.is_inline(body.len()) {
+        true => core.records.send_whole(lane, kinds, &envelope.to_ne_bytes(), body).ok(),
+        false => core.records.send_whole(lane, kinds, &envelope.to_ne_bytes(), body).ok(),
     }
 }
 
