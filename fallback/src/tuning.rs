@@ -127,6 +127,10 @@ impl Tuning {
 /// Names a tuning: whether it is the shared heap's, and the class of length.
 type Event = (bool, u32);
 
+fn event_of(heap: bool, len: u64) -> Event {
+    (heap, len.max(1).ilog2().min(LAST_CLASS))
+}
+
 /// A time in which transfers from the peer were under way without a pause. Those overlap, so only
 /// their sum can be timed.
 #[derive(Debug)]
@@ -149,10 +153,15 @@ pub struct CopyTuner {
 }
 
 impl CopyTuner {
+    /// The way that [`begin`](Self::begin) would give.
+    pub fn way(&mut self, heap: bool, len: u64) -> Way {
+        self.tuning(event_of(heap, len)).way()
+    }
+
     /// The way for a transfer that begins now, by `shared-heap` or else by `kernel-copy`.
     /// [`end`](Self::end) must follow.
     pub fn begin(&mut self, heap: bool, len: u64, now: impl FnOnce() -> Duration) -> Way {
-        let event = (heap, len.max(1).ilog2().min(LAST_CLASS));
+        let event = event_of(heap, len);
         let way = self.tuning(event).way();
         let entry = Some((event, way));
         let spell =

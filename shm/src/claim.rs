@@ -232,6 +232,17 @@ impl<M: Memory> Entry<M> {
         Err(if self.is_open() { NoSeat::Crowded { ours } } else { NoSeat::Withdrawn })
     }
 
+    /// Initiator: takes a seat for one chunk and claims that, or else leaves no trace.
+    #[inline]
+    pub fn sit_and_claim(&self, lane: usize) -> Option<Seat<M>> {
+        let seat = self.sit(lane, 1).ok()?;
+        if seat.claim(Role::Initiator).is_none() {
+            seat.leave();
+            return None;
+        }
+        Some(seat)
+    }
+
     /// Owner: the seat that the initiator on `lane` named with [`Seat::ticket`].
     pub fn seat(&self, lane: usize, ticket: u64) -> Option<Seat<M>> {
         let index = ticket as u8;

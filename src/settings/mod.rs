@@ -84,9 +84,9 @@ settings! {
     rungs: Rungs = "NEARWIRE_RUNGS", "all", text(rungs),
         "The rungs that may be used. `-kernel-copy,-gpu-ipc` switches those off; once a name has \
          no minus, only such names are kept. `staged` is always on.";
-    eager_limit: u64 = "NEARWIRE_EAGER_LIMIT", "64KiB", text(size),
-        "The longest host message that is sent without waiting for its receive. It is 64KiB at \
-         most, and 16KiB from the shared heap.";
+    eager_limit: u64 = "NEARWIRE_EAGER_LIMIT", "256KiB", text(size),
+        "The longest host message that is sent without waiting for its receive. It is 256KiB at \
+         most, and 16KiB from the shared heap. Past 64KiB, staging buffers must be free for it.";
     unexpected_limit: u64 = "NEARWIRE_UNEXPECTED_LIMIT", "64MiB", text(size),
         "The memory for messages that no receive has matched yet, overhead included. Past it, \
          senders wait for their receives.";

@@ -3,8 +3,13 @@
 use super::bypass::Bypass;
 use super::lane::{STAMP, max_frame};
 use super::{LABEL_HEAD_SHIFT, LABEL_STAGED, Loan, MAX_HEAD, Mailbox, Pair, REFERENCE};
+use crate::copy::SHORT;
 use crate::layout::SLOT;
 use crate::{Memory, Pool, Run};
+
+/// Where a long body starts in its page. Callers' large buffers start near the edge of theirs, and
+/// `rep movsb` crawls between places that are almost the same.
+const SKEW: usize = 512;
 
 /// Why a record cannot be sent now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +83,7 @@ impl<M: Memory> Mailbox<M> {
 
     /// The longest body of all.
     pub fn max_body(&self) -> usize {
-        self.loan_limit().div_ceil(4) * self.layout.staging_unit
+        self.loan_limit() * self.layout.staging_unit
     }
 
     /// A division would cost as much as the rest of a short send.
@@ -263,8 +268,9 @@ impl<M: Memory> Mailbox<M> {
                 shared: Some(end),
             });
         }
-        let run = self.borrow(lane, self.units_for(len))?;
-        Ok(Room { run, offset: run.first() * self.layout.staging_unit, shared: None })
+        let skew = if len > SHORT && len + SKEW <= self.max_body() { SKEW } else { 0 };
+        let run = self.borrow(lane, self.units_for(len + skew))?;
+        Ok(Room { run, offset: run.first() * self.layout.staging_unit + skew, shared: None })
     }
 
     /// Publishes a staged record, for which `stage` has found a slot.

@@ -6,6 +6,7 @@ use nearwire_fallback::{Choice, Copiers, Routes, Rung};
 use nearwire_shm::claim::{Entry, NoSeat};
 use nearwire_shm::{Mapped, Memory, Record};
 
+use super::at_once::AT_ONCE;
 use super::context::Cx;
 use super::direct::{DirectRun, step_direct};
 use super::far::{Far, Reach};
@@ -16,9 +17,6 @@ use crate::link::exposures::withdrawn;
 use crate::link::gpu::role::STREAM_WINDOW;
 use crate::link::key::{Key, Segment, class_of, decode_reach, encode_reach};
 use crate::link::wire::{self, Assist, Checked, Corrupt, Refused, kind};
-
-/// A host copy that nobody shares is made as soon as it is begun, up to this length.
-const AT_ONCE: u64 = 128 << 10;
 
 pub fn begin_direct(
     cx: &mut Cx<'_>,

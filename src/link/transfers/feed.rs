@@ -47,7 +47,7 @@ impl Via {
     /// larger ones cost less each.
     fn chunk(self, len: u64) -> u64 {
         match self {
-            Self::Narrow => (len / 16).next_power_of_two().clamp(8 << 10, 32 << 10),
+            Self::Narrow => (len / 16).next_power_of_two().clamp(16 << 10, 32 << 10),
             // Each costs the two copy engines about 5 µs.
             Self::Wide => (len / 3).next_multiple_of(WIDE_UNIT).clamp(WIDE_UNIT, 2 << 20),
             // A shared GPU changes process for each one.

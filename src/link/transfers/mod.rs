@@ -6,6 +6,7 @@
 //! [`Transfers`] is the table. The rungs are functions of one transfer and its [`Cx`].
 
 mod assist;
+mod at_once;
 mod attempt;
 mod context;
 mod direct;
@@ -127,6 +128,9 @@ impl Transfers {
         let step = entry.wrapping_sub(std::mem::replace(&mut cx.pair.last_entry, entry));
         if cx.pair.transfers > 1 && matches!(step, 1 | u32::MAX) {
             Entry::prefetch(&cx.peer.table, entry.wrapping_add(step.wrapping_mul(2)));
+        }
+        if lent.writable && at_once::get(cx, (key, offset), &lent).is_some() {
+            return TransferId { index: usize::MAX, serial: 0 };
         }
         if lent.writable
             && let Some(pull) = Pull::begin(cx, index, (key, offset), &lent)

@@ -60,11 +60,7 @@ impl Pull {
         }
         let import = cx.gpu.cached_import(cx.peer, handle, place)?;
         let peer = cx.peer;
-        let seat = peer.entry(key)?.sit(peer.connection.remote_lane, 1).ok()?;
-        if seat.claim(ROLE) != Some(0) {
-            seat.leave();
-            return None;
-        }
+        let seat = peer.entry(key)?.sit_and_claim(peer.connection.remote_lane)?;
         let before = Verdict::of(Rung::Staged);
         cx.env.counters.tracer.ladder((peer.id, false), &facts, [before, verdict]);
         let serial = cx.env.next_serial();

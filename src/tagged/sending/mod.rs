@@ -18,6 +18,9 @@ use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// From the shared heap, one copy beats two past this length.
 const EAGER_FROM_HEAP: usize = 16 << 10;
+/// A longer message is eager only if staging buffers are free for it at once. In a stream, or among
+/// many peers, an offer is quicker than waiting for them.
+const SURELY_EAGER: usize = 64 << 10;
 
 pub struct Sending {
     pub offers: Offers,
@@ -95,6 +98,7 @@ impl Sending {
             && !waits
             && core.records.notice(lane) == 0
             && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(end, len))
+            && (len <= SURELY_EAGER || !core.exposures.has_offers_to(lane))
     }
 
     #[inline(always)]
@@ -189,13 +193,13 @@ impl Sending {
             && let Some(bytes) = region.on_host()
             && self.is_eager(core, lane, (region.buffer.at(0), bytes.len()), synchronous)
         {
-            core.records.clear_lane(peer)?;
-            let (status, sent) = send_eager(core, peer, envelope, bytes, true)?;
-            return Some(if sent == Sent::Trickling {
-                State::Trickling(status)
-            } else {
-                State::Done(Ok(status))
-            });
+            let is_clear = core.records.clear_lane(peer).is_some();
+            match is_clear.then(|| send_eager(core, peer, envelope, bytes, true)).flatten() {
+                Some((status, Sent::Trickling)) => return Some(State::Trickling(status)),
+                Some((status, _)) => return Some(State::Done(Ok(status))),
+                None if bytes.len() <= SURELY_EAGER => return None,
+                None => {}
+            }
         }
         Some(self.offers.offer(core, ops, region, (peer, envelope), id))
     }
@@ -299,11 +303,13 @@ fn send_eager(
 ) -> Option<(Status, Sent)> {
     let (lane, kinds) = (lane_of(peer), [kind::PREVIEW, kind::EAGER]);
     let head = bytes_of(envelope);
+    let place = |staged| if staged { Sent::Staged } else { Sent::Inline };
     let sent = match is_operation {
-        true => Some(core.records.send(lane, kinds, head, body)).filter(|it| *it != Sent::Full)?,
-        false => {
-            [Sent::Inline, Sent::Staged][usize::from(core.send_soon(lane, kinds, head, body).ok()?)]
+        _ if body.len() > SURELY_EAGER => {
+            place(core.records.send_whole(lane, kinds, head, body).ok()?)
         }
+        true => Some(core.records.send(lane, kinds, head, body)).filter(|it| *it != Sent::Full)?,
+        false => place(core.send_soon(lane, kinds, head, body).ok()?),
     };
     let status = Status::new(peer, envelope, body.len(), sent != Sent::Inline);
     core.env.counters.tracer.eager(peer, body.len(), status.verdict);

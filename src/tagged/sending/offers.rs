@@ -6,6 +6,7 @@ use bytemuck::bytes_of;
 use nearwire_fallback::Verdict;
 use rustc_hash::FxHashMap;
 
+use super::SURELY_EAGER;
 use crate::link::{Core, Key, Lent, lane_of, wire, withdrawn};
 use crate::memory::Region;
 use crate::tagged::envelope::{Envelope, Status};
@@ -252,7 +253,7 @@ impl Parts {
         let (records, without) = (&mut core.records, size_of::<u64>() + Key::HOST_BYTES);
         if !records.has_backlog(lane)
             && records.notice(lane) == 0
-            && without + self.manifest.len() <= records.max_body()
+            && without + self.manifest.len() <= SURELY_EAGER
         {
             body.extend(&self.manifest);
             if records.send_whole(lane, [kind::IGNORED, kind::PARTS], head, &body[..]).is_ok() {
