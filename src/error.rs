@@ -165,6 +165,7 @@ impl Error {
     }
 
     /// The operation that has failed, such as "send to" or "receive from", and its envelope.
+    #[doc(hidden)]
     pub fn operation(&self) -> Option<(&'static str, Match)> {
         self.0.operation
     }

@@ -5,7 +5,7 @@ use crate::{Rung, Rungs, Verdict, Why};
 
 /// The shortest message for [`Rung::GpuBounce`] where that costs no change of process: with managed
 /// memory, or on a GPU on which nothing takes turns.
-pub const EARLY_BOUNCE_MIN: u64 = 256 << 10;
+const EARLY_BOUNCE_MIN: u64 = 256 << 10;
 /// The shortest mean run for [`Rung::SharedHeap`]. Shorter ones would carry the bytes between them
 /// from core to core, and packing does not.
 pub const HEAP_RUN_MIN: u64 = 256;
@@ -143,6 +143,8 @@ pub struct Facts {
     pub same_process: bool,
     /// Whether both are on one GPU, on which processes take turns.
     pub shared_gpu: bool,
+    /// Whether the chooser's buffer is on a GPU on which processes run side by side, as under MPS.
+    pub concurrent_gpu: bool,
     /// What has been refused for this pair, these allocations or this message.
     pub refused: Routes,
     /// What is fastest for this pair and this length, where host buffers leave a choice.
@@ -288,7 +290,8 @@ fn gpu_bounce(facts: &Facts) -> Result<Copiers, Why> {
     need(!facts.source.class.is_host() && !facts.target.class.is_host(), Why::HostMemory)?;
     // The rung costs a shared GPU one change of process, and so does any copy of managed memory.
     let managed = [facts.source, facts.target].iter().any(|end| end.class == Class::Managed);
-    let least = facts.limits.gpu_bounce_min.min(if managed { EARLY_BOUNCE_MIN } else { u64::MAX });
+    let is_cheap = managed || facts.concurrent_gpu;
+    let least = facts.limits.gpu_bounce_min.min(if is_cheap { EARLY_BOUNCE_MIN } else { u64::MAX });
     need(facts.len >= least, Why::TooSmall)?;
     need(facts.len <= facts.limits.gpu_ipc_max, Why::TooLarge)?;
     // It opens a handle too, so it is off wherever that rung is.

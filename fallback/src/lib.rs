@@ -14,9 +14,6 @@ mod rung;
 pub mod tuning;
 mod verdict;
 
-pub use ladder::{
-    Choice, Class, Copiers, EARLY_BOUNCE_MIN, End, Facts, HEAP_RUN_MIN, Limits, Route, Routes,
-    choose,
-};
+pub use ladder::{Choice, Class, Copiers, End, Facts, HEAP_RUN_MIN, Limits, Route, Routes, choose};
 pub use rung::{Rung, Rungs};
 pub use verdict::{Verdict, Why};

@@ -20,7 +20,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::book::Book;
 use crate::collective::Venue;
-use crate::{FIRST_SPACE, Member, invalid};
+use crate::{FIRST_GROUP_SPACE, Member, invalid};
 
 #[derive(Debug)]
 pub struct Roster {
@@ -120,7 +120,7 @@ impl Attempt<'_, '_> {
         let [len, reserved] = Venue::bytes(self.peers.len(), book_bytes(self.peers.len()));
         let (segment, loan) = Segment::sparse(len, reserved).map_err(system_error)?;
         let invite = |rank: &usize| {
-            let to = nearwire::to(self.peers[*rank]).space(FIRST_SPACE).tag(self.tag);
+            let to = nearwire::to(self.peers[*rank]).space(FIRST_GROUP_SPACE).tag(self.tag);
             self.member.start_send(to.data(loan.number()))
         };
         let mut sends: Vec<_> = self.by_id[1..].iter().map(invite).collect();
@@ -135,7 +135,7 @@ impl Attempt<'_, '_> {
     fn visit(&mut self) -> Result<Segment> {
         let (host, [len, _]) =
             (self.by_id[0], Venue::bytes(self.peers.len(), book_bytes(self.peers.len())));
-        let from = nearwire::from(self.peers[host]).space(FIRST_SPACE).tag(self.tag);
+        let from = nearwire::from(self.peers[host]).space(FIRST_GROUP_SPACE).tag(self.tag);
         loop {
             let token = loop {
                 match self.member.look(from) {
@@ -157,7 +157,7 @@ impl Attempt<'_, '_> {
 fn own_entry(contacts: &[Contact]) -> Result<Entry> {
     static FORMED: AtomicU64 = AtomicU64::new(0);
     // Relaxed: only the count matters.
-    let space = u64::from(FIRST_SPACE) + FORMED.fetch_add(1, Relaxed) + 1;
+    let space = u64::from(FIRST_GROUP_SPACE) + FORMED.fetch_add(1, Relaxed) + 1;
     if space > u32::MAX.into() {
         return Err(error(ErrorKind::Limit, "a process can form two billion groups at most", None));
     }
@@ -173,6 +173,7 @@ pub fn form(
     key: u64,
     may_use_kernels: bool,
 ) -> Result<(Roster, Venue)> {
+    member.check_endpoint()?;
     if peers.len() > MAX_RANKS {
         return Err(error(
             ErrorKind::Limit,
@@ -219,7 +220,7 @@ pub fn form(
     let seats = peers
         .iter()
         .zip(&entries)
-        .map(|(peer, it)| (*peer, it.space as u32 | FIRST_SPACE))
+        .map(|(peer, it)| (*peer, it.space as u32 | FIRST_GROUP_SPACE))
         .collect();
     let used = book_bytes(peers.len());
     Ok((

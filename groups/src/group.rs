@@ -8,10 +8,10 @@ use nearwire::{BufferMut, Error, ErrorKind, Match, Result, To};
 
 use crate::collective::Venue;
 use crate::forming::{self, Roster};
-use crate::{Channel, ChannelOptions, Collective, Member, Pending, Reduction, invalid};
+use crate::{Channel, ChannelOptions, Collective, CollectiveRequest, Member, Reduction, invalid};
 
 /// Groups take the matching spaces from this one up, so a program that has any keeps below it.
-pub const FIRST_SPACE: u32 = 1 << 31;
+pub const FIRST_GROUP_SPACE: u32 = 1 << 31;
 
 /// An ordered set of endpoints, with collectives, and messages that no receive outside it can match.
 ///
@@ -102,6 +102,7 @@ impl Group {
         options: &ChannelOptions,
     ) -> Result<Channel> {
         let member = &mut endpoint.into();
+        member.check_endpoint()?;
         let (peer, contact) = (self.roster.seats[self.rank()].0, &self.venue.contacts[self.rank()]);
         let opened = match member.inside(|it| it.contact(peer)) {
             Ok(it) if it.endpoint == contact.endpoint => Channel::open(self, member, options),
@@ -163,8 +164,8 @@ impl Group {
         buffers: B,
         timeout: Option<Duration>,
         make: impl for<'a> FnOnce(&'a mut B) -> Collective<'a>,
-    ) -> Result<Pending<B>> {
-        Pending::start(&self.venue, buffers, timeout, make)
+    ) -> Result<CollectiveRequest<B>> {
+        CollectiveRequest::start(&self.venue, buffers, timeout, make)
     }
 
     /// Breaks the group for all its members, so that their collectives fail.

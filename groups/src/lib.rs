@@ -26,8 +26,10 @@ mod patience;
 pub mod protocol;
 
 pub use channel::{Channel, ChannelOptions, ChannelRung, Enqueued};
-pub use collective::{Collective, Element, Located, Pattern, Pending, Reduction, Typed, parts};
-pub use group::{FIRST_SPACE, Group};
+pub use collective::{
+    Collective, CollectiveRequest, Element, Located, Pattern, Reduction, Typed, part_ranges,
+};
+pub use group::{FIRST_GROUP_SPACE, Group};
 pub use member::{Groups, Member};
 pub use nearwire_ipc::Stream;
 pub use patience::Patience;

@@ -66,6 +66,7 @@ pub trait Groups<'a>: Into<Member<'a>> {
     /// Forms a group of the whole job, in the order of its ranks. Every rank must call it.
     fn group(self) -> Result<Group> {
         let mut member = self.into();
+        member.check_endpoint()?;
         let peers: Vec<_> = (0..call!(member.size())).collect();
         Group::form(&mut member, &peers, 0, true)
     }
@@ -117,6 +118,16 @@ impl<'a> Member<'a> {
 pub(crate) type Sending = Request<Vec<u8>>;
 
 impl Member<'_> {
+    /// Fails for one that is for collectives only.
+    pub(crate) fn check_endpoint(&self) -> Result<()> {
+        match self.endpoint {
+            Either::Neither(_) => Err(crate::invalid(
+                "groups and channels are made with an endpoint, and this member has none",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether it has work that a sleep holds up.
     pub(crate) fn has_work(&self) -> bool {
         !matches!(self.endpoint, Either::Neither(None))

@@ -42,7 +42,7 @@ impl<'a> Patience<'a> {
         Self { deadline, go_on: None, asks_at: None }
     }
 
-    /// Has a wait ask `go_on` every few milliseconds, and give up if that says no.
+    /// Has a wait ask `go_on` about every 20 ms, and give up if that says no.
     pub fn asking(self, go_on: &'a mut dyn FnMut() -> bool) -> Self {
         Self { go_on: Some(go_on), ..self }
     }

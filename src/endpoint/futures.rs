@@ -171,6 +171,7 @@ fn make_vec<T: Pod + Send>(bytes: usize) -> Result<Made> {
 }
 
 /// How the requests of a [`SharedEndpoint`] had ended by the time that it closed.
+#[doc(hidden)]
 pub struct Endings(Guarded<Arc<Shared>>);
 
 impl Endings {
@@ -204,6 +205,7 @@ impl SharedEndpoint {
     /// assert!(request.result().unwrap().is_err());
     /// # Ok::<(), nearwire::Error>(())
     /// ```
+    #[doc(hidden)]
     pub fn endings(&self) -> Endings {
         Endings(self.share())
     }

@@ -265,6 +265,7 @@ macro_rules! endpoint_methods {
 
             /// About how many bytes of a receive or a read are still to be copied, which shows
             /// whether its sender keeps up. `None` until they have begun to.
+            #[doc(hidden)]
             pub fn bytes_left<B: OwnedBuffer>(
                 self: $this,
                 request: &Request<B>,

@@ -61,6 +61,7 @@ impl SharedEndpoint {
     /// Receives an eager message that comes within microseconds into stated [host](RawBuffer::host)
     /// memory, if nothing else is under way. The request has ended. After `None`, post a receive.
     #[inline]
+    #[doc(hidden)]
     pub fn try_recv(&self, buffer: RawBuffer, from: Match) -> Option<Request<RawBuffer>> {
         self.owner.get().ok()?.shared.try_lend(|engine| {
             let receive = |_| (!engine.is_busy()).then(|| engine.receive_now(&buffer, &from))?;
@@ -73,6 +74,7 @@ impl SharedEndpoint {
     /// that it had, and the request becomes [`Cancelled`](ErrorKind::Cancelled). `bytes` is a copy of
     /// the message, so the buffer is free at once. If the receive has failed and that has cost its
     /// message, the next one fails instead. False if there was nothing to undo.
+    #[doc(hidden)]
     pub fn unreceive<B: OwnedBuffer>(
         &self,
         request: &mut Request<B>,

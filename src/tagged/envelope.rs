@@ -201,6 +201,7 @@ impl Match {
     }
 
     /// The space in which it takes them.
+    #[doc(hidden)]
     pub fn matching_space(&self) -> u32 {
         self.filter.space
     }

@@ -22,9 +22,9 @@
 #define NW_CONFIG_INIT {sizeof(nw_config), 0, NULL, 0, 0, NULL}
 
 // Every choice at its default: `nw_channel_config config = NW_CHANNEL_CONFIG_INIT;`
-#define NW_CHANNEL_CONFIG_INIT {sizeof(nw_channel_config), 0, 0, 0, NULL, 0, 0, 0}
+#define NW_CHANNEL_CONFIG_INIT {sizeof(nw_channel_config), 0, 0, 0, NULL, 0, 0, 0, 0}
 
-// A pattern, and all else at its default: `nw_collective call = NW_COLLECTIVE_INIT(NW_ALLREDUCE);`
+// A pattern, and all else at its default: `nw_collective call = NW_COLLECTIVE_INIT(NW_PATTERN_ALLREDUCE);`
 #define NW_COLLECTIVE_INIT(pattern) \
     {sizeof(nw_collective), pattern, 0, 0, 0, {NULL, 0, NULL, NULL, NULL}, {NULL, 0, NULL, NULL, NULL}}
 
@@ -152,43 +152,43 @@
 #define NW_CHANNEL_BLOCKING 3
 
 // In nw_channel_config.flags: use the primary context of `gpu`, and not the thread's context.
-#define NW_NAMED_GPU 1
+#define NW_CHANNEL_USE_GPU 1
 
 // As the peer of a channel's send or receive: no message, as at a boundary.
 #define NW_NO_PEER -2
 
 // No rank goes on until all have come.
-#define NW_BARRIER 1
+#define NW_PATTERN_BARRIER 1
 
 // Every rank gets the root's bytes.
-#define NW_BROADCAST 2
+#define NW_PATTERN_BROADCAST 2
 
 // The root gets each rank's bytes, in that rank's part.
-#define NW_GATHER 3
+#define NW_PATTERN_GATHER 3
 
 // Each rank gets its part of the root's bytes.
-#define NW_SCATTER 4
+#define NW_PATTERN_SCATTER 4
 
 // Every rank gets each rank's bytes, in that rank's part.
-#define NW_ALLGATHER 5
+#define NW_PATTERN_ALLGATHER 5
 
 // Each rank gets its part of every rank's bytes, in the part for that rank.
-#define NW_ALLTOALL 6
+#define NW_PATTERN_ALLTOALL 6
 
 // The root gets the reduction of all ranks' elements.
-#define NW_REDUCE 7
+#define NW_PATTERN_REDUCE 7
 
 // Every rank gets that.
-#define NW_ALLREDUCE 8
+#define NW_PATTERN_ALLREDUCE 8
 
 // Each rank gets its part of that.
-#define NW_REDUCE_SCATTER 9
+#define NW_PATTERN_REDUCE_SCATTER 9
 
 // Each rank gets the reduction over the ranks up to itself.
-#define NW_SCAN 10
+#define NW_PATTERN_SCAN 10
 
 // The same without itself. The first rank's target is left as it is.
-#define NW_EXCLUSIVE_SCAN 11
+#define NW_PATTERN_EXCLUSIVE_SCAN 11
 
 // For any type. Terms are combined in the order of the ranks, and integers wrap.
 #define NW_OP_SUM 1
@@ -429,9 +429,9 @@ typedef struct nw_piece {
 typedef struct nw_channel_config {
     // sizeof(nw_channel_config).
     uint32_t size;
-    // NW_NAMED_GPU, or zero.
+    // NW_CHANNEL_USE_GPU, or zero.
     uint32_t flags;
-    // With NW_NAMED_GPU, its ordinal.
+    // With NW_CHANNEL_USE_GPU, its ordinal.
     uint32_t gpu;
     // An NW_CHANNEL_*. The rungs above it are passed over.
     int highest;
@@ -444,10 +444,13 @@ typedef struct nw_channel_config {
     size_t memory;
     // If above zero, opening gives up after this time.
     int64_t timeout_ns;
+    // If above zero, the channel fails when a call outside a graph has not ended this long after
+    // it was enqueued.
+    int64_t call_timeout_ns;
 } nw_channel_config;
 
 // A send or a receive of a channel.
-typedef struct nw_message {
+typedef struct nw_channel_message {
     // Any memory that the channel's GPU can reach. A receive writes to it.
     const void *buffer;
     // The bytes of the message, on which both sides must agree.
@@ -456,7 +459,7 @@ typedef struct nw_message {
     int64_t peer;
     // Null, or as nw_options.layout. It is needed only during the call.
     const struct nw_layout *layout;
-} nw_message;
+} nw_channel_message;
 
 // A buffer of a collective. One that the rank does not use may be null.
 typedef struct nw_operand {
@@ -477,7 +480,7 @@ typedef struct nw_operand {
 typedef struct nw_collective {
     // sizeof(nw_collective).
     uint32_t size;
-    // From NW_BARRIER to NW_EXCLUSIVE_SCAN.
+    // From NW_PATTERN_BARRIER to NW_PATTERN_EXCLUSIVE_SCAN.
     int pattern;
     // For a reduction, an NW_OP_*.
     int op;
@@ -839,9 +842,9 @@ int nw_channel_abort(const struct nw_channel *channel);
 // call, also after an error. A bad argument fails the channel, since peers would wait for the call.
 // A list may be null if it is empty.
 int nw_channel_exchange(const struct nw_channel *channel,
-                        const struct nw_message *sends,
+                        const struct nw_channel_message *sends,
                         size_t send_count,
-                        const struct nw_message *recvs,
+                        const struct nw_channel_message *recvs,
                         size_t recv_count,
                         void *stream);
 
@@ -870,12 +873,12 @@ int nw_group_run(struct nw_endpoint *endpoint,
                  const struct nw_collective *collective,
                  const struct nw_options *options);
 
-// The same for NW_BARRIER.
+// The same for NW_PATTERN_BARRIER.
 int nw_group_barrier(struct nw_endpoint *endpoint,
                      const struct nw_group *group,
                      const struct nw_options *options);
 
-// The same for NW_BROADCAST of `len` bytes, in place.
+// The same for NW_PATTERN_BROADCAST of `len` bytes, in place.
 int nw_group_broadcast(struct nw_endpoint *endpoint,
                        const struct nw_group *group,
                        void *buffer,
@@ -883,7 +886,7 @@ int nw_group_broadcast(struct nw_endpoint *endpoint,
                        int64_t root,
                        const struct nw_options *options);
 
-// The same for NW_ALLREDUCE of `len` bytes, in place.
+// The same for NW_PATTERN_ALLREDUCE of `len` bytes, in place.
 int nw_group_allreduce(struct nw_endpoint *endpoint,
                        const struct nw_group *group,
                        void *buffer,

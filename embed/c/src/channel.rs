@@ -22,7 +22,7 @@ const RUNGS: [c_int; ChannelRung::ALL.len()] =
     [NW_CHANNEL_DEVICE_SLOTS, NW_CHANNEL_HOST_SLOTS, NW_CHANNEL_BLOCKING];
 
 /// In nw_channel_config.flags: use the primary context of `gpu`, and not the thread's context.
-pub const NW_NAMED_GPU: u32 = 1;
+pub const NW_CHANNEL_USE_GPU: u32 = 1;
 
 /// One rank's choices for a channel. Zero is the default of every field but `size`.
 #[derive(Debug)]
@@ -30,9 +30,9 @@ pub const NW_NAMED_GPU: u32 = 1;
 pub struct nw_channel_config {
     /// sizeof(nw_channel_config).
     pub size: u32,
-    /// NW_NAMED_GPU, or zero.
+    /// NW_CHANNEL_USE_GPU, or zero.
     pub flags: u32,
-    /// With NW_NAMED_GPU, its ordinal.
+    /// With NW_CHANNEL_USE_GPU, its ordinal.
     pub gpu: u32,
     /// An NW_CHANNEL_*. The rungs above it are passed over.
     pub highest: c_int,
@@ -45,6 +45,9 @@ pub struct nw_channel_config {
     pub memory: usize,
     /// If above zero, opening gives up after this time.
     pub timeout_ns: i64,
+    /// If above zero, the channel fails when a call outside a graph has not ended this long after
+    /// it was enqueued.
+    pub call_timeout_ns: i64,
 }
 
 /// Sends and receives that take their place in a GPU's stream, and can be captured in a graph. Any
@@ -86,10 +89,15 @@ unsafe fn choices(
         return Ok(options);
     };
     *limit = timeout(config.timeout_ns).filter(|it| !it.is_zero());
+    if let Some(limit) = timeout(config.call_timeout_ns).filter(|it| !it.is_zero()) {
+        options = options.call_timeout(limit);
+    }
     match (config.flags, config.gpu) {
         (0, 0) => {}
-        (0, _) => return Err(invalid("nw_channel_config.gpu is set, but NW_NAMED_GPU is not")),
-        (NW_NAMED_GPU, gpu) => options = options.gpu(gpu),
+        (0, _) => {
+            return Err(invalid("nw_channel_config.gpu is set, but NW_CHANNEL_USE_GPU is not"));
+        }
+        (NW_CHANNEL_USE_GPU, gpu) => options = options.gpu(gpu),
         _ => {
             return Err(invalid(
                 "nw_channel_config.flags has bits that this nearwire does not know",

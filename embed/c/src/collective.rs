@@ -12,27 +12,27 @@ use crate::opaque::{list, sized};
 use crate::options::Options;
 
 /// No rank goes on until all have come.
-pub const NW_BARRIER: c_int = 1;
+pub const NW_PATTERN_BARRIER: c_int = 1;
 /// Every rank gets the root's bytes.
-pub const NW_BROADCAST: c_int = 2;
+pub const NW_PATTERN_BROADCAST: c_int = 2;
 /// The root gets each rank's bytes, in that rank's part.
-pub const NW_GATHER: c_int = 3;
+pub const NW_PATTERN_GATHER: c_int = 3;
 /// Each rank gets its part of the root's bytes.
-pub const NW_SCATTER: c_int = 4;
+pub const NW_PATTERN_SCATTER: c_int = 4;
 /// Every rank gets each rank's bytes, in that rank's part.
-pub const NW_ALLGATHER: c_int = 5;
+pub const NW_PATTERN_ALLGATHER: c_int = 5;
 /// Each rank gets its part of every rank's bytes, in the part for that rank.
-pub const NW_ALLTOALL: c_int = 6;
+pub const NW_PATTERN_ALLTOALL: c_int = 6;
 /// The root gets the reduction of all ranks' elements.
-pub const NW_REDUCE: c_int = 7;
+pub const NW_PATTERN_REDUCE: c_int = 7;
 /// Every rank gets that.
-pub const NW_ALLREDUCE: c_int = 8;
+pub const NW_PATTERN_ALLREDUCE: c_int = 8;
 /// Each rank gets its part of that.
-pub const NW_REDUCE_SCATTER: c_int = 9;
+pub const NW_PATTERN_REDUCE_SCATTER: c_int = 9;
 /// Each rank gets the reduction over the ranks up to itself.
-pub const NW_SCAN: c_int = 10;
+pub const NW_PATTERN_SCAN: c_int = 10;
 /// The same without itself. The first rank's target is left as it is.
-pub const NW_EXCLUSIVE_SCAN: c_int = 11;
+pub const NW_PATTERN_EXCLUSIVE_SCAN: c_int = 11;
 
 /// For any type. Terms are combined in the order of the ranks, and integers wrap.
 pub const NW_OP_SUM: c_int = 1;
@@ -114,7 +114,7 @@ pub struct nw_operand {
 pub struct nw_collective {
     /// sizeof(nw_collective).
     pub size: u32,
-    /// From NW_BARRIER to NW_EXCLUSIVE_SCAN.
+    /// From NW_PATTERN_BARRIER to NW_PATTERN_EXCLUSIVE_SCAN.
     pub pattern: c_int,
     /// For a reduction, an NW_OP_*.
     pub op: c_int,
@@ -143,7 +143,7 @@ impl nw_operand {
         // SAFETY: the caller's promise.
         let lens = unsafe { list(self.part_lens, ranks, "part_lens") }?;
         if self.part_offsets.is_null() {
-            return Ok(Some(nearwire_groups::parts::<u8>(lens)));
+            return Ok(Some(nearwire_groups::part_ranges::<u8>(lens)));
         }
         // SAFETY: the caller's promise.
         let offsets = unsafe { list(self.part_offsets, ranks, "part_offsets") }?.iter();

@@ -22,7 +22,7 @@ const FEW: usize = 52;
 /// A send or a receive of a channel.
 #[derive(Debug)]
 #[repr(C)]
-pub struct nw_message {
+pub struct nw_channel_message {
     /// Any memory that the channel's GPU can reach. A receive writes to it.
     pub buffer: *const c_void,
     /// The bytes of the message, on which both sides must agree.
@@ -35,7 +35,7 @@ pub struct nw_message {
 
 type Message = (RawBuffer, Option<usize>);
 
-impl nw_message {
+impl nw_channel_message {
     /// # Safety
     /// It is as its fields describe.
     unsafe fn read(&self) -> Result<Message> {
@@ -60,7 +60,7 @@ impl nw_message {
 /// The messages are as their fields describe.
 unsafe fn enqueue(
     channel: &Channel,
-    lists: [&[nw_message]; 2],
+    lists: [&[nw_channel_message]; 2],
     stream: Stream,
 ) -> Result<nearwire::Result<()>> {
     let [sends, recvs] = lists.map(|list| list.iter().filter(|it| it.peer != NW_NO_PEER));
@@ -83,9 +83,9 @@ unsafe fn enqueue(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_channel_exchange(
     channel: Option<&nw_channel>,
-    sends: *const nw_message,
+    sends: *const nw_channel_message,
     send_count: usize,
-    recvs: *const nw_message,
+    recvs: *const nw_channel_message,
     recv_count: usize,
     stream: *mut c_void,
 ) -> c_int {
@@ -112,7 +112,7 @@ pub unsafe extern "C" fn nw_channel_send(
     layout: *const nw_layout,
     stream: *mut c_void,
 ) -> c_int {
-    let message = nw_message { buffer, len, peer, layout };
+    let message = nw_channel_message { buffer, len, peer, layout };
     // SAFETY: C's promises.
     unsafe { nw_channel_exchange(channel, &message, 1, null(), 0, stream) }
 }
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn nw_channel_recv(
     layout: *const nw_layout,
     stream: *mut c_void,
 ) -> c_int {
-    let message = nw_message { buffer, len, peer, layout };
+    let message = nw_channel_message { buffer, len, peer, layout };
     // SAFETY: C's promises.
     unsafe { nw_channel_exchange(channel, null(), 0, &message, 1, stream) }
 }

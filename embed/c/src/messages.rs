@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use nearwire::{Completion, Endpoint, Status};
-use nearwire_groups::FIRST_SPACE;
+use nearwire_groups::FIRST_GROUP_SPACE;
 
 use crate::endpoint::nw_endpoint;
 use crate::error::{NW_AGAIN, NW_OK, NW_PENDING, Out, Result, given};
@@ -33,7 +33,7 @@ impl nw_completion {
     #[inline(always)]
     fn of(Completion { context, result, space, is_send, .. }: Completion, groups: &Spaces) -> Self {
         let (code, mut status) = nw_status::of_result(result);
-        if space >= FIRST_SPACE {
+        if space >= FIRST_GROUP_SPACE {
             status.peer = groups.rank(status.peer, space, is_send);
         }
         Self { context, code, reserved: 0, status }

@@ -5,10 +5,12 @@ use std::mem::MaybeUninit;
 use std::ptr::null;
 use std::time::Duration;
 
-use nearwire_groups::{Collective, Member, Patience, Pending, Stream};
+use nearwire_groups::{Collective, CollectiveRequest, Member, Patience, Stream};
 
 use crate::channel::nw_channel;
-use crate::collective::{NW_ALLREDUCE, NW_BARRIER, NW_BROADCAST, nw_collective};
+use crate::collective::{
+    NW_PATTERN_ALLREDUCE, NW_PATTERN_BARRIER, NW_PATTERN_BROADCAST, nw_collective,
+};
 use crate::config::{close, open};
 use crate::endpoint::{done, nw_endpoint};
 use crate::error::{NW_AGAIN, NW_ERROR_INTERNAL, Result, given, guard, last_message};
@@ -17,7 +19,7 @@ use crate::options::{Options, nw_options, timeout};
 
 /// A collective that has been started. Threads may share it.
 #[derive(Debug)]
-pub struct nw_request(Pending<()>);
+pub struct nw_request(CollectiveRequest<()>);
 
 /// The call and its timeout. Bad arguments give a refusal, since the peers wait for some call.
 ///
@@ -37,7 +39,7 @@ unsafe fn translate(
             nw_collective::read(collective, options, group.inner.size())
         })
     };
-    (call.unwrap_or_else(|_| Collective::refusal(&last_message())), limit)
+    (call.unwrap_or_else(|_| Collective::invalid(&last_message())), limit)
 }
 
 /// Runs a wait, which moves the work of an endpoint on if there is one.
@@ -76,7 +78,7 @@ pub unsafe extern "C" fn nw_group_run(
     code
 }
 
-/// The same for NW_BARRIER.
+/// The same for NW_PATTERN_BARRIER.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_group_barrier(
     endpoint: Option<&mut nw_endpoint>,
@@ -84,10 +86,12 @@ pub unsafe extern "C" fn nw_group_barrier(
     options: *const nw_options,
 ) -> c_int {
     // SAFETY: C's promise.
-    unsafe { nw_group_run(endpoint, group, &nw_collective::on(NW_BARRIER, null(), 0), options) }
+    unsafe {
+        nw_group_run(endpoint, group, &nw_collective::on(NW_PATTERN_BARRIER, null(), 0), options)
+    }
 }
 
-/// The same for NW_BROADCAST of `len` bytes, in place.
+/// The same for NW_PATTERN_BROADCAST of `len` bytes, in place.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_group_broadcast(
     endpoint: Option<&mut nw_endpoint>,
@@ -97,12 +101,12 @@ pub unsafe extern "C" fn nw_group_broadcast(
     root: i64,
     options: *const nw_options,
 ) -> c_int {
-    let call = nw_collective { root, ..nw_collective::on(NW_BROADCAST, buffer, len) };
+    let call = nw_collective { root, ..nw_collective::on(NW_PATTERN_BROADCAST, buffer, len) };
     // SAFETY: C's promises.
     unsafe { nw_group_run(endpoint, group, &call, options) }
 }
 
-/// The same for NW_ALLREDUCE of `len` bytes, in place.
+/// The same for NW_PATTERN_ALLREDUCE of `len` bytes, in place.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_group_allreduce(
     endpoint: Option<&mut nw_endpoint>,
@@ -113,7 +117,7 @@ pub unsafe extern "C" fn nw_group_allreduce(
     r#type: c_int,
     options: *const nw_options,
 ) -> c_int {
-    let call = nw_collective { op, r#type, ..nw_collective::on(NW_ALLREDUCE, buffer, len) };
+    let call = nw_collective { op, r#type, ..nw_collective::on(NW_PATTERN_ALLREDUCE, buffer, len) };
     // SAFETY: C's promises.
     unsafe { nw_group_run(endpoint, group, &call, options) }
 }
@@ -128,7 +132,7 @@ pub unsafe extern "C" fn nw_group_start(
     request: Option<&mut MaybeUninit<*mut nw_request>>,
 ) -> c_int {
     if let (Some(group), None) = (group, &request) {
-        let refusal = Collective::refusal("the argument `request` is null");
+        let refusal = Collective::invalid("the argument `request` is null");
         guard(|| done(group.inner.start((), None, |()| refusal).map(drop)));
     }
     open(request, "request", || {

@@ -41,7 +41,7 @@ static void every_rung_carries_every_call(int rank) {
     join(rank, 3);
     for (int rung = NW_CHANNEL_DEVICE_SLOTS; rung <= NW_CHANNEL_BLOCKING; rung++) {
         OK(nw_channel_open(
-            it, group, CHOICES(.highest = rank == 1 ? rung : 0, .flags = NW_NAMED_GPU), &channel));
+            it, group, CHOICES(.highest = rank == 1 ? rung : 0, .flags = NW_CHANNEL_USE_GPU), &channel));
         EQUAL(nw_channel_rung(channel), rung);
         for (int other = 0; other < 5; other++) {
             const char *why = nw_channel_passed_over(channel, other);
@@ -49,14 +49,14 @@ static void every_rung_carries_every_call(int rank) {
             CHECK(!strcmp(nw_channel_rung_name(other), names[other]));
         }
 
-        nw_message sends[100] = {{NULL, 9, NW_NO_PEER, NULL}, {source, LEN, up, NULL}};
-        nw_message recvs[100] = {{target, LEN, down, NULL}};
+        nw_channel_message sends[100] = {{NULL, 9, NW_NO_PEER, NULL}, {source, LEN, up, NULL}};
+        nw_channel_message recvs[100] = {{target, LEN, down, NULL}};
         OK(nw_channel_exchange(channel, sends, 2, recvs, 1, NULL));
         CHECK(has_pattern(received(), LEN, down));
 
         for (int at = 0; at < 100; at++) {
-            sends[at] = (nw_message){source + at * 7, 7, down, NULL};
-            recvs[at] = (nw_message){target + at * 7, 7, up, NULL};
+            sends[at] = (nw_channel_message){source + at * 7, 7, down, NULL};
+            recvs[at] = (nw_channel_message){target + at * 7, 7, up, NULL};
         }
         OK(nw_channel_exchange(channel, sends, 100, recvs, 100, NULL));
         CHECK(has_pattern(received(), 700, up));
@@ -84,7 +84,7 @@ static void one_ranks_bad_config_fails_the_opening_on_all(int rank) {
     } cases[] = {
         {&(nw_channel_config){0}, "nw_channel_config.size is 0"},
         {CHOICES(.flags = 2), "flags"},
-        {CHOICES(.gpu = 1), "NW_NAMED_GPU"},
+        {CHOICES(.gpu = 1), "NW_CHANNEL_USE_GPU"},
         {CHOICES(.highest = 4), "highest is 4"},
         {CHOICES(.peer_count = 1), "peers` is null"},
         {CHOICES(.peers = (int64_t[]){-1}, .peer_count = 1), "no peer -1"},
@@ -143,6 +143,14 @@ static void a_bad_call_fails_the_channel_on_all(int rank) {
     FAILS_ON_BOTH(then_wait(nw_channel_abort(channel), PATIENCE), NW_ERROR_CANCELLED, "aborted");
     FAILS_ON_BOTH(then_wait(nw_channel_recv(channel, target, 8, 0, NULL, NULL), MILLISECOND),
                   NW_ERROR_TIMED_OUT, "rank 1 gave up");
+    OK(nw_channel_open(it, group, CHOICES(.call_timeout_ns = 50 * MILLISECOND), &channel));
+    if (rank == 0) {
+        FAILS(then_wait(nw_channel_recv(channel, target, 8, 1, NULL, NULL), NW_FOREVER),
+              NW_ERROR_TIMED_OUT, "rank 0");
+    }
+    OK(nw_barrier(it, NW_FOREVER));
+    FAILS(nw_channel_check(channel), NW_ERROR_TIMED_OUT, "rank 0");
+    OK(nw_channel_close(channel));
     leave();
 }
 
@@ -159,8 +167,8 @@ static void a_channel_outlives_its_group_a_fork_and_its_endpoint(int rank) {
         exit(0);
     }
     EQUAL(exit_status(child), 0);
-    OK(nw_channel_exchange(channel, &(nw_message){source, LEN, 0, NULL}, 1,
-                           &(nw_message){target, LEN, 0, NULL}, 1, NULL));
+    OK(nw_channel_exchange(channel, &(nw_channel_message){source, LEN, 0, NULL}, 1,
+                           &(nw_channel_message){target, LEN, 0, NULL}, 1, NULL));
     CHECK(has_pattern(received(), LEN, 0));
     OK(nw_close(it));
     FAILS(nw_channel_check(channel), NW_ERROR_WITHDRAWN, "closed");

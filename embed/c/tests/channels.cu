@@ -84,7 +84,7 @@ struct Buffers {
 // Fills, exchanges with both neighbours, and compares.
 void enqueue_step(const Buffers &buffers, Shape from, Shape to) {
     int peers[] = {(rank + 1) % size, (rank + size - 1) % size};
-    nw_message sends[2], recvs[2];
+    nw_channel_message sends[2], recvs[2];
     advance<<<1, 1, 0, stream>>>(step);
     for (int way : {0, 1}) {
         launch(buffers.sources[way], from.span(), from, 2 * rank + way, nullptr);
@@ -214,9 +214,9 @@ void collective_step(const Buffers &buffers, unsigned count, Way way) {
     };
     advance<<<1, 1, 0, stream>>>(step);
     terms_at(own, rank + 1, nullptr);
-    run(NW_SCAN, own, scan, 1);
-    run(NW_ALLREDUCE, nullptr, own, 1);
-    run(NW_ALLGATHER, scan, all, size);
+    run(NW_PATTERN_SCAN, own, scan, 1);
+    run(NW_PATTERN_ALLREDUCE, nullptr, own, 1);
+    run(NW_PATTERN_ALLGATHER, scan, all, size);
     terms_at(own, size * (size + 1) / 2, wrong);
     for (int other = 0; other < size; other++) {
         terms_at(all + other * count, (other + 1) * (other + 2) / 2, wrong);
@@ -250,8 +250,8 @@ void captured_collectives(const Buffers &buffers) {
 
 // Only rank 0 sends, so the others' streams wait for what never comes.
 void lengths_that_disagree(const Buffers &buffers) {
-    nw_message send{buffers.sources[0], 100, rank == 0 ? 1 % size : NW_NO_PEER, nullptr};
-    nw_message recv{buffers.targets[0], 200, (rank + size - 1) % size, nullptr};
+    nw_channel_message send{buffers.sources[0], 100, rank == 0 ? 1 % size : NW_NO_PEER, nullptr};
+    nw_channel_message recv{buffers.targets[0], 200, (rank + size - 1) % size, nullptr};
     OK(nw_barrier(endpoint, PATIENCE_NS));
     // Whether this fails already depends on who is first.
     nw_channel_exchange(channel, &send, 1, &recv, 1, stream);

@@ -70,9 +70,9 @@ static Parts parts_of(int cut, int shift) {
 }
 
 static void check_pattern(int rank, int way, bool on_gpu, int pattern, int cut, bool in_place) {
-    bool gathers = pattern == NW_GATHER || pattern == NW_ALLGATHER, swaps = pattern == NW_ALLTOALL;
-    bool scatters = pattern == NW_SCATTER || pattern == NW_REDUCE_SCATTER;
-    bool has_parts = rank == ROOT || (pattern != NW_GATHER && pattern != NW_SCATTER);
+    bool gathers = pattern == NW_PATTERN_GATHER || pattern == NW_PATTERN_ALLGATHER, swaps = pattern == NW_PATTERN_ALLTOALL;
+    bool scatters = pattern == NW_PATTERN_SCATTER || pattern == NW_PATTERN_REDUCE_SCATTER;
+    bool has_parts = rank == ROOT || (pattern != NW_PATTERN_GATHER && pattern != NW_PATTERN_SCATTER);
     Parts parts = parts_of(cut, swaps ? rank : 0);
     int own = gathers || scatters ? parts.count[rank] : 5;
     int source[ROOM], target[ROOM], wanted[ROOM];
@@ -82,16 +82,16 @@ static void check_pattern(int rank, int way, bool on_gpu, int pattern, int cut, 
     }
     int *result = wanted + (scatters && in_place && has_parts ? parts.start[rank] : 0);
     for (int at = 0; at < own; at++) {
-        if (pattern == NW_BROADCAST) result[at] = term(ROOT, at);
-        if (pattern == NW_SCATTER) result[at] = term(ROOT, parts.start[rank] + at);
-        if (pattern == NW_REDUCE && rank == ROOT) result[at] = sum(RANKS, at);
-        if (pattern == NW_ALLREDUCE) result[at] = sum(RANKS, at);
-        if (pattern == NW_REDUCE_SCATTER) result[at] = sum(RANKS, parts.start[rank] + at);
-        if (pattern == NW_SCAN) result[at] = sum(rank + 1, at);
-        if (pattern == NW_EXCLUSIVE_SCAN && rank > 0) result[at] = sum(rank, at);
+        if (pattern == NW_PATTERN_BROADCAST) result[at] = term(ROOT, at);
+        if (pattern == NW_PATTERN_SCATTER) result[at] = term(ROOT, parts.start[rank] + at);
+        if (pattern == NW_PATTERN_REDUCE && rank == ROOT) result[at] = sum(RANKS, at);
+        if (pattern == NW_PATTERN_ALLREDUCE) result[at] = sum(RANKS, at);
+        if (pattern == NW_PATTERN_REDUCE_SCATTER) result[at] = sum(RANKS, parts.start[rank] + at);
+        if (pattern == NW_PATTERN_SCAN) result[at] = sum(rank + 1, at);
+        if (pattern == NW_PATTERN_EXCLUSIVE_SCAN && rank > 0) result[at] = sum(rank, at);
     }
     for (int giver = 0; giver < RANKS && has_parts && (gathers || swaps); giver++) {
-        bool gave_part = in_place && (pattern == NW_ALLGATHER || giver == ROOT);
+        bool gave_part = in_place && (pattern == NW_PATTERN_ALLGATHER || giver == ROOT);
         int from = swaps ? parts_of(cut, giver).start[rank] : gave_part ? parts.start[giver] : 0;
         for (int at = 0; at < parts.count[giver]; at++) {
             wanted[parts.start[giver] + at] = term(giver, from + at);
@@ -120,7 +120,7 @@ static void every_pattern_in_every_way(int rank) {
     for (int way = BLOCKING; way <= ENQUEUED; way++) {
         // A bit for each rank whose buffers are on the GPU.
         for (int gpus = way == ENQUEUED ? 7 : 0; gpus < 8; gpus += gpus ? 5 : 2) {
-            for (int pattern = NW_BARRIER; pattern <= NW_EXCLUSIVE_SCAN; pattern++) {
+            for (int pattern = NW_PATTERN_BARRIER; pattern <= NW_PATTERN_EXCLUSIVE_SCAN; pattern++) {
                 for (int form = 0; form < 6; form++) {
                     check_pattern(rank, way, gpus >> rank & 1, pattern, form / 2, form % 2);
                 }
@@ -170,7 +170,7 @@ static void short_forms_layouts_and_located_values(int rank) {
     join(rank, RANKS);
     OK(nw_layout_strided(8, 1, (size_t[]){4}, (ptrdiff_t[]){sizeof grid[0]}, &column));
     OK(nw_group_run(NULL, group,
-                    CALL(.pattern = NW_SCAN, .op = NW_OP_SUM, .type = NW_TYPE_F64,
+                    CALL(.pattern = NW_PATTERN_SCAN, .op = NW_OP_SUM, .type = NW_TYPE_F64,
                          .source = WHOLE(row),
                          .target = {.buffer = &grid[0][1], .len = sizeof row, .layout = column}),
                     NULL));
@@ -189,7 +189,7 @@ static void short_forms_layouts_and_located_values(int rank) {
 
     // As in MPI, only the root needs a target.
     int one[] = {1}, total = 0;
-    OK(perform(BLOCKING, CALL(.pattern = NW_REDUCE, SUM, .source = WHOLE(one),
+    OK(perform(BLOCKING, CALL(.pattern = NW_PATTERN_REDUCE, SUM, .source = WHOLE(one),
                               .target = {.buffer = rank ? NULL : &total, .len = sizeof total})));
     EQUAL(total, rank ? 0 : RANKS);
 
@@ -207,7 +207,7 @@ static void one_ranks_bad_argument_fails_the_call_on_all(int rank) {
     void *buffer = nearwire_sim_upload((int[4]){0}, 16);
     const size_t lens[] = {8, 8}, far[] = {0, SIZE_MAX}, near[] = {0, 4};
 #define ON(...) .target = {.buffer = buffer, .len = 16, __VA_ARGS__}
-    const nw_collective *good = CALL(.pattern = NW_ALLREDUCE, SUM, ON());
+    const nw_collective *good = CALL(.pattern = NW_PATTERN_ALLREDUCE, SUM, ON());
     const struct {
         const nw_collective *call;
         const char *words;
@@ -218,19 +218,19 @@ static void one_ranks_bad_argument_fails_the_call_on_all(int rank) {
         BAD(&(nw_collective){0}, "nw_collective.size is 0"),
         BAD(CALL(), "pattern is not set"),
         BAD(CALL(.pattern = 12), "pattern 12"),
-        BAD(CALL(.pattern = NW_ALLREDUCE, .op = -1), "op -1"),
-        BAD(CALL(.pattern = NW_ALLREDUCE, .type = 15), "type 15"),
-        BAD(CALL(.pattern = NW_ALLREDUCE, ON()), "needs an operation"),
-        BAD(CALL(.pattern = NW_BROADCAST, .root = -1), "no rank -1"),
-        BAD(CALL(.pattern = NW_BROADCAST, .root = 2), "no rank 2"),
-        BAD(CALL(.pattern = NW_ALLGATHER, ON(.part_offsets = near)), "`part_lens` is null"),
-        BAD(CALL(.pattern = NW_ALLGATHER, ON(.part_lens = lens, .part_offsets = far)), "within"),
-        BAD(CALL(.pattern = NW_ALLGATHER, ON(.part_lens = lens, .part_offsets = near)), "overlap"),
-        BAD(CALL(.pattern = NW_ALLREDUCE, SUM, ON(.part_lens = lens)), "no use for the parts"),
-        BAD(CALL(.pattern = NW_SCAN, SUM, ON()), "has called"),
-        {CALL(.pattern = NW_ALLREDUCE, SUM, .source = {.len = 16}, ON()), "no buffer of 16",
+        BAD(CALL(.pattern = NW_PATTERN_ALLREDUCE, .op = -1), "op -1"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLREDUCE, .type = 15), "type 15"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLREDUCE, ON()), "needs an operation"),
+        BAD(CALL(.pattern = NW_PATTERN_BROADCAST, .root = -1), "no rank -1"),
+        BAD(CALL(.pattern = NW_PATTERN_BROADCAST, .root = 2), "no rank 2"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLGATHER, ON(.part_offsets = near)), "`part_lens` is null"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLGATHER, ON(.part_lens = lens, .part_offsets = far)), "within"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLGATHER, ON(.part_lens = lens, .part_offsets = near)), "overlap"),
+        BAD(CALL(.pattern = NW_PATTERN_ALLREDUCE, SUM, ON(.part_lens = lens)), "no use for the parts"),
+        BAD(CALL(.pattern = NW_PATTERN_SCAN, SUM, ON()), "has called"),
+        {CALL(.pattern = NW_PATTERN_ALLREDUCE, SUM, .source = {.len = 16}, ON()), "no buffer of 16",
          NW_ERROR_BAD_BUFFER},
-        {CALL(.pattern = NW_ALLREDUCE, SUM, .target = {.buffer = buffer, .len = SIZE_MAX - 3}),
+        {CALL(.pattern = NW_PATTERN_ALLREDUCE, SUM, .target = {.buffer = buffer, .len = SIZE_MAX - 3}),
          "no buffer of", NW_ERROR_BAD_BUFFER},
     };
     for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
@@ -257,7 +257,7 @@ static void testing_a_request_moves_the_endpoint_on(int rank) {
     join(rank, 2);
     if (rank == 0) {
         EQUAL(nw_irecv(it, bytes, LARGE, 1, 0, NULL, 0, NULL), NW_PENDING);
-        OK(nw_group_start(group, CALL(.pattern = NW_BARRIER), NULL, &request));
+        OK(nw_group_start(group, CALL(.pattern = NW_PATTERN_BARRIER), NULL, &request));
         EQUAL(nw_request_wait(it, request, MILLISECOND), NW_AGAIN);
         OK(nw_send(it, NULL, 0, 1, 0, NULL, NULL));
         while ((code = nw_request_wait(it, request, 0)) == NW_AGAIN) {
@@ -275,7 +275,7 @@ static void testing_a_request_moves_the_endpoint_on(int rank) {
 static void expect_broken(int code, const char *words) {
     OK(nw_barrier(it, NW_FOREVER));
     FAILS(nw_group_barrier(it, group, NULL), code, words);
-    FAILS(nw_group_start(group, CALL(.pattern = NW_BARRIER), NULL, &request), code, words);
+    FAILS(nw_group_start(group, CALL(.pattern = NW_PATTERN_BARRIER), NULL, &request), code, words);
     CHECK(!request);
     OK(nw_group_free(group));
     OK(nw_group_form(it, NULL, 0, PATIENCE, &group));
@@ -287,13 +287,13 @@ static void what_breaks_a_group_does_so_for_all(int rank) {
     if (rank == 0) FAILS(nw_group_barrier(it, group, hasty), NW_ERROR_TIMED_OUT, "ranks [1]");
     expect_broken(NW_ERROR_TIMED_OUT, "ranks [1]");
     if (rank == 0) {
-        OK(nw_group_start(group, CALL(.pattern = NW_BARRIER), hasty, &request));
+        OK(nw_group_start(group, CALL(.pattern = NW_PATTERN_BARRIER), hasty, &request));
         FAILS(nw_request_wait(it, request, NW_FOREVER), NW_ERROR_TIMED_OUT, "ranks [1]");
         OK(nw_request_free(request));
     }
     expect_broken(NW_ERROR_TIMED_OUT, "ranks [1]");
     if (rank == 0) {
-        OK(nw_group_start(group, CALL(.pattern = NW_BARRIER), NULL, &request));
+        OK(nw_group_start(group, CALL(.pattern = NW_PATTERN_BARRIER), NULL, &request));
         OK(nw_request_free(request));
     }
     expect_broken(NW_ERROR_CANCELLED, "cancelled");

@@ -174,7 +174,7 @@ impl Class {
         let types: &[Type] = match self {
             Self::Pair(value) => return Some(value),
             Self::Float => &[Type::F32, Type::F64],
-            Self::Complex => &[Type::C64, Type::C128],
+            Self::Complex => &[Type::Complex64, Type::Complex128],
             _ if is_signed => &[Type::I8, Type::I16, Type::I32, Type::I64],
             _ => &[Type::U8, Type::U16, Type::U32, Type::U64],
         };

@@ -172,7 +172,7 @@ impl Buffer {
         let used = || parts.iter().filter(|part| part.len() != 0);
         if !used().all(|part| part.datatype.is_dense) {
             let lens: Vec<_> = parts.iter().map(Part::len).collect();
-            return Some((self.bytes()?, Some(nearwire_groups::parts::<u8>(&lens))));
+            return Some((self.bytes()?, Some(nearwire_groups::part_ranges::<u8>(&lens))));
         }
         let low = used().map(|part| part.offset).min().unwrap_or(0);
         let range = |part: &Part| {

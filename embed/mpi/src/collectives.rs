@@ -141,7 +141,7 @@ fn in_group(layer: &Layer, call: &Call, pattern: Pattern) -> Option<Outcome> {
         Some(buffer) if reduction.is_some() => Some(terms(buffer)),
         Some(buffer) => buffer.message(),
     };
-    let refuse = || run(layer, group, Collective::refusal("the MPI takes this call"));
+    let refuse = || run(layer, group, Collective::invalid("the MPI takes this call"));
     let (Some((source, cuts)), Some((target, mut parts))) =
         (message(&sides.source), message(&sides.target))
     else {
@@ -183,7 +183,8 @@ fn terms(buffer: &Buffer) -> (Bytes, Ranges) {
     match &buffer.parts {
         Parts::One(part) => (Bytes::run(buffer.address, len(part)), None),
         Parts::ByRank(parts) => {
-            let ranges = nearwire_groups::parts::<u8>(&parts.iter().map(len).collect::<Vec<_>>());
+            let ranges =
+                nearwire_groups::part_ranges::<u8>(&parts.iter().map(len).collect::<Vec<_>>());
             (Bytes::run(buffer.address, ranges.last().map_or(0, |it| it.end)), Some(ranges))
         }
     }

@@ -172,7 +172,7 @@ impl Channel {
     }
 
     /// Enqueues a send, by default on the current stream of the buffer's library.
-    #[pyo3(signature = (buffer, peer, stream = None))]
+    #[pyo3(signature = (buffer, peer, *, stream = None))]
     fn send(
         &self,
         buffer: &Bound<'_, PyAny>,
@@ -183,7 +183,7 @@ impl Channel {
     }
 
     /// Enqueues a receive of exactly the buffer's length.
-    #[pyo3(signature = (buffer, peer, stream = None))]
+    #[pyo3(signature = (buffer, peer, *, stream = None))]
     fn recv(
         &self,
         buffer: &Bound<'_, PyAny>,
@@ -216,7 +216,7 @@ impl Channel {
 
     /// Waits for its plain calls, and for all that is on `stream` or else on the current stream of
     /// its arrays' library, such as a graph's replays. A timeout or Ctrl-C fails the channel.
-    #[pyo3(signature = (timeout = None, stream = None))]
+    #[pyo3(signature = (timeout = None, *, stream = None))]
     fn synchronize(
         &self,
         py: Python<'_>,

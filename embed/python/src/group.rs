@@ -92,7 +92,7 @@ impl Group {
         if !why.is_instance_of::<PyException>(py) {
             self.group.abort();
         }
-        Collective::refusal(&why.to_string())
+        Collective::invalid(&why.to_string())
     }
 
     pub fn run(

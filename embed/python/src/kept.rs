@@ -6,14 +6,14 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use nearwire_groups::{Enqueued, Pending};
+use nearwire_groups::{CollectiveRequest, Enqueued};
 
 use crate::guarded::lock;
 use crate::view::View;
 
 enum Call {
     Enqueued(Enqueued),
-    Started(Arc<Pending<()>>),
+    Started(Arc<CollectiveRequest<()>>),
 }
 
 impl Call {
@@ -59,7 +59,7 @@ impl Drop for Kept {
     }
 }
 
-pub fn keep_started(call: Arc<Pending<()>>, views: Vec<View>) {
+pub fn keep_started(call: Arc<CollectiveRequest<()>>, views: Vec<View>) {
     lock(&STRAYS).push_back((Call::Started(call), views));
 }
 

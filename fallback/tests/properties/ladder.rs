@@ -41,19 +41,20 @@ fn facts() -> impl Strategy<Value = Facts> {
         end(),
         end(),
         prop::bool::weighted(0.2),
-        any::<bool>(),
+        select(&[None, Some(true), Some(false)][..]),
         any::<[u8; 2]>(),
         limits,
         select(&[Way::Both, Way::Alone, Way::Staged][..]),
     )
-        .prop_map(|(len, source, target, same_process, shared_gpu, [a, b], limits, way)| {
+        .prop_map(|(len, source, target, same_process, takes_turns, [a, b], limits, way)| {
             Facts {
                 way,
                 len,
                 source,
                 target,
                 same_process,
-                shared_gpu,
+                shared_gpu: takes_turns == Some(true),
+                concurrent_gpu: takes_turns == Some(false),
                 refused: Routes(a & b),
                 limits,
             }
@@ -90,7 +91,8 @@ fn is_valid(route: Route, facts: &Facts) -> bool {
     let handles =
         !facts.same_process && len <= limits.gpu_ipc_max && limits.rungs.has(Rung::GpuIpc);
     let managed = [source.class, target.class].contains(&Class::Managed);
-    let bounces = len >= limits.gpu_bounce_min || managed && len >= 256 << 10;
+    let bounces =
+        len >= limits.gpu_bounce_min || (managed || facts.concurrent_gpu) && len >= 256 << 10;
     !facts.refused.has(route)
         && is_addressed
         && match route {

@@ -41,7 +41,7 @@ impl Pattern {
 }
 
 /// The ranges of bytes that so many elements of type `T` take, one rank's after another's.
-pub fn parts<T>(counts: &[usize]) -> Vec<Range<usize>> {
+pub fn part_ranges<T>(counts: &[usize]) -> Vec<Range<usize>> {
     let next = |end: &mut usize, count: &usize| {
         let start = *end;
         *end = start.saturating_add(count.saturating_mul(size_of::<T>()));
@@ -65,7 +65,7 @@ pub fn parts<T>(counts: &[usize]) -> Vec<Range<usize>> {
 /// let group = endpoint.group()?;
 /// let (own, mut all) = ([1.5_f32, 2.5], vec![0.0_f32; 2 * group.size()]);
 /// group.run(&mut endpoint, Collective::allgather(&mut all).from(&own))?;
-/// group.run(&mut endpoint, Collective::reduce(&mut all, Op::Max, 0))?;
+/// group.run(&mut endpoint, Collective::reduce(&mut all, 0, Op::Max))?;
 /// assert_eq!(all[..2], own);
 /// # Ok::<(), nearwire::Error>(())
 /// ```
@@ -90,7 +90,7 @@ macro_rules! makers {
         $(#[$doc])*
         #[inline]
         pub fn $name<B: BufferMut + ?Sized>(
-            buffer: &'a mut B $(, $how: impl Reduction<B>)? $(, $root: usize)?
+            buffer: &'a mut B $(, $root: usize)? $(, $how: impl Reduction<B>)?
         ) -> Self {
             // SAFETY: the result holds the borrow.
             Self::raw(Pattern::$pattern, None, unsafe { buffer.raw_mut() })
@@ -120,7 +120,7 @@ impl<'a> Collective<'a> {
 
     /// One that fails on every rank, for a front end that was given bad arguments. The error is
     /// [`InvalidInput`](nearwire::ErrorKind::InvalidInput), and the group stays as it was.
-    pub fn refusal(why: &str) -> Self {
+    pub fn invalid(why: &str) -> Self {
         Self { refusal: Some(crate::invalid(why)), ..Self::barrier() }
     }
 

@@ -15,9 +15,9 @@ mod staging;
 mod typed;
 mod venue;
 
-pub use call::{Collective, Pattern, parts};
+pub use call::{Collective, Pattern, part_ranges};
 pub(crate) use deputy::Client;
-pub use requests::Pending;
+pub use requests::CollectiveRequest;
 pub(crate) use session::Session;
 pub use typed::{Element, Located, Reduction, Typed};
 pub(crate) use venue::Venue;

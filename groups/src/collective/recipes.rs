@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use nearwire::Result;
-use nearwire::extension::{copy, end_of};
+use nearwire::extension::copy;
 use nearwire_layout::Cursor;
 
 use super::flow::Flow;
@@ -111,9 +111,8 @@ impl Recipe {
         call: &Collective<'_>,
     ) -> Result<()> {
         let (rank, size) = (session.venue.board.rank, session.venue.board.size);
-        let target = end_of(&call.target, false)?.0;
-        let source =
-            call.source.as_ref().map_or(Ok(target), |it| end_of(it, false).map(|it| it.0))?;
+        let target = call.target.as_ptr() as u64;
+        let source = call.source.as_ref().map_or(target, |it| it.as_ptr() as u64);
         // SAFETY: as in the host's algorithm, since the ranges are those of an equal flow.
         let copy = |to: u64, from: u64, len: usize| unsafe {
             copy([to, from].map(|it| (it, Cursor::CONTIGUOUS)), len as u64)

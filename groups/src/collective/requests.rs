@@ -88,12 +88,12 @@ struct Ending<B> {
 /// As a future it runs on any executor, and gives the result and the buffers.
 #[derive(Debug)]
 #[must_use = "a collective's failure is told only through this"]
-pub struct Pending<B> {
+pub struct CollectiveRequest<B> {
     shared: Arc<(Mutex<Ending<B>>, Condvar)>,
     venue: Arc<Venue>,
 }
 
-impl<B: Send + 'static> Pending<B> {
+impl<B: Send + 'static> CollectiveRequest<B> {
     pub(crate) fn start(
         venue: &Arc<Venue>,
         buffers: B,
@@ -113,7 +113,7 @@ impl<B: Send + 'static> Pending<B> {
         let (shared, own) = (Arc::clone(&this.shared), Arc::clone(venue));
         let job = move || {
             let mut member = Member::alone(Patience::until_deadline(deadline));
-            let result = own.check().and_then(|()| own.run_next(&mut member, &call, Some(located)));
+            let result = own.check().and_then(|()| own.run_located(&mut member, &call, located));
             let result = result.map_err(|why| within(why, format_args!("{} failed", call.pattern)));
             drop(call);
             // Release: pairs with the Acquire in `are_pending`.
@@ -129,7 +129,7 @@ impl<B: Send + 'static> Pending<B> {
     }
 }
 
-impl<B> Pending<B> {
+impl<B> CollectiveRequest<B> {
     /// Its result, if it has ended.
     pub fn test(&self) -> Option<Result<()>> {
         match self.venue.board.is_inherited() {
@@ -180,6 +180,7 @@ impl<B> Pending<B> {
     }
 
     /// Its result, or else has a waker woken when there is one.
+    #[doc(hidden)]
     pub fn poll_result(&self, waker: &Waker) -> Poll<Result<()>> {
         if self.test().is_none() {
             lock(&self.shared.0).waker = Some(waker.clone());
@@ -188,7 +189,7 @@ impl<B> Pending<B> {
     }
 }
 
-impl<B> Future for Pending<B> {
+impl<B> Future for CollectiveRequest<B> {
     /// The buffers are there unless they have been taken.
     type Output = (Result<()>, Option<B>);
 

@@ -135,8 +135,8 @@ impl Venue {
     #[inline(never)]
     fn run_now(&self, member: &mut Member<'_>, call: &Collective<'_>) -> Result<()> {
         self.await_requests(member)?;
-        let mut inside = lock(&self.inside);
-        let (seat, workspace, _) = &mut *inside;
+        let inside = &mut *lock(&self.inside);
+        let (seat, workspace, _) = inside;
         if let Some(recipe) = workspace.recipes.find(call, self.board.size)
             && self.origin.is_flat_host(&call.target)
             && call.source.as_ref().is_none_or(|it| self.origin.is_flat_host(it))
@@ -144,8 +144,7 @@ impl Venue {
             // SAFETY: they are that, and the call has them to itself.
             return unsafe { recipe.run(&mut Session { venue: self, seat, member }, call) };
         }
-        drop(inside);
-        self.run_next(member, call, None)
+        self.work_out(inside, member, call, None)
     }
 
     /// What a call's buffers are, and what they wait for as of now.
@@ -153,14 +152,25 @@ impl Venue {
         Whereabouts::of(self, &Flow::new(call, self.board.rank, self.board.size)?)
     }
 
-    #[inline(never)]
-    pub(super) fn run_next(
+    /// Runs a request, whose buffers were located when it was started.
+    pub(super) fn run_located(
         &self,
+        member: &mut Member<'_>,
+        call: &Collective<'_>,
+        located: Result<Option<Whereabouts>>,
+    ) -> Result<()> {
+        self.work_out(&mut lock(&self.inside), member, call, Some(located))
+    }
+
+    #[inline(never)]
+    fn work_out(
+        &self,
+        (seat, workspace, device): &mut (Seat, Workspace, Device),
         member: &mut Member<'_>,
         call: &Collective<'_>,
         located: Option<Result<Option<Whereabouts>>>,
     ) -> Result<()> {
-        let (seat, workspace, device) = &mut *lock(&self.inside);
+        let is_request = located.is_some();
         let session = &mut Session { venue: self, seat, member };
         match &Flow::new(call, self.board.rank, self.board.size) {
             Err(why) => Err(session.refuse(why.clone())),
@@ -169,7 +179,9 @@ impl Venue {
                 Ok(Some(found)) => device.run(session, workspace, flow, &found),
                 Ok(None) => {
                     let ends = [end_of(&flow.source, false)?, end_of(&flow.target, false)?];
-                    workspace.recipes.learn(call, flow, self.is_crowded);
+                    if !is_request {
+                        workspace.recipes.learn(call, flow, self.is_crowded);
+                    }
                     // SAFETY: they are host memory, which the call has to itself.
                     unsafe { host::run(session, workspace, flow, ends) }
                 }

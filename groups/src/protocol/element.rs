@@ -45,9 +45,9 @@ named! {
         Bf16 "bf16",
         F32 "f32", F64 "f64",
         /// is two of `f32`.
-        C64 "complex64",
+        Complex64 "complex64",
         /// is two of `f64`.
-        C128 "complex128",
+        Complex128 "complex128",
     }
 }
 
@@ -92,7 +92,7 @@ impl Op {
             Self::Sum | Self::Product => true,
             Self::Average => !is_integer,
             Self::Min | Self::Max | Self::MinLocation | Self::MaxLocation => {
-                (element as u8) < Type::C64 as u8
+                (element as u8) < Type::Complex64 as u8
             }
             _ => is_integer,
         }
@@ -111,8 +111,8 @@ impl Op {
     pub fn simplest(self, element: Type) -> Type {
         match (self, element) {
             (Self::And | Self::Or | Self::Xor, _) => Type::U8,
-            (Self::Sum | Self::Average, Type::C64) => Type::F32,
-            (Self::Sum | Self::Average, Type::C128) => Type::F64,
+            (Self::Sum | Self::Average, Type::Complex64) => Type::F32,
+            (Self::Sum | Self::Average, Type::Complex128) => Type::F64,
             (Self::Min | Self::Max | Self::MinLocation | Self::MaxLocation, _) => element,
             (_, Type::I8 | Type::I16 | Type::I32 | Type::I64) => Type::ALL[element as usize - 4],
             _ => element,
@@ -380,8 +380,8 @@ pub fn visit<V: Visitor>(op: u64, element: u64, visitor: V) -> Option<V::Output>
         I16 i16: Min Max;
         I32 i32: Min Max;
         I64 i64: Min Max;
-        C64 [f32; 2]: Product;
-        C128 [f64; 2]: Product;
+        Complex64 [f32; 2]: Product;
+        Complex128 [f64; 2]: Product;
         U8 Pair<u8, u32>: MinLocation MaxLocation;
         U16 Pair<u16, u32>: MinLocation MaxLocation;
         U32 Pair<u32, u32>: MinLocation MaxLocation;

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use nearwire::Result;
 use nearwire_groups::protocol::element::{Brain, Half, Number};
-use nearwire_groups::{Channel, Collective, Located, Op, Pattern, Type, parts};
+use nearwire_groups::{Channel, Collective, Located, Op, Pattern, Type, part_ranges};
 
 use crate::buf::Mem;
 use crate::rig::{Gpu, KIB, PATIENCE};
@@ -36,7 +36,7 @@ fn a_target_may_start_where_its_source_does(gpu: Gpu) {
                 (0..3 * len).map(sum).collect()
             };
             let own = rank * len..(rank + 1) * len;
-            let uneven = parts::<u8>(&[5, 2 * len - 5, len]);
+            let uneven = part_ranges::<u8>(&[5, 2 * len - 5, len]);
             let cases = [
                 (Allreduce, None, sum_of(3)),
                 (Scan, None, sum_of(rank + 1)),

@@ -4,7 +4,9 @@
 use nearwire::ErrorKind::InvalidInput;
 use nearwire::{Layout, RawBuffer};
 use nearwire_groups::Pattern::*;
-use nearwire_groups::{ChannelOptions, ChannelRung, Collective, Groups, Located, Op, Type, parts};
+use nearwire_groups::{
+    ChannelOptions, ChannelRung, Collective, Groups, Located, Op, Type, part_ranges,
+};
 
 use crate::buf::{BLANK, Buf, Mem};
 use crate::rig::{Gpu, KIB, MIB, PATIENCE, Rig};
@@ -34,9 +36,12 @@ fn quarrel(number: usize, is_odd: bool, [source, target]: &[Buf; 2], len: usize)
         3 => (call(Broadcast, len, len).root(odd), &["(root 0)", "(root 1)"]),
         4 => (call(Allreduce, more, more).op(Op::Sum).element(Type::U8), LENGTHS),
         5 => (call(Broadcast, more, more), LENGTHS),
-        6 => (call(Allgather, len, 3 * len).parts(parts::<u8>(&[len - odd, len, len])), LENGTHS),
+        6 => (
+            call(Allgather, len, 3 * len).parts(part_ranges::<u8>(&[len - odd, len, len])),
+            LENGTHS,
+        ),
         _ => {
-            let given = parts::<u8>(&[len, len - 8 * odd, len]);
+            let given = part_ranges::<u8>(&[len, len - 8 * odd, len]);
             (call(Alltoall, 3 * len, 3 * len).source_parts(given), LENGTHS)
         }
     }
@@ -129,19 +134,22 @@ fn a_refusal_reaches_every_rank() {
             (summed(Allreduce, 7), "7 bytes are no whole number of elements of 4 bytes"),
             (summed(Allreduce, 7).from(&other), "7 bytes are no whole number"),
             (summed(ReduceScatter, 16), "16 bytes make no 3 equal parts"),
-            (summed(ReduceScatter, 48).parts(parts::<u8>(&[4, 5, 4])), "5 bytes are no whole"),
+            (
+                summed(ReduceScatter, 48).parts(part_ranges::<u8>(&[4, 5, 4])),
+                "5 bytes are no whole",
+            ),
             (summed(ReduceScatter, 48).parts(vec![0..8, 4..12, 16..20]), "ranks 0 and 1 overlap"),
             (raw(Allgather, 8), "8 bytes make no 3 equal parts"),
             (raw(Allgather, 8).parts(vec![0..4, 4..8]), "it gives 2 parts for 3 ranks"),
-            (raw(Allgather, 8).parts(parts::<u8>(&[1, 1, 7])), "rank 2, 2..9, is not within"),
-            (raw(Allgather, 8).parts(parts::<u64>(&[1, usize::MAX, 1])), "is not within"),
+            (raw(Allgather, 8).parts(part_ranges::<u8>(&[1, 1, 7])), "rank 2, 2..9, is not within"),
+            (raw(Allgather, 8).parts(part_ranges::<u64>(&[1, usize::MAX, 1])), "is not within"),
             (raw(Alltoall, 8).parts(vec![4..8, 0..0, 0..5]), "ranks 2 and 0 overlap"),
-            (raw(Broadcast, 3).parts(parts::<u8>(&[1; 3])), "no use for the parts"),
-            (raw(Alltoall, 3).source_parts(parts::<u8>(&[1; 3])), "no use for the parts"),
+            (raw(Broadcast, 3).parts(part_ranges::<u8>(&[1; 3])), "no use for the parts"),
+            (raw(Alltoall, 3).source_parts(part_ranges::<u8>(&[1; 3])), "no use for the parts"),
             (Collective::raw(Broadcast, None, repeated), "overlaps itself"),
             (Collective::allreduce(&mut floats, Op::MinLocation), "take Located elements"),
             (Collective::allreduce(&mut located, Op::Sum), "take Located elements"),
-            (Collective::refusal(&"é".repeat(5000)), "éé"),
+            (Collective::invalid(&"é".repeat(5000)), "éé"),
         ];
         for (call, words) in calls {
             if rank.rank == 1 {

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nearwire::{Address, Endpoint, ErrorKind, from_any, to};
-use nearwire_groups::{Group, Groups};
+use nearwire_groups::{Group, Groups, Member, Patience};
 
 use crate::rig::PATIENCE;
 use crate::support::{Cast, ranks};
@@ -20,6 +20,14 @@ fn pass_around(endpoint: &mut Endpoint, group: &Group, tag: u64) {
     let status = endpoint.recv(&mut heard, group.from_any().timeout(PATIENCE)).unwrap();
     let before = (rank + size - 1) % size;
     assert_eq!((heard, group.rank_of(status.peer()), status.tag()), (before, Some(before), tag));
+}
+
+#[test]
+fn a_member_with_no_endpoint_makes_no_group_and_no_channel() {
+    let (mut endpoint, bare) = (Endpoint::open().unwrap(), || Member::alone(Patience::new(None)));
+    let group = endpoint.group().unwrap();
+    let errors = [bare().group().err(), bare().group_of(&[0]).err(), group.channel(bare()).err()];
+    assert_eq!(errors.map(|it| it.map(|it| it.kind())), [Some(ErrorKind::InvalidInput); 3]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn real(element: Type, bytes: &[u8]) -> f64 {
     match element {
         Type::F16 => f16::from_le_bytes(*bytes.first_chunk().unwrap()).into(),
         Type::Bf16 => bf16::from_le_bytes(*bytes.first_chunk().unwrap()).into(),
-        Type::F32 | Type::C64 => f32::from_le_bytes(*bytes.first_chunk().unwrap()).into(),
+        Type::F32 | Type::Complex64 => f32::from_le_bytes(*bytes.first_chunk().unwrap()).into(),
         _ => f64::from_le_bytes(*bytes.first_chunk().unwrap()),
     }
 }
@@ -35,7 +35,7 @@ fn bytes_of(element: Type, value: f64) -> Vec<u8> {
     match element {
         Type::F16 => f16::from_f32(narrow).to_le_bytes().to_vec(),
         Type::Bf16 => bf16::from_f32(narrow).to_le_bytes().to_vec(),
-        Type::F32 | Type::C64 => narrow.to_le_bytes().to_vec(),
+        Type::F32 | Type::Complex64 => narrow.to_le_bytes().to_vec(),
         _ => wide.to_le_bytes().to_vec(),
     }
 }
@@ -43,7 +43,7 @@ fn bytes_of(element: Type, value: f64) -> Vec<u8> {
 /// Terms that tie, cancel, round and overflow.
 pub fn terms((op, element): (Op, Type), seed: u64, len: usize) -> Vec<u8> {
     let (mut bytes, choices) = (pattern(seed, len), pattern(!seed, len));
-    let step = if matches!(element, Type::C64 | Type::C128) {
+    let step = if matches!(element, Type::Complex64 | Type::Complex128) {
         element.size() / 2
     } else {
         op.item_size(element)
@@ -85,9 +85,10 @@ fn reduce_integers(op: Op, element: Type, items: &[&[u8]]) -> Vec<u8> {
 
 fn reduce_floats(op: Op, element: Type, items: &[&[u8]]) -> Vec<u8> {
     // One operation on two of `f32` rounds the same by way of `f64`.
-    let round =
-        |it: f64| if matches!(element, Type::F64 | Type::C128) { it } else { f64::from(it as f32) };
-    let is_complex = matches!(element, Type::C64 | Type::C128);
+    let round = |it: f64| {
+        if matches!(element, Type::F64 | Type::Complex128) { it } else { f64::from(it as f32) }
+    };
+    let is_complex = matches!(element, Type::Complex64 | Type::Complex128);
     let read = |it: &&[u8]| {
         (real(element, it), if is_complex { real(element, &it[it.len() / 2..]) } else { 0.0 })
     };

@@ -47,7 +47,7 @@ fn a_group_of_256_shares_2_mib_a_rank_at_most() {
             |it| Collective::scatter(it, 0),
             |it| Collective::allgather(it),
             |it| Collective::alltoall(it),
-            |it| Collective::reduce(it, Op::Max, 0),
+            |it| Collective::reduce(it, 0, Op::Max),
             |it| Collective::reduce_scatter(it, Op::Max),
             |it| Collective::scan(&mut it[..16 * KIB], Op::Max),
             |it| Collective::exclusive_scan(&mut it[..16 * KIB], Op::Max),

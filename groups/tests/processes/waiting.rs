@@ -5,14 +5,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nearwire::{ErrorKind, from, to};
-use nearwire_groups::{Collective, Group, Groups, Op, Pending};
+use nearwire_groups::{Collective, CollectiveRequest, Group, Groups, Op};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::rig::{MIB, PATIENCE};
 use crate::support::{Cast, assert_pattern, block_on, pattern, ranks};
 use crate::team::Team;
 
-fn start_sum(group: &Group, value: u32) -> Pending<Vec<u32>> {
+fn start_sum(group: &Group, value: u32) -> CollectiveRequest<Vec<u32>> {
     let values = vec![value; 20_000];
     group.start(values, Some(PATIENCE), |it| Collective::allreduce(it, Op::Sum)).unwrap()
 }

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use nearwire_fallback::tuning::{CopyTuner, Way};
-use nearwire_fallback::{EARLY_BOUNCE_MIN, Facts, Route, Routes, Rung};
+use nearwire_fallback::{Facts, Route, Routes, Rung};
 use nearwire_ipc::{Buffer, CopyOp, Import, Operand, Place};
 use slab::Slab;
 
@@ -97,23 +97,19 @@ impl Cx<'_> {
             theirs.exportable = true;
             refused.add(Route::of(Rung::GpuIpc, outbound).filter(|_| theirs.addressable));
         }
-        let shared_gpu = key.handle.as_ref().zip(buffer.place()).is_some_and(|(handle, place)| {
-            handle.gpu() == place.gpu() && self.gpu.driver().shares_by_time(place)
-        });
-        let (same_process, mut limits) = (self.peer.same_process, self.peer.limits);
-        let is_free = |place| !self.gpu.driver().shares_by_time(place);
-        if buffer.len() >= EARLY_BOUNCE_MIN && buffer.place().is_some_and(is_free) {
-            limits.gpu_bounce_min = limits.gpu_bounce_min.min(EARLY_BOUNCE_MIN);
-        }
+        let place = buffer.place();
+        let takes_turns = place.map(|place| self.gpu.driver().shares_by_time(place));
+        let is_one_gpu = key.handle.as_ref().zip(place).is_some_and(|it| it.0.gpu() == it.1.gpu());
         Facts {
             len: buffer.len(),
             source: source.0,
             target: target.0,
-            same_process,
-            shared_gpu,
+            same_process: self.peer.same_process,
+            shared_gpu: is_one_gpu && takes_turns == Some(true),
+            concurrent_gpu: takes_turns == Some(false),
             refused,
             way: Way::Both,
-            limits,
+            limits: self.peer.limits,
         }
     }
 

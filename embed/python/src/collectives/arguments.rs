@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use nearwire::RawBuffer;
-use nearwire_groups::{Collective, Op, Pattern, parts};
+use nearwire_groups::{Collective, Op, Pattern, part_ranges};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -154,5 +154,5 @@ fn op(name: &Bound<'_, PyAny>) -> PyResult<Op> {
 
 fn ranges(counts: &Bound<'_, PyAny>, item: usize) -> PyResult<Vec<Range<usize>>> {
     let bytes = counts.try_iter()?.map(|count| Ok(index(&count?, "count")?.saturating_mul(item)));
-    Ok(parts::<u8>(&bytes.collect::<PyResult<Vec<_>>>()?))
+    Ok(part_ranges::<u8>(&bytes.collect::<PyResult<Vec<_>>>()?))
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use nearwire::ErrorKind;
-use nearwire_groups::{Member, Patience, Pending};
+use nearwire_groups::{Member, Patience};
 use pyo3::prelude::*;
 
 use crate::arguments::Timeout;
@@ -21,13 +21,17 @@ use crate::view::View;
 #[pyclass(frozen, weakref, module = "nearwire")]
 pub struct CollectiveRequest {
     state: Arc<EndpointState>,
-    pending: Arc<Pending<()>>,
+    pending: Arc<nearwire_groups::CollectiveRequest<()>>,
     /// Its arrays until it has ended, and then whether one of them had moved. Only with the GIL.
     views: Mutex<(Vec<View>, bool)>,
 }
 
 impl CollectiveRequest {
-    pub fn new(state: &Arc<EndpointState>, pending: Pending<()>, views: Vec<View>) -> Self {
+    pub fn new(
+        state: &Arc<EndpointState>,
+        pending: nearwire_groups::CollectiveRequest<()>,
+        views: Vec<View>,
+    ) -> Self {
         kept::pass_stray();
         Self { state: Arc::clone(state), pending: pending.into(), views: (views, false).into() }
     }

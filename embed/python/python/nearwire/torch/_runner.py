@@ -97,7 +97,7 @@ class Runner:
     def synchronize(self, timeout: float) -> None:
         """Waits for the calls on GPUs, and for the current streams there."""
         for gpu, (channel, _) in [*self._channels.items()]:
-            channel.synchronize(timeout, torch.cuda.current_stream(gpu))
+            channel.synchronize(timeout, stream=torch.cuda.current_stream(gpu))
 
     def abort(self) -> None:
         self.group.abort()
