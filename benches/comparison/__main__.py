@@ -15,10 +15,9 @@ from . import build, chart, contestants, machine, options, pack, report, rows
 from .contestants import Contestant
 from .measure import OutOfTime, Race
 from .mps import Mps
-from .results import FLOOR, US, Result
+from .results import CORE, FLOOR, US, Result
 
 _PLUG_INS = {"btl": "nearwire-openmpi", "ofi": "nearwire-libfabric"}
-_HOSTS = {"btl": "openmpi", "ofi": "mpich"}
 
 
 def main() -> int:
@@ -91,7 +90,8 @@ def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contes
     names, cases = set(chosen.names), {row.case for row in chosen.rows}
     if all(case.kind == "scale" for case in cases):
         return []
-    routes = sorted({case.via for case in cases if case.via and US in names})
+    ways = sorted({case.via for case in cases if case.via and US in names})
+    routes = [via for via in ways if via in rows.MPI_ROUTES]
 
     @functools.cache
     def peer(name: str) -> Contestant:
@@ -102,7 +102,8 @@ def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contes
 
     @functools.cache
     def command() -> Path:
-        plug_ins = [_PLUG_INS[via] for via in routes] + ["nearwire-mpi"] * bool(routes)
+        plug_ins = [_PLUG_INS[rows.MPI_ROUTES[via][0]] for via in routes]
+        plug_ins += ["nearwire-mpi"] * bool(routes)
         program: Path = (chosen.nearwire or build.nearwire(*plug_ins)).resolve()
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise SetupError(f"{program} is not a program; give --nearwire the nearwire command")
@@ -110,15 +111,19 @@ def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contes
 
     runners = [contestants.nearwire(command())] if US in names else []
     for via in routes:
-        mpi = peer("openmpi" if chosen.gpu else _HOSTS[via])
+        mpi = peer("openmpi" if chosen.gpu else rows.MPI_ROUTES[via][1])
         runners.append(contestants.inside(mpi, command(), via))
+    for via in sorted(set(ways) - set(routes)):
+        runners.append(contestants.interface(via, command(), *build.interface(via)))
+    if CORE in names:
+        runners.append(contestants.core(command()))
     if any(case.mode == "touch" for case in cases) and not packed:
         for name in sorted(names & {US, "iceoryx2"}):
             runners.append(contestants.touchbench(name, build.touchbench(), command()))
     if chosen.suite == "mpi":
         # Each route is up against the shared memory of the MPI that it runs in.
         return runners + [
-            peer(name).only_against(via) for via, name in _HOSTS.items() if name in names
+            peer(name).only_against(via) for via, (_, name) in rows.MPI_ROUTES.items() if name in names
         ]
     runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
     if "nccl" in names and any(map(contestants.as_nccl, cases)):

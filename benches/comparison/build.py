@@ -1,5 +1,6 @@
 """Builds nearwire, the yardsticks, and the benchmark for each MPI."""
 
+import sys
 from pathlib import Path
 
 import installer
@@ -18,6 +19,20 @@ def scale() -> Path:
     return cargo("--release", "--package=nearwire-scale") / "nearwire-scale"
 
 
+def interface(via: str) -> tuple[list[str], dict[str, str]]:
+    """The command that times an interface, and its variables."""
+    if via == "c":
+        built = cargo("--release", "--package=nearwire-c")
+        flags = [f"-I{ROOT}/embed/c/include", str(built / "libnearwire.a"), "-lm"]
+        return [str(_cc("interfaces/through.c", "through-c", *flags))], {}
+    if via == "python":
+        site = FROM_CONDA / "python-site"
+        check(ROOT / "embed/python/assemble", cargo("--release", "--package=nearwire-python"), site)
+        return [sys.executable, str(BENCHES / "interfaces/through.py")], {"PYTHONPATH": str(site)}
+    built = cargo("--release", "--package=nearwire-interfaces")
+    return [str(built / "nearwire-interfaces"), via], {}
+
+
 def touchbench() -> Path:
     return cargo("--release", "--package=touchbench", workspace=BENCHES / "iceoryx2") / "touchbench"
 
@@ -32,7 +47,7 @@ def no_yield() -> Path:
 
 def _cc(source: str, name: str, *flags: str) -> Path:
     FROM_CONDA.mkdir(parents=True, exist_ok=True)
-    check("cc", "-O2", *flags, BENCHES / source, "-o", FROM_CONDA / name)
+    check("cc", "-O2", BENCHES / source, *flags, "-o", FROM_CONDA / name)
     return FROM_CONDA / name
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import machine
-from .results import US
-from .rows import COLLECTIVES, ON_A_STREAM, Case
+from .results import CORE, US
+from .rows import COLLECTIVES, MPI_ROUTES, ON_A_STREAM, Case
 
 # Binds the ranks of every MPI as `nearwire run --one-cpu` binds ours. $0 lists the cores.
 _BIND = (
@@ -50,6 +50,20 @@ def nearwire(program: Path) -> Contestant:
     return Contestant(US, lambda ranks: [str(program), "bench", "-n", str(ranks)], runs=runs)
 
 
+def core(program: Path) -> Contestant:
+    return replace(nearwire(program), name=CORE, runs=lambda case: case.plain)
+
+
+def interface(via: str, nearwire: Path, program: list[str], variables: dict[str, str]) -> Contestant:
+    start = [str(nearwire), "run", "--one-cpu", "-n"]
+    return Contestant(
+        US,
+        lambda ranks: [*start, str(ranks), *program],
+        variables,
+        lambda case: case if case.via == via else None,
+    )
+
+
 def touchbench(name: str, program: Path, nearwire: Path) -> Contestant:
     """nearwire or iceoryx2 in the mode `touch`. The memory of iceoryx2 is always its own."""
 
@@ -73,7 +87,7 @@ def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
         kept |= {"OMPI_MCA_accelerator": "null", "OMPI_MCA_opal_cuda_support": "0"}
     return Contestant(
         US,
-        lambda ranks: [str(program), "mpi", "--via", via, "--", *mpi.launcher(ranks)],
+        lambda ranks: [str(program), "mpi", "--via", MPI_ROUTES[via][0], "--", *mpi.launcher(ranks)],
         kept | {"NEARWIRE_STATS": "1"},
         lambda case: case if case.via == via else None,
     )

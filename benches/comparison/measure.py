@@ -12,7 +12,7 @@ from . import parse, process
 from .contestants import Contestant
 from .mps import Mps
 from .results import FLOOR, US, WITHOUT_MPS, Cell, Result
-from .rows import COLLECTIVES, SCALE_LAUNCHES, Case
+from .rows import COLLECTIVES, MPI_ROUTES, SCALE_LAUNCHES, Case
 
 # In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
 _FEWEST_ROUNDS = 18
@@ -188,7 +188,7 @@ def settle(ended: process.Ended, case: Case, sizes: Sequence[int]) -> dict[int, 
     wrong = parse.wrong_size(ended.errors)
     if wrong is not None and wrong in sizes:
         return settled | {wrong: "wrong data"}
-    if case.via and not _carried(ended, case, len(settled)):
+    if case.via in MPI_ROUTES and not _carried(ended, case, len(settled)):
         # A rank that dies prints no counters, so its earlier times have no proof either.
         return dict.fromkeys(sizes, "not carried" if ended.status == 0 else _failure(ended))
     # Sizes run in order, so the first one missing is to blame, unless nothing ran at all.

@@ -7,12 +7,13 @@ from pathlib import Path
 from installer import ROOT, TARGET
 
 from . import rows
-from .results import FLOOR, US
+from .results import CORE, FLOOR, US
 
 _NAMES = {
     "host": [US, "openmpi", "ucx", "mpich", "iceoryx2", FLOOR],
     "mpi": [US, "openmpi", "mpich"],
     "gpu": [US, "openmpi", "ucx", "nccl"],
+    "interfaces": [US, CORE],
 }
 _NOT_PACKED = {"mpich", "iceoryx2"}
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from .rows import Row
 
 US = "nearwire"
+# The peer of an interface: `nearwire bench`, with blocking calls and a scope.
+CORE = "core"
 FLOOR = "floor"
 WITHOUT_MPS = "nearwire without MPS"
 

@@ -27,7 +27,7 @@ _FAMILIES = {"halo": "halos"} | dict.fromkeys(COLLECTIVES, "collectives")
 
 @dataclass(frozen=True)
 class Case:
-    """What one launch measures, at any number of sizes. `via` is our route inside an MPI."""
+    """What one launch measures, at any number of sizes. `via` is an interface, or an MPI's route."""
 
     kind: str
     mode: str
@@ -195,7 +195,19 @@ _GPU = [
     *_gpu(Case("device", "lat", via="btl"), _FOUR, [], [1]),
 ]
 
-SUITES = {"host": _HOST + _SCALE, "mpi": _MPI, "gpu": _GPU}
+# For each route inside an MPI: the plug-in's name in `nearwire mpi --via`, and the MPI.
+MPI_ROUTES = {"btl": ("btl", "openmpi"), "ofi": ("ofi", "mpich"), "mtl": ("ofi", "openmpi")}
+RUST_INTERFACES = ["posted", "submitted", "shared", "async", "link"]
+
+_INTERFACES = _rows(
+    {
+        Case("host", mode, via=via): dict.fromkeys([8, 1000, 20_000, MIB])
+        for mode in ("lat", "bw")
+        for via in [*RUST_INTERFACES, "c", "python", *MPI_ROUTES]
+    }
+)
+
+SUITES = {"host": _HOST + _SCALE, "mpi": _MPI, "gpu": _GPU, "interfaces": _INTERFACES}
 
 
 def select(rows: Sequence[Row], filters: Sequence[str]) -> list[Row]:

@@ -4,7 +4,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use nearwire_shm::{Full, Mapped, Memory, Record};
+use nearwire_shm::{Mapped, Memory, Record};
 
 use super::common::{Identity, common_methods};
 use super::core::{Core, Progress};
@@ -147,12 +147,12 @@ impl Link {
         self.reserve_after(peer, 0, len)
     }
 
-    /// The same, with a gap before the record if that is staged.
+    /// The same, where the first `header` bytes are not payload.
     #[inline(always)]
     fn reserve_after(
         &mut self,
         peer: usize,
-        gap: usize,
+        header: usize,
         len: usize,
     ) -> Result<Option<Reservation<'_>>> {
         let core = self.core.get_mut()?;
@@ -160,17 +160,13 @@ impl Link {
             self.refused = true;
             return core.peers.reach(peer).map(|_| None);
         };
-        match Reservation::new(&mut core.records, &mut core.env.counters, lane, gap, len) {
-            Ok(reservation) => Ok(Some(reservation)),
-            Err(Full::Lane) => {
-                self.refused = true;
-                Ok(None)
-            }
-            Err(_) => {
-                let text = format!("a record has at most {} bytes, not {len}", Self::MAX_RECORD);
-                Err(Error::new(ErrorKind::Limit, text))
-            }
+        if len > Self::MAX_RECORD {
+            let text = format!("a record has at most {} bytes, not {len}", Self::MAX_RECORD);
+            return Err(Error::new(ErrorKind::Limit, text));
         }
+        let room = Reservation::new(&mut core.records, &mut core.env.counters, lane, header, len);
+        self.refused |= room.is_none();
+        Ok(room)
     }
 
     /// Reserves, fills and commits. False if there was no room.
@@ -179,7 +175,8 @@ impl Link {
         self.send_parts(peer, label, [bytes, &[]])
     }
 
-    /// The same for a record that is a header and then a payload.
+    /// The same for a record that is a header and then a payload. A header under 32 bytes does not
+    /// count towards the limit of [`Rung::Inline`].
     #[inline(always)]
     pub fn send_parts(&mut self, peer: usize, label: u64, parts: [&[u8]; 2]) -> Result<bool> {
         #[cfg(feature = "sim")]
@@ -197,12 +194,8 @@ impl Link {
 
     #[inline(never)]
     fn send_long(&mut self, peer: usize, label: u64, [head, body]: [&[u8]; 2]) -> Result<bool> {
-        // The reader's `memcpy` may crawl from a payload that starts just inside a page: see
-        // `nearwire_shm::copy`. The gap keeps the header aligned to eight.
-        let len = head.len() + body.len();
-        let gap =
-            if (1..32).contains(&head.len()) && len <= Self::MAX_RECORD - 64 { 64 } else { 0 };
-        let Some(mut record) = self.reserve_after(peer, gap, len)? else {
+        let header = if head.len() < 32 { head.len() } else { 0 };
+        let Some(mut record) = self.reserve_after(peer, header, head.len() + body.len())? else {
             return Ok(false);
         };
         // The peer spins on the first line, so that is written last.

@@ -5,7 +5,7 @@ use nearwire::{Endpoint, Rung, Setting, from, to};
 
 use crate::buf::Mem;
 use crate::rig::{Rig, Settings};
-use crate::support::KERNEL_COPY_MIN;
+use crate::support::{EAGER_LIMIT, KERNEL_COPY_MIN};
 
 /// Limits so low that small messages reach every rung.
 pub const LOW_LIMITS: [(&str, &str); 4] = [
@@ -53,6 +53,7 @@ impl Rules {
             let chosen = settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| *value);
             chosen
                 .or((name == "kernel_copy_min").then_some(KERNEL_COPY_MIN))
+                .or((name == "eager_limit").then_some(EAGER_LIMIT))
                 .unwrap_or_else(|| default_value(name))
         };
         let is_off = |rung: &Rung| value("rungs").split(',').any(|it| it == format!("-{rung}"));

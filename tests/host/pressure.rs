@@ -4,6 +4,53 @@ use nearwire::{ErrorKind, Rung, from, to};
 
 use crate::common::*;
 
+/// With the default eager limit, which an empty value leaves.
+fn eager_by_default(size: usize) -> Cast {
+    Cast::new(size).env("NEARWIRE_EAGER_LIMIT", "")
+}
+
+#[test]
+fn a_message_of_up_to_256_kib_needs_no_receive() {
+    eager_by_default(2).run(|me| {
+        let mut endpoint = me.join();
+        for (tag, len) in (0..).zip([64 * KIB + 1, 256 * KIB - 511, 100 * KIB, 256 * KIB]) {
+            if me.rank == 0 {
+                assert_eq!(give(&mut endpoint, 1, tag, len).rung(), Rung::Staged);
+                me.tell(&format!("sent-{tag}"));
+            } else {
+                me.take(&format!("sent-{tag}"));
+                assert_eq!(expect(&mut endpoint, from(0), tag, len).rung(), Rung::Staged);
+            }
+            endpoint.barrier().unwrap();
+        }
+        let longer = endpoint.send(&pattern(9, 256 * KIB + 1), to(me.other()).timeout(BRIEF));
+        fails(longer, ErrorKind::TimedOut, &[]);
+        endpoint.barrier().unwrap();
+    });
+}
+
+#[test]
+fn long_messages_that_find_no_staging_buffers_are_offered_and_keep_their_order() {
+    const LENS: [usize; 5] = [200 * KIB, 200 * KIB, 9, 70 * KIB, 9 * KIB];
+    eager_by_default(4).run(|me| {
+        let mut endpoint = me.join();
+        if me.rank != 0 {
+            me.take("sent");
+            (0..).zip(LENS).for_each(|(tag, len)| _ = expect(&mut endpoint, from(0), tag, len));
+            return;
+        }
+        let messages = (0..).zip(LENS).flat_map(|it| [1, 2, 3].map(|peer| (peer, it)));
+        let mut sends: Vec<_> = messages
+            .map(|(peer, (tag, len))| endpoint.isend(pattern(tag, len), to(peer).tag(tag)))
+            .collect();
+        let is_over: Vec<_> = sends.iter().map(|it| it.result().is_some()).collect();
+        assert_eq!(is_over[..6], [true, true, false, false, false, false]);
+        assert_eq!(is_over[6..12], [true, true, true, false, false, false]);
+        me.tell("sent");
+        assert!(endpoint.wait_all(&mut sends, Some(AMPLE)).unwrap());
+    });
+}
+
 #[test]
 fn past_the_unexpected_cap_sends_stay_pending_and_a_matched_one_still_passes() {
     const CAP: usize = MIB;

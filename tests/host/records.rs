@@ -40,6 +40,22 @@ fn records_of_every_size_arrive_in_order() {
 }
 
 #[test]
+fn a_short_header_does_not_count_towards_the_inline_limit() {
+    ranks(2, |me| {
+        let mut link = me.link();
+        for (label, [header, body]) in (0..).zip([[31, 256], [31, 257], [32, 256], [1, 65535]]) {
+            let bytes = pattern(label, header + body);
+            match me.rank {
+                0 => assert!(link.send_parts(1, label, bytes.split_at(header).into()).unwrap()),
+                _ => pull(&mut link, 0, label, bytes.len()),
+            }
+            let counters = link.counters().unwrap();
+            assert_eq!(counters.sent_by(Rung::Inline) + counters.received_by(Rung::Inline), 1);
+        }
+    });
+}
+
+#[test]
 fn a_full_lane_refuses_a_record_until_the_peer_reads() {
     for len in [0, 1000, Link::MAX_RECORD] {
         ranks(2, |me| {

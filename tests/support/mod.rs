@@ -71,6 +71,8 @@ pub fn ranks(size: usize, body: impl FnOnce(&Rank)) {
 
 /// What ranks are given in place of `auto`, so that no rung depends on how fast this machine is.
 pub const KERNEL_COPY_MIN: &str = "256KiB";
+/// And their eager limit, so that some lengths are offered and then staged.
+pub const EAGER_LIMIT: &str = "64KiB";
 
 /// The processes of one run.
 pub struct Cast {
@@ -84,7 +86,9 @@ pub struct Cast {
 impl Cast {
     pub fn new(size: usize) -> Self {
         let (mortal, wrapper) = Default::default();
-        let vars = vec![("NEARWIRE_KERNEL_COPY_MIN".into(), KERNEL_COPY_MIN.into())];
+        let vars =
+            [("NEARWIRE_KERNEL_COPY_MIN", KERNEL_COPY_MIN), ("NEARWIRE_EAGER_LIMIT", EAGER_LIMIT)];
+        let vars = vars.map(|(name, value)| (name.into(), value.into())).into();
         Self { size, vars, deadline: Duration::from_secs(120), mortal, wrapper }
     }
 

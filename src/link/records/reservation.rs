@@ -24,16 +24,19 @@ pub struct Reservation<'link> {
 }
 
 impl<'link> Reservation<'link> {
-    /// Finds room on a clear lane, with a gap before the record if that is staged.
+    /// Finds room on a clear lane, for a record whose first `header` bytes are not payload.
     #[inline(always)]
     pub(in crate::link) fn new(
         records: &'link mut Records,
         counters: &'link mut Counters,
         lane: usize,
-        gap: usize,
+        header: usize,
         len: usize,
-    ) -> Result<Self, Full> {
-        let space = match records.is_inline(len) {
+    ) -> Option<Self> {
+        // The reader's `memcpy` may crawl from a payload that starts just inside a page: see
+        // `nearwire_shm::copy`. The gap keeps the header aligned to eight.
+        let gap = if header == 0 { 0 } else { 64 };
+        let space = match records.is_inline(len - header) {
             true => records.mailbox.reserve(lane, size_of::<u64>(), len),
             false => records.mailbox.reserve_staged(lane, size_of::<u64>(), gap + len),
         };
@@ -43,9 +46,9 @@ impl<'link> Reservation<'link> {
                 Room::Shared(space)
             }
             Err(Full::Staging) => Room::Private(vec![0; len]),
-            Err(full) => return Err(full),
+            Err(_) => return None,
         };
-        Ok(Self { records, counters, lane, room: Some(room) })
+        Some(Self { records, counters, lane, room: Some(room) })
     }
 
     /// Where the record's bytes go. They are aligned to eight.
