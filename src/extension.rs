@@ -13,6 +13,7 @@ use nearwire_shm::{Health, Line, Port};
 
 pub use crate::error::Bytes;
 use crate::link::Core;
+use crate::memory::Stated;
 pub use crate::memory::pack::copy;
 use crate::settings::Settings;
 use crate::{Endpoint, Error, ErrorKind, RawBuffer, Result, Rung};
@@ -152,7 +153,9 @@ impl Origin {
     #[inline(always)]
     pub fn is_flat_host(&self, raw: &RawBuffer) -> bool {
         let ask = || {
-            raw.classify(&self.gpus).is_ok_and(|it| matches!(it.kind(), Kind::Host | Kind::Pinned))
+            let is_host = |it: Buffer| matches!(it.kind(), Kind::Host | Kind::Pinned);
+            raw.stated != Stated::Gpu && self.gpus.is_unknown(raw.address)
+                || raw.classify(&self.gpus).is_ok_and(is_host)
         };
         raw.is_empty()
             || raw.is_contiguous()

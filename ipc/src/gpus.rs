@@ -130,6 +130,11 @@ impl Gpus {
         self.ask_drivers(address, len)
     }
 
+    /// Whether every driver says that an address is none of its own, so that it is plain host memory.
+    pub fn is_unknown(&self, address: u64) -> bool {
+        self.backends.iter().all(|backend| matches!(backend.driver.query(address), Ok(None)))
+    }
+
     fn ask_drivers(&self, address: u64, len: u64) -> Result<Buffer> {
         for backend in &self.backends {
             if let Some(found) = backend.query(address)? {

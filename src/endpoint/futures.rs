@@ -8,6 +8,7 @@ use super::calls::{Calls, new_vec};
 use super::lock::Shared;
 use super::next_peer_event::NextPeerEvent;
 use super::request::Progress;
+use super::shared::SPINS;
 use crate::guard::{Guarded, forked};
 use crate::memory::{source, target};
 use crate::tagged::{Ending, Engine, Held, KeptBuffer, Landed, Made, Started};
@@ -57,6 +58,9 @@ impl<B: OwnedBuffer> Operation<B> {
                     engine.ops.allow_undo(index);
                 }
                 engine.take_reports();
+                if matches!(undo, Undo::Receive(_)) && !engine.ops.has_tasks() {
+                    await_briefly(engine, index);
+                }
                 engine.ops.await_with(index, None);
             }
             Progress::of(started, engine)
@@ -145,6 +149,17 @@ impl<B: OwnedBuffer> Drop for Operation<B> {
         }
         self.adopt_future(state.engine(), index, buffer);
         shared.release(state);
+    }
+}
+
+/// Spins for about as long as a wait through the background thread would cost.
+fn await_briefly(engine: &mut Engine, index: usize) {
+    for _ in 0..SPINS {
+        if !engine.ops.is_pending(index) || engine.is_busy() {
+            return;
+        }
+        engine.core.spin();
+        engine.progress();
     }
 }
 

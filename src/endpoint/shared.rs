@@ -6,7 +6,7 @@ use crate::link::{Core, Identity};
 use crate::tagged::{Engine, Landed};
 
 /// The brief spins of `try_recv`, which together outlast a round trip between interpreters.
-const SPINS: usize = 3;
+pub(super) const SPINS: usize = 3;
 
 /// An [`Endpoint`](crate::Endpoint) that many threads and async tasks can use at once.
 ///
@@ -68,6 +68,16 @@ impl SharedEndpoint {
             let status = (0..SPINS).find_map(receive)?;
             Some(Request::received(buffer, status, engine.token_for(&from)))
         })
+    }
+
+    /// Whether a request is known to have ended. It makes no progress, and waits for no thread.
+    #[doc(hidden)]
+    #[inline]
+    pub fn try_collect<B: OwnedBuffer>(&self, request: &mut Request<B>) -> bool {
+        let collect = |engine: &mut Engine| {
+            (request.index(&engine.ops.orphans).is_ok() && request.collect(engine)).then_some(())
+        };
+        self.owner.get().is_ok_and(|owner| owner.shared.try_lend(collect).is_some())
     }
 
     /// Undoes a receive that has been seen to end: its message waits for the next one, in the place

@@ -6,6 +6,7 @@ use super::lock::Owner;
 use super::scope::Entry;
 use crate::guard::Guarded;
 use crate::link::{Core, Identity};
+use crate::memory::Stated;
 use crate::tagged::Engine;
 use crate::{Builder, Scope, SharedEndpoint};
 
@@ -74,6 +75,15 @@ impl Endpoint {
             Ok(engine) => Ok(call(&engine.core)),
             Err(_) => self.call_with_lock(|engine| Ok(call(&engine?.core))),
         }
+    }
+
+    /// The same buffer, stated to be host memory if that is quickly found out. For front ends
+    /// whose callers state nothing, so that their messages take the quickest ways.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn stating(&mut self, raw: RawBuffer) -> RawBuffer {
+        let is_plain = self.own_engine().is_some_and(|it| it.core.gpu.finds_plain(&raw));
+        RawBuffer { stated: if is_plain { Stated::Host } else { raw.stated }, ..raw }
     }
 
     fn take_owner(&mut self) -> Guarded<Owner> {

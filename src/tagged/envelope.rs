@@ -208,13 +208,21 @@ impl Match {
 }
 
 /// A message that was sent, received or found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Status {
     pub(super) peer: usize,
     pub(super) tag: u64,
     pub(super) len: usize,
-    pub(super) data: u32,
-    pub(super) verdict: Verdict,
+    /// The sender's data, and above it the verdict. Two fields would be written narrow and then
+    /// moved wide, which waits until the message has reached the other core.
+    data_and_verdict: u64,
+}
+
+impl fmt::Debug for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { peer, tag, len, .. }, data, verdict) = (self, self.data(), self.verdict());
+        write!(f, "Status {{ peer: {peer}, tag: {tag}, len: {len}, data: {data}, {verdict:?} }}")
+    }
 }
 
 impl Status {
@@ -228,7 +236,24 @@ impl Status {
             }
             true => Verdict::of(Rung::Staged).passing(Rung::Inline, Why::SwitchedOff),
         };
-        Self { peer, tag: envelope.tag, len, data: envelope.data, verdict }
+        Self { peer, tag: envelope.tag, len, data_and_verdict: envelope.data.into() }.by(verdict)
+    }
+
+    /// The same, with another verdict.
+    #[inline(always)]
+    pub(super) fn by(self, verdict: Verdict) -> Self {
+        let data_and_verdict = u64::from(self.data()) | u64::from(verdict.to_bits()) << 32;
+        Self { data_and_verdict, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn verdict(&self) -> Verdict {
+        Verdict::from_bits((self.data_and_verdict >> 32) as u32)
+    }
+
+    /// The same, for a part of its message.
+    pub(super) fn with_len(self, len: usize) -> Self {
+        Self { len, ..self }
     }
 
     /// Asks a caller's predicate. That runs in the middle of progress, so its panic only means no.
@@ -269,19 +294,19 @@ impl Status {
     /// What the sender gave to [`To::data`].
     #[inline]
     pub fn data(&self) -> u32 {
-        self.data
+        self.data_and_verdict as u32
     }
 
     /// The rung that carried it. For a message that has only been probed and is still with its
     /// sender, this is [`Rung::Staged`], the one that is sure to work.
     #[inline]
     pub fn rung(&self) -> Rung {
-        self.verdict.rung()
+        self.verdict().rung()
     }
 
     /// The higher rungs that were considered and passed over, from the top, each with the reason.
     pub fn passed_over(&self) -> impl Iterator<Item = (Rung, Why)> + use<> {
-        self.verdict.passed_over()
+        self.verdict().passed_over()
     }
 }
 

@@ -130,7 +130,8 @@ pub unsafe extern "C" fn nw_send(
             status
         );
         operation(endpoint, options, status, NW_OK, |endpoint, options, _| {
-            Ok(Some(endpoint.send(&options.buffer(buffer, len)?, options.to(peer, tag)?)))
+            let buffer = endpoint.stating(options.buffer(buffer, len)?);
+            Ok(Some(endpoint.send(&buffer, options.to(peer, tag)?)))
         })
     }
 }
@@ -158,7 +159,8 @@ pub unsafe extern "C" fn nw_recv(
         );
         operation(endpoint, options, status, NW_OK, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
-            Ok(Some(endpoint.recv(&mut options.buffer(buffer, len)?, from)))
+            let mut buffer = endpoint.stating(options.buffer(buffer, len)?);
+            Ok(Some(endpoint.recv(&mut buffer, from)))
         })
     }
 }
@@ -224,7 +226,8 @@ pub unsafe extern "C" fn nw_isend(
             status
         );
         operation(endpoint, options, status, NW_PENDING, |endpoint, options, _| {
-            Ok(endpoint.submit_send(options.buffer(buffer, len)?, options.to(peer, tag)?, context))
+            let buffer = endpoint.stating(options.buffer(buffer, len)?);
+            Ok(endpoint.submit_send(buffer, options.to(peer, tag)?, context))
         })
     }
 }
@@ -253,7 +256,8 @@ pub unsafe extern "C" fn nw_irecv(
         );
         operation(endpoint, options, status, NW_PENDING, |endpoint, options, seal| {
             let from = options.from(peer, tag, seal)?;
-            Ok(endpoint.submit_recv(options.buffer(buffer, len)?, from, context))
+            let buffer = endpoint.stating(options.buffer(buffer, len)?);
+            Ok(endpoint.submit_recv(buffer, from, context))
         })
     }
 }

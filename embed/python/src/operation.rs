@@ -11,7 +11,7 @@ use crate::status::Status;
 use crate::view::View;
 use crate::wait::{SLICE, WaitMode, in_slices};
 
-/// Starting a host send up to this long keeps the GIL.
+/// Starting a host send or receive up to this long keeps the GIL.
 const BRIEF: usize = 64 << 10;
 
 /// One request of the core. Dropped while it is pending, it leaks its buffer.
@@ -120,13 +120,17 @@ impl Operation {
         wait: bool,
     ) -> Result<Self, Failure> {
         let raw = view.raw();
-        let request = core.call(py, |endpoint| {
+        let start = |endpoint: &SharedEndpoint| {
             let mut request = endpoint.irecv(raw, wanted.only_if(is_plain));
             if wait {
                 WaitMode::Block(SLICE).request(endpoint, &mut request);
             }
             request
-        })?;
+        };
+        let request = match !wait && view.is_plain() && view.len() <= BRIEF {
+            true => core.call_briefly(py, start)?,
+            false => core.call(py, start)?,
+        };
         Ok(Self::new(Kind::Receive, BufferRequest::new(request, view)))
     }
 
@@ -159,7 +163,9 @@ impl Operation {
         core: &Guarded,
         mode: WaitMode<'_>,
     ) -> Result<bool, Failure> {
-        if self.has_ended() {
+        if self.has_ended()
+            || matches!(core.call_briefly(py, |it| it.try_collect(&mut self.main.inner)), Ok(true))
+        {
             return Ok(true);
         }
         let ended = core.call(py, |endpoint| mode.request(endpoint, &mut self.main.inner));

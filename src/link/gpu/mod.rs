@@ -46,6 +46,8 @@ pub struct Gpu {
     options: ImportOptions,
     /// The last kind of memory that could not be exported, with the reason.
     unexportable: Option<(Kind, Error)>,
+    /// Whether the last buffer that the driver was asked about was its own.
+    expects_gpu: bool,
     endpoint: u128,
     gpus: Arc<Gpus>,
 }
@@ -84,6 +86,7 @@ impl Gpu {
             asked_again: Lanes::default(),
             options: settings.import_options(),
             unexportable: None,
+            expects_gpu: false,
             endpoint: own.endpoint,
             gpus,
         }
@@ -141,7 +144,8 @@ impl Gpu {
 
     fn ask_driver(&mut self, raw: &RawBuffer, env: &Env) -> Result<Region> {
         let buffer = self.classify(raw)?;
-        if buffer.place().is_some() {
+        self.expects_gpu = buffer.place().is_some();
+        if self.expects_gpu {
             self.role.note_return(env);
         }
         let after = match raw.after {
@@ -149,6 +153,17 @@ impl Gpu {
             after => after,
         };
         Ok(Region { buffer, fence: self.fences.raise(&buffer, after)? })
+    }
+
+    /// Whether a buffer of which nothing is stated proves to be ordinary host memory. After a GPU
+    /// buffer it does not ask, since the operation would most likely have to ask again.
+    #[inline(always)]
+    pub fn finds_plain(&self, raw: &RawBuffer) -> bool {
+        raw.stated == Stated::Nothing
+            && !self.expects_gpu
+            && raw.is_contiguous()
+            && raw.is_sound()
+            && self.gpus.is_unknown(raw.address)
     }
 
     /// Finds out what a caller's buffer is.
@@ -295,7 +310,7 @@ impl Gpu {
 
     #[inline]
     pub fn is_host_memory(&self, raw: &RawBuffer) -> bool {
-        let found = self.classify(&RawBuffer { stated: Stated::Nothing, ..*raw });
-        found.is_ok_and(|buffer| buffer.kind() == Kind::Host)
+        let raw = &RawBuffer { stated: Stated::Nothing, ..*raw };
+        self.finds_plain(raw) || self.classify(raw).is_ok_and(|it| it.kind() == Kind::Host)
     }
 }

@@ -68,7 +68,7 @@ impl Arrived {
             is_returned: false,
             claimed: false,
             is_retry: false,
-            longest_read: (0, status.verdict),
+            longest_read: (0, status.verdict()),
             cost: cost.try_into().unwrap_or(u32::MAX),
         }
     }

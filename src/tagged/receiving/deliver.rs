@@ -155,7 +155,7 @@ impl Receiving<'_> {
                     return drop(self.lose(index, status, withdrawn()));
                 }
                 if !message.is_returned {
-                    status.verdict = verdict;
+                    status = status.by(verdict);
                 }
             }
             _ => {}

@@ -38,7 +38,7 @@ pub fn on_record(it: &mut Receiving<'_>, record: &Record<Mapped>) -> Checked {
     } else {
         let envelope: Envelope = wire::head(record)?;
         let status = Status::new(peer, &envelope, len as usize, false);
-        it.arrive(Status { verdict: Verdict::of(Rung::Staged), ..status }, envelope.space, body);
+        it.arrive(status.by(Verdict::of(Rung::Staged)), envelope.space, body);
     }
     Ok(())
 }

@@ -89,7 +89,7 @@ fn begin(
         _ => return Err(missing(1)),
     };
     let len = source.ok().filter(|_| !is_manifest).map_or(message.status.len as u64, Key::len);
-    let status = Status { len: len as usize, ..message.status };
+    let status = message.status.with_len(len as usize);
     let Some(buffer) = region.buffer.slice(0, len) else {
         let room = Bytes(region.buffer.len());
         return Err(Error::invalid(format!(
@@ -153,7 +153,7 @@ pub(super) fn on_read(it: &mut Receiving<'_>, index: usize, read: Read, result: 
         }
         _ => {}
     }
-    it.complete(index, result.map(|verdict| Status { verdict, ..status }));
+    it.complete(index, result.map(|verdict| status.by(verdict)));
 }
 
 /// The lengths of the parts after the first.
@@ -187,15 +187,14 @@ pub fn consume(it: &mut Receiving<'_>, message: &Message) -> Result<Status> {
     let result = it.matching.probed(message.arrival).and_then(|message| {
         message.take_answer(it.core);
         let verdict = Some(message.longest_read).filter(|_| !message.is_returned);
-        let status =
-            Status { verdict: verdict.map_or(message.status.verdict, |it| it.1), ..message.status };
+        let status = message.status.by(verdict.map_or(message.status.verdict(), |it| it.1));
         Ok(match &message.body {
             Body::Promised(..) => return Err(Error::invalid("read part 0 before consuming it")),
             Body::Eager(_) => Ok(status),
             Body::Offer(key, _) => {
                 let holder = &it.core.peers[lane_of(message.holder(it.core))];
                 let is_delivered =
-                    offers::acknowledge(&mut it.core.records, holder, key, status.verdict);
+                    offers::acknowledge(&mut it.core.records, holder, key, status.verdict());
                 if is_delivered { Ok(status) } else { Err(withdrawn().with_status(status)) }
             }
             Body::Undeliverable(why) => Err(why.clone().with_status(status)),

@@ -312,6 +312,6 @@ fn send_eager(
         false => place(core.send_soon(lane, kinds, head, body).ok()?),
     };
     let status = Status::new(peer, envelope, body.len(), sent != Sent::Inline);
-    core.env.counters.tracer.eager(peer, body.len(), status.verdict);
+    core.env.counters.tracer.eager(peer, body.len(), status.verdict());
     Some((status, sent))
 }

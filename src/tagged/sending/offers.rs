@@ -156,7 +156,7 @@ impl Offers {
         result: Result<Verdict>,
     ) {
         let State::Offered(_, status) = ops[index].state else { return };
-        let result = result.map(|verdict| Status { verdict, ..status });
+        let result = result.map(|verdict| status.by(verdict));
         if self.parts.is_empty() {
             return ops.complete(index, result, &mut core.env.counters);
         }
