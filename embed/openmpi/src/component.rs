@@ -12,9 +12,9 @@ use crate::host::{self, Host, module};
 use crate::library::Series;
 use crate::{registration, report, state, swaps};
 
-/// The longest fragment that is sent without waiting for its receive: 16 KiB, and room for ob1's
-/// longest header. Its two copies do not overlap, so past that a `get` is faster.
-const EAGER_LIMIT: usize = (16 << 10) + 128;
+/// The longest fragment that is sent without waiting for its receive. Its two copies do not overlap,
+/// but up to here that costs less than the records that a `get` needs.
+const EAGER_LIMIT: usize = Link::MAX_RECORD;
 /// The pieces of a long message that has to be packed.
 const MAX_SEND_SIZE: usize = 32 << 10;
 /// Longer than any header of Open MPI's, so that each fragment carries some of its message.
