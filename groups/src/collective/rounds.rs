@@ -90,7 +90,11 @@ impl<M: Memory> Rounds<M> {
         self.memory.store(at + 16, header[2], Relaxed);
         // Release: pairs with the Acquire in `has_arrived`, for what we wrote and what we have read.
         self.memory.store(at, self.count << STAMP | header[0], Release);
-        // Its readers have the next one's line, which comes back while this rank waits.
+    }
+
+    /// Wins back the line of this rank's next header. Until all have arrived, some may be reading it.
+    #[inline(always)]
+    pub fn warm_next(&self) {
         self.memory.prefetch(self.header_at(self.rank, self.count + 1));
     }
 

@@ -84,6 +84,7 @@ impl Session<'_, '_> {
         for _ in 0..if venue.is_crowded { 1 } else { SPINS } {
             next = self.first_late(next);
             if next == venue.board.size {
+                self.seat.rounds.warm_next();
                 venue.board.wake_sleepers();
                 return Ok(());
             }
