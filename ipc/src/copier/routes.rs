@@ -21,8 +21,6 @@ use crate::error::Result;
 const SMALL: u64 = 32 << 10;
 /// The longest copy for the kernel.
 const KERNEL_MAX: u64 = 4 << 20;
-/// The longest copy that is worth a launch of its own.
-const LONE_MAX: u64 = 256 << 10;
 /// This many waiting copies are launched without waiting for the launch before.
 const WINDOW: usize = 64;
 /// The most of a copy that is on the host at a time, and how many copies may go through there together.
@@ -293,8 +291,7 @@ impl Starter<'_> {
 
     fn by_kernel(&mut self, ops: &[CopyOp], kernel: &mut Kernel) -> usize {
         let suits = |op: &CopyOp| is_plain_across(op) && op.len <= KERNEL_MAX;
-        let is_lone = ops.len() == 1 && !self.queue.is_running();
-        if !suits(&ops[0]) || (is_lone && ops[0].len > LONE_MAX) {
+        if !suits(&ops[0]) {
             return self.plain(&ops[0]);
         }
         kernel.load_if_due(self.life, false);
