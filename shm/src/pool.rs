@@ -44,6 +44,12 @@ impl Pool {
         Self { free: u128::MAX.checked_shr(128 - units.min(128) as u32).unwrap_or(0), next: 0 }
     }
 
+    /// How many are free.
+    #[inline]
+    pub fn free(&self) -> usize {
+        self.free.count_ones() as usize
+    }
+
     /// Takes the lowest run of `count` free buffers, so that few of them are ever touched.
     #[inline]
     pub fn take(&mut self, count: usize) -> Option<Run> {

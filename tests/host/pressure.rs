@@ -31,7 +31,7 @@ fn a_message_of_up_to_256_kib_needs_no_receive() {
 
 #[test]
 fn long_messages_that_find_no_staging_buffers_are_offered_and_keep_their_order() {
-    const LENS: [usize; 5] = [200 * KIB, 200 * KIB, 9, 70 * KIB, 9 * KIB];
+    const LENS: [usize; 5] = [256 * KIB, 200 * KIB, 9, 70 * KIB, 64 * KIB];
     eager_by_default(4).run(|me| {
         let mut endpoint = me.join();
         if me.rank != 0 {
@@ -44,8 +44,9 @@ fn long_messages_that_find_no_staging_buffers_are_offered_and_keep_their_order()
             .map(|(peer, (tag, len))| endpoint.isend(pattern(tag, len), to(peer).tag(tag)))
             .collect();
         let is_over: Vec<_> = sends.iter().map(|it| it.result().is_some()).collect();
-        assert_eq!(is_over[..6], [true, true, false, false, false, false]);
-        assert_eq!(is_over[6..12], [true, true, true, false, false, false]);
+        // Only the first long one has found room, and it shuts no shorter one out.
+        let wanted = [[true, false, false], [false; 3], [true; 3], [false; 3], [true; 3]];
+        assert_eq!(is_over, wanted.concat());
         me.tell("sent");
         assert!(endpoint.wait_all(&mut sends, Some(AMPLE)).unwrap());
     });

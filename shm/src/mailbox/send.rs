@@ -92,7 +92,7 @@ impl<M: Memory> Mailbox<M> {
         (len.saturating_sub(1) >> self.layout.staging_unit.trailing_zeros()) + 1
     }
 
-    /// One peer gets half of the buffers at most, so that one stopped peer slows nobody.
+    /// One peer gets half of the buffers, so that one stopped peer slows nobody.
     fn loan_limit(&self) -> usize {
         self.layout.staging_units / 2
     }
@@ -344,16 +344,25 @@ impl<M: Memory> Mailbox<M> {
     }
 
     /// Takes staging buffers. Peers' heads cost a cache miss, so they are read only at need.
+    ///
+    /// A long body must not shut out short ones, which have no other way. So it leaves a quarter of
+    /// the buffers free, and its peer may have that quarter beyond the limit.
     fn borrow(&mut self, lane: usize, units: usize) -> Result<Run, Full> {
         let limit = self.loan_limit();
+        let (quarter, is_long) = (limit / 2, |units: usize| units > limit / 4 + 1);
         let pair = self.pairs[lane].as_mut().ok_or(Full::Never)?;
         if pair.loaned + units > limit {
             pair.reclaim(&mut self.pool);
-            if pair.loaned + units > limit {
+            let has_long = || pair.loans.iter().any(|loan| is_long(loan.run.count()));
+            let excess = (pair.loaned + units).saturating_sub(limit);
+            if excess != 0 && (excess > quarter || is_long(units) || !has_long()) {
                 return Err(self.want_space(lane));
             }
         }
-        if let Some(run) = self.pool.take_next(units) {
+        let take = |pool: &mut Pool| {
+            (!is_long(units) || pool.free() >= units + quarter).then(|| pool.take_next(units))?
+        };
+        if let Some(run) = take(&mut self.pool) {
             return Ok(run);
         }
         self.borrowers.retain(|&other| {
@@ -363,7 +372,7 @@ impl<M: Memory> Mailbox<M> {
                 pair.borrower
             })
         });
-        match self.pool.take_next(units) {
+        match take(&mut self.pool) {
             Some(run) => Ok(run),
             None if self.borrowers.contains(&lane) => Err(self.want_space(lane)),
             None => Err(Full::Staging),
@@ -418,9 +427,10 @@ impl<M: Memory> Pair<M> {
     }
 
     fn reclaim(&mut self, pool: &mut Pool) {
-        let head = self.tx.refresh();
+        let (head, tail) = (self.tx.refresh(), self.tx.tail());
+        // Back from the tail, since a loan that has long been free may lie any distance behind.
         while let Some(&Loan { end, run }) = self.loans.front()
-            && (head as u32).wrapping_sub(end) as i32 >= 0
+            && (tail as u32).wrapping_sub(end) >= tail.wrapping_sub(head) as u32
         {
             self.loans.pop_front();
             self.loaned -= run.count();
@@ -432,4 +442,42 @@ impl<M: Memory> Pair<M> {
 #[inline(always)]
 pub(super) fn label(kind: u8, head_len: usize) -> u16 {
     u16::from(kind) | (head_len as u16) << LABEL_HEAD_SHIFT
+}
+
+#[cfg(test)]
+#[allow(unsafe_code, reason = "lays an inbox over a vector")]
+mod tests {
+    use std::ptr::NonNull;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{Layout, Mapped, Polled, Sleep, Wake};
+
+    struct Awake;
+
+    impl Wake for Awake {
+        fn wake(&self, _: Sleep) {}
+    }
+
+    #[test]
+    fn a_loan_comes_back_however_many_records_have_followed_it() {
+        for age in [1, 1 << 31, 3 << 30, u32::MAX] {
+            let layout = Layout::mailbox(1).unwrap();
+            let mut words = vec![0_u64; layout.bytes() / 8];
+            // SAFETY: `words` outlives the view, and is reached only through it.
+            let inbox =
+                unsafe { Mapped::new(NonNull::from(&mut words[..]).cast(), layout.bytes()) };
+            let mut mailbox = Mailbox::new(inbox, layout);
+            mailbox.attach(0, 0, inbox, Arc::new(Awake), false);
+            for round in 0..200 {
+                assert_eq!(mailbox.send(0, 1, &[], &[7; 4096]), Ok(true), "{age}, {round}");
+                let Polled::Record(record) = mailbox.poll() else { panic!("it has not come") };
+                mailbox.release(&record);
+                if round == 0 {
+                    let loan = &mut mailbox.pairs[0].as_mut().unwrap().loans[0];
+                    loan.end = loan.end.wrapping_sub(age);
+                }
+            }
+        }
+    }
 }
