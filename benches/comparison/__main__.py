@@ -123,7 +123,9 @@ def _contestants(chosen: argparse.Namespace, packed: Path | None) -> list[Contes
     if chosen.suite == "mpi":
         # Each route is up against the shared memory of the MPI that it runs in.
         return runners + [
-            peer(name).only_against(via) for via, (_, name) in rows.MPI_ROUTES.items() if name in names
+            peer(name).only_against(via)
+            for via, (_, name) in rows.MPI_ROUTES.items()
+            if name in names
         ]
     runners += [peer(name) for name in ("openmpi", "ucx", "mpich") if name in names]
     if "nccl" in names and any(map(contestants.as_nccl, cases)):

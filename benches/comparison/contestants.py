@@ -54,7 +54,9 @@ def core(program: Path) -> Contestant:
     return replace(nearwire(program), name=CORE, runs=lambda case: case.plain)
 
 
-def interface(via: str, nearwire: Path, program: list[str], variables: dict[str, str]) -> Contestant:
+def interface(
+    via: str, nearwire: Path, program: list[str], variables: dict[str, str]
+) -> Contestant:
     start = [str(nearwire), "run", "--one-cpu", "-n"]
     return Contestant(
         US,
@@ -87,7 +89,14 @@ def inside(mpi: Contestant, program: Path, via: str) -> Contestant:
         kept |= {"OMPI_MCA_accelerator": "null", "OMPI_MCA_opal_cuda_support": "0"}
     return Contestant(
         US,
-        lambda ranks: [str(program), "mpi", "--via", MPI_ROUTES[via][0], "--", *mpi.launcher(ranks)],
+        lambda ranks: [
+            str(program),
+            "mpi",
+            "--via",
+            MPI_ROUTES[via][0],
+            "--",
+            *mpi.launcher(ranks),
+        ],
         kept | {"NEARWIRE_STATS": "1"},
         lambda case: case if case.via == via else None,
     )

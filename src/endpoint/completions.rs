@@ -57,7 +57,7 @@ impl Endpoint {
 
     /// Sends an eager message if that can be done at once. After `None` nothing has happened,
     /// and one of the other sends will do it, or say what is wrong.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, buffer: RawBuffer, to: To) -> Option<Status> {
         call_inline!(self, |engine| engine.ok()?.try_send(&buffer, &to))
     }
