@@ -27,7 +27,7 @@ _FAMILIES = {"halo": "halos"} | dict.fromkeys(COLLECTIVES, "collectives")
 
 @dataclass(frozen=True)
 class Case:
-    """What one launch measures, at any number of sizes. `via` is an interface, or an MPI's route."""
+    """What one launch measures, at any number of sizes. `via` is an interface or MPI route."""
 
     kind: str
     mode: str
