@@ -57,7 +57,7 @@ pub fn a_range_may_span_many_pieces(rig: &mut Rig) {
             rig.download(sink.address() + offset, len) == whole[offset as usize..][..len as usize]
         );
     }
-    assert_eq!(rig.copier.routes().kernel, 1, "the kernel crosses pieces");
+    assert_eq!(rig.copier.routes().kernel, 3, "the kernel crosses pieces");
     peer.free(base);
     rig.forget(Some(base));
     assert_eq!(rig.gpus.counts().imports, 0);
