@@ -87,11 +87,13 @@ fn memory_from_before_the_endpoint_is_recognised_stated_or_not(gpu: Gpu) {
 fn vmm_memory_on_the_host_is_kept_from_the_cpu(gpu: Gpu) {
     gpu.ranks(2, |rig| {
         let mut endpoint = rig.open(&[]);
-        for (other, rung) in [(Mem::HostVmm, Rung::Staged), (Mem::Device, Rung::GpuIpc)] {
+        let rules = crate::rules::Rules::new(rig, &[]);
+        for other in [Mem::HostVmm, Mem::Device] {
             for (source, target) in [(Mem::HostVmm, other), (other, Mem::HostVmm)] {
                 for len in [8, 5001, MIB + 1] {
                     let buf = rig.ends(source, target, len);
-                    assert_eq!(rig.pass(&mut endpoint, buf.all(), len as u64).rung(), rung);
+                    let rung = rig.pass(&mut endpoint, buf.all(), len as u64).rung();
+                    assert_eq!(rung, rules.message(source, target, len));
                 }
             }
         }

@@ -243,14 +243,15 @@ fn a_rank_with_no_descriptor_to_spare_still_gets_its_message(gpu: Gpu) {
                 part.blank()
             }
             rig.meet();
-            if rig.rank == starved {
-                limit_descriptors(0);
-            }
+            // A limit of zero would also fail `poll` in the driver's own thread, and so the context.
+            limit_descriptors(256);
+            let open = || std::fs::File::open("/dev/null").ok().filter(|_| rig.rank == starved);
+            let hoard: Vec<_> = std::iter::from_fn(open).collect();
             let result = match rig.rank {
                 0 => endpoint.send(&part.raw(), to(1)),
                 _ => endpoint.recv(&mut part.raw(), from(0)),
             };
-            limit_descriptors(256);
+            drop(hoard);
             assert_eq!(result.unwrap().rung(), Rung::Staged);
             if rig.rank == 1 {
                 part.check(1);
