@@ -67,7 +67,9 @@ impl Layout {
             }
             Self::grid(0, item, axes)?
         } else {
-            Self::pieces(pairs.map(|(offset, len)| (offset as isize, len as usize))).ok()?
+            let list = Self::pieces(pairs.map(|(offset, len)| (offset as isize, len as usize)));
+            // Offsets count from the lowest byte.
+            list.ok().filter(|it| it.0.low == 0)?
         };
         (!layout.is_contiguous() && layout.0.travels()).then_some((layout, rest))
     }

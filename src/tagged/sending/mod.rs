@@ -18,8 +18,8 @@ use crate::{Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// From the shared heap, one copy beats two past this length.
 const EAGER_FROM_HEAP: usize = 16 << 10;
-/// A longer message is eager only if staging buffers are free for it at once. In a stream, or among
-/// many peers, an offer is quicker than waiting for them.
+/// A longer message is eager only if it is contiguous and staging buffers are free for it at once.
+/// In a stream, among many peers or with packing to overlap, an offer is quicker.
 const SURELY_EAGER: usize = 64 << 10;
 
 pub struct Sending {
@@ -98,7 +98,7 @@ impl Sending {
             && !waits
             && core.records.notice(lane) == 0
             && (len <= EAGER_FROM_HEAP || !core.peers[lane].has_heap_route(end, len))
-            && (len <= SURELY_EAGER || !core.exposures.has_offers_to(lane))
+            && (len <= SURELY_EAGER || end.1.is_contiguous() && !core.exposures.has_offers_to(lane))
     }
 
     #[inline(always)]
