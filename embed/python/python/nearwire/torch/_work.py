@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 import torch.distributed as dist
@@ -16,13 +16,15 @@ from .._native import Channel, Request
 # PyTorch's users expect a RuntimeError of all of these.
 FAILURES = (Error, TimeoutError, TypeError, ValueError)
 
+_P = ParamSpec("_P")
+
 
 def failure(cause: BaseException) -> Exception:
     error: Exception = dist.DistBackendError(f"nearwire: {cause}")
     return error
 
 
-def checked(call: Callable[..., Any], *arguments: object, **options: object) -> Any:
+def checked(call: Callable[_P, Any], *arguments: _P.args, **options: _P.kwargs) -> Any:
     try:
         return call(*arguments, **options)
     except FAILURES as cause:
@@ -114,7 +116,7 @@ class StreamWork(Work):
         """Has the current stream wait. As with NCCL, the host waits only if given a timeout."""
         torch.cuda.current_stream(self._stream.device).wait_event(self._event)
         if (limit := seconds(timeout)) is not None:
-            checked(self._channel.synchronize, limit, self._stream)
+            checked(self._channel.synchronize, limit, stream=self._stream)
         checked(self._channel.check)
         return True
 
@@ -142,7 +144,7 @@ class SlicedWork(StreamWork):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if (limit := seconds(timeout)) is not None:
-            checked(self._channel.synchronize, limit, self._stream)
+            checked(self._channel.synchronize, limit, stream=self._stream)
         self._event.synchronize()
         checked(self._channel.check)
         return True
