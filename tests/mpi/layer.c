@@ -3,6 +3,9 @@
 #include "memory.h"
 #include <pthread.h>
 #include <unistd.h>
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
 
 #define W MPI_COMM_WORLD
 #define LEN(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -308,6 +311,18 @@ static void refusals(void) {
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
     MPI_Request request;
     refused(MPI_Bcast_init(target, 1, MPI_INT, 0, W, MPI_INFO_NULL, &request), "MPI_Bcast_init");
+#elif defined OMPI_HAVE_MPI_EXT_PCOLLREQ
+    MPI_Request request;
+    refused(MPIX_Bcast_init(target, 1, MPI_INT, 0, W, MPI_INFO_NULL, &request), "MPIX_Bcast_init");
+    NEED(!MPIX_Bcast_init(host_target, 4, MPI_INT, 0, W, MPI_INFO_NULL, &request) && !MPI_Start(&request));
+    NEED(!MPI_Wait(&request, MPI_STATUS_IGNORE) && !MPI_Request_free(&request) && host_target[3] == 3);
+#endif
+#if 10 * MPI_VERSION + MPI_SUBVERSION >= 41
+    // The MPI writes to such a buffer, so it gets a stand-in and not a refusal.
+    MPI_Session session;
+    NEED(!MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_RETURN, &session));
+    NEED(!MPI_Session_attach_buffer(session, target, 4096) && !MPI_Session_detach_buffer(session, &base, &position));
+    NEED(base == target && position == 4096 && !MPI_Session_finalize(&session));
 #endif
     MPI_Comm_set_errhandler(W, MPI_ERRORS_ARE_FATAL);
 }

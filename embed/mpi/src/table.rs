@@ -11,17 +11,20 @@ use crate::{attached, collectives, layer, messages, probes, requests, sharing, u
 /// Defines a call under both of its names. `$below` takes the `Call`.
 macro_rules! define {
     ($below:expr, [$($name:tt)*] $($role:ident)*) => {
+        define!($below, "MPI_" [$($name)*] $($role)*);
+    };
+    ($below:expr, $prefix:literal [$($name:tt)*] $($role:ident)*) => {
         #[allow(non_snake_case, reason = "each argument is named after its role")]
         const _: () = {
             static ENTRY: Entry =
-                Entry::new(concat!("MPI_" $(, stringify!($name))*), &[$(Role::$role),*]);
+                Entry::new(concat!($prefix $(, stringify!($name))*), &[$(Role::$role),*]);
 
-            #[unsafe(export_name = concat!("MPI_" $(, stringify!($name))*))]
+            #[unsafe(export_name = concat!($prefix $(, stringify!($name))*))]
             unsafe extern "C-unwind" fn usual($($role: usize),*) -> i32 {
                 from_above(&mut Call { entry: &ENTRY, words: words(&[$($role),*]) }, $below)
             }
 
-            #[unsafe(export_name = concat!("PMPI_" $(, stringify!($name))*))]
+            #[unsafe(export_name = concat!("P", $prefix $(, stringify!($name))*))]
             unsafe extern "C-unwind" fn profiling($($role: usize),*) -> i32 {
                 $below(&mut Call { entry: &ENTRY, words: words(&[$($role),*]) })
             }
@@ -37,8 +40,8 @@ macro_rules! calls {
         }
         $(calls!(@ below, [$name] $roles);)+
     })*};
-    (@ $below:ident, $name:tt ($($role:ident)*) $($more:ident)*) => {
-        define!($below, $name $($role)* $($more)*);
+    (@ $below:ident, $($prefix:literal)? [$($name:tt)*] ($($role:ident)*) $($more:ident)*) => {
+        define!($below, $($prefix)? [$($name)*] $($role)* $($more)*);
     };
 }
 
@@ -70,6 +73,8 @@ macro_rules! collectives {
         calls!(@ other, [$started _c] $roles Request);
         calls!(@ other, [$name _init] $roles Info Persistent);
         calls!(@ other, [$name _init_c] $roles Info Persistent);
+        // Open MPI 4 has it as an extension.
+        calls!(@ other, "MPIX_" [$name _init] $roles Info Persistent);
     })*};
 }
 
@@ -132,8 +137,10 @@ const _: () = {
         messages::copied: [Isendrecv_replace](Both Count Datatype A B C D Comm Request);
         attached::attach: [Buffer_attach](Bytes Number);
         attached::attach: [Comm_attach_buffer](Comm Bytes Number);
+        attached::attach: [Session_attach_buffer](A Bytes Number);
         attached::detach: [Buffer_detach](Answer Size);
         attached::detach: [Comm_detach_buffer](Comm Answer Size);
+        attached::detach: [Session_detach_buffer](A Answer Size);
         probes::receive: [Mrecv](Target Count Datatype Message Status);
         probes::receive: [Imrecv](Target Count Datatype Message Request);
 
