@@ -108,6 +108,7 @@ impl<'a> Member<'a> {
 
     /// For collectives only, with no endpoint: a wait calls `work` in its stead, as an MPI needs for
     /// its own messages. That says whether it has more to do, which keeps the wait from sleeping.
+    /// Closing the group's endpoint waits for the call, so `work` must not wait for whoever closes it.
     #[inline]
     pub fn beside(patience: Patience<'a>, work: &'a mut dyn FnMut() -> bool) -> Self {
         Self { endpoint: Either::Neither(Some(work)), patience }

@@ -5,9 +5,11 @@ import functools
 import importlib
 import os
 import time
+from datetime import timedelta
 
 import collecting
 import numpy as np
+import pytest
 from cards import needs, run_on_card
 from collecting import PATIENCE, blocking, check_ops, check_patterns, enqueued, expect, started
 from test_cuda_channels import CuPy, Torch, noted
@@ -90,6 +92,24 @@ def check_no_host_wait(torch, dist):
     assert ones.tolist() == [dist.get_world_size() ** 2] * 1000
 
 
+def check_timed_wait(torch, dist):
+    """A wait with a timeout holds the host. Rank 1 never makes the pair's last call."""
+    pair, ones = dist.new_group([0, 1]), torch.ones(1000, device="cuda")
+    if dist.get_rank() < 2:
+        dist.all_reduce(ones, group=pair)
+        time.sleep(0.3 * dist.get_rank())
+        work = dist.all_reduce(ones, group=pair, async_op=True)
+        assert work.wait(timedelta(seconds=PATIENCE)) and work.is_completed()
+        assert ones.tolist() == [4] * 1000
+        dist.barrier(pair)
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(ones, group=pair, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="rank 0 gave up waiting"):
+            work.wait(timedelta(seconds=0.2))
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
 def check_capture(torch, dist):
     ones, graph = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -132,6 +152,7 @@ def rank(store, ep):
     small = [dist.new_group(members) for members in ([0, 1], [2, 3, 4], [5, 6, 7])]
     jobs.check_collectives("cuda", own := small[(ep.rank + 1) // 3])
     check_no_host_wait(torch, dist)
+    check_timed_wait(torch, dist)
     check_capture(torch, dist)
     passed("torch.distributed's collectives")
     jobs.check_ddp("cuda", own)
