@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_fallback::Verdict;
-use nearwire_ipc::Gpus;
+use nearwire_ipc::{Buffer, Gpus};
 use nearwire_shm::{Job, Layout, Mailbox, Mapped, Name, Polled, Port, PortOptions, Record, System};
 
 use super::env::{Env, Lent};
@@ -231,6 +231,14 @@ impl Core {
     pub fn expose(&mut self, lent: Lent, audience: Option<usize>) -> Result<(usize, Key)> {
         let audience = audience.map(|lane| &self.peers[lane]);
         self.exposures.expose(lent, audience, &mut self.gpu, &mut self.env)
+    }
+
+    /// Follows an offer. See [`Transfers::feed_ahead`].
+    #[inline]
+    pub fn feed_ahead(&mut self, lane: usize, key: &Key, buffer: &Buffer) {
+        if buffer.place().is_some() && !buffer.is_exportable() {
+            self.with_transfers(|transfers, parts| transfers.feed_ahead(lane, key, *buffer, parts));
+        }
     }
 
     /// Takes a buffer back, once claimed copies have ended. See [`Exposures::close`].

@@ -14,6 +14,7 @@ mod routes;
 mod rules;
 mod views;
 
+mod ahead;
 mod background;
 mod bad_input;
 mod bad_layouts;

@@ -29,7 +29,7 @@ const DETOUR_COPIES: usize = 6;
 /// Copies share an event until they add up to this, so the chunks of a pipeline end one by one.
 const GROUP_BYTES: u64 = 64 << 10;
 /// Longer copies are chunks of a pipeline, and more will follow.
-const WORD_MAX: u64 = 128 << 10;
+const WORD_MAX: u64 = 256 << 10;
 
 fn is_plain_across(op: &CopyOp) -> bool {
     matches!((op.to, op.from), (Side::Device(_), Side::Device(_))) && op.is_contiguous()

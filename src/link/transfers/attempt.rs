@@ -118,7 +118,7 @@ pub fn attempt_ended(cx: &mut Cx<'_>, transfer: &mut Transfer) -> bool {
                 (End::REFUSED + u64::from(*for_pair), Some(cause))
             }
         };
-        if piped && (cause.is_some() || !fed) {
+        if piped && (cause.is_some() || !fed) && !transfer.is_unasked() {
             let body = cause.map(wire::encode_error).unwrap_or_default();
             cx.records.post(lane, kind::END, bytes_of(&End { id, outcome }), &body);
         }

@@ -30,6 +30,8 @@ pub struct Pair {
     pub last_entry: u32,
     /// Whether a piped transfer has begun or moved since that was last asked.
     pub heard: bool,
+    /// The length of its last request, if that was a get through the wide buffers. A guess uses it up.
+    pub staged_len: u64,
     /// The feeds that are under way, and the transfers that wait to be among them.
     pub feeds: usize,
     pub waiting_feeds: VecDeque<usize>,

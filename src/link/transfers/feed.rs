@@ -48,8 +48,12 @@ impl Via {
     fn chunk(self, len: u64) -> u64 {
         match self {
             Self::Narrow => (len / 16).next_power_of_two().clamp(16 << 10, 32 << 10),
-            // Each costs the two copy engines about 5 µs.
-            Self::Wide => (len / 3).next_multiple_of(WIDE_UNIT).clamp(WIDE_UNIT, 2 << 20),
+            // Each costs the two copy engines as long as 192 KiB take to cross the bus, and the pipe
+            // fills in the time of one. The square root makes the sum of those least.
+            Self::Wide => {
+                let chunks = (len / (192 << 10)).isqrt().max(1);
+                len.div_ceil(chunks).next_multiple_of(WIDE_UNIT).min(2 << 20)
+            }
             // A shared GPU changes process for each one.
             Self::Bounce => 32 * BOUNCE_UNIT,
         }
@@ -84,6 +88,12 @@ pub fn on_pipe(cx: &mut Cx<'_>, pipe: Pipe, is_served: bool) -> Checked<Option<B
 
 pub fn step_feed(cx: &mut Cx<'_>, transfer: &mut Transfer) -> Stepped {
     if transfer.ending.is_none() && !admit_feed(cx, transfer) {
+        return Stepped::Parked;
+    }
+    if transfer.ending.is_none() && transfer.is_unasked() {
+        if matches!(&transfer.phase, Phase::Feed(feed, _) if feed.is_clear()) {
+            start_chunk(cx, transfer);
+        }
         return Stepped::Parked;
     }
     let mut moved = false;

@@ -31,14 +31,13 @@ impl Transfers {
     /// Starts the owner's side of a transfer.
     fn on_request(&mut self, record: &Record<Mapped>, parts: &mut Parts<'_>) -> Checked {
         let lane = record.lane;
-        let transfer = if record.kind == kind::ASSIST {
-            assist::on_assist(&self.cx(lane, parts), record)?
-        } else {
+        if record.kind == kind::PIPE {
             let pipe: wire::Pipe = wire::head(record)?;
             let is_served = self.served.contains_key(&(lane, pipe.id));
-            feed::on_pipe(&mut self.cx(lane, parts), pipe, is_served)?
-        };
-        if let Some(transfer) = transfer {
+            if let Some(transfer) = feed::on_pipe(&mut self.cx(lane, parts), pipe, is_served)? {
+                self.serve(transfer, parts);
+            }
+        } else if let Some(transfer) = assist::on_assist(&self.cx(lane, parts), record)? {
             self.start(transfer, parts);
         }
         #[cfg(feature = "sim")]

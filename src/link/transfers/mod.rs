@@ -5,6 +5,7 @@
 //!
 //! [`Transfers`] is the table. The rungs are functions of one transfer and its [`Cx`].
 
+mod ahead;
 mod assist;
 mod at_once;
 mod attempt;

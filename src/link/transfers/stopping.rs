@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind};
 
 impl Transfers {
     /// The indices of the chosen transfers, pulls apart.
-    fn select(&self, chosen: impl Fn(&Transfer) -> bool) -> Vec<usize> {
+    pub(super) fn select(&self, chosen: impl Fn(&Transfer) -> bool) -> Vec<usize> {
         let is_chosen = |slot: &Slot| matches!(slot, Slot::Transfer(Some(it)) if chosen(it));
         self.table.iter().filter(|(_, slot)| is_chosen(slot)).map(|(index, _)| index).collect()
     }
@@ -26,7 +26,7 @@ impl Transfers {
             .then_some(transfer)
     }
 
-    fn end(&mut self, index: usize, ending: Ending, parts: &mut Parts<'_>) {
+    pub(super) fn end(&mut self, index: usize, ending: Ending, parts: &mut Parts<'_>) {
         if let Some(mut transfer) = self.unfold(index).and_then(Option::take) {
             transfer.end(ending);
             self.step(transfer, parts);
@@ -95,7 +95,7 @@ impl Transfers {
     pub fn check_senders(&mut self, now: Duration, parts: &mut Parts<'_>) -> bool {
         !self.is_empty() && now >= self.next_check && {
             self.next_check = now + Duration::from_micros(2) * self.table.len() as u32;
-            self.check_gates(parts) | self.lose_patience(false, parts)
+            self.check_gates(parts) | self.lose_patience(false, parts) | self.drop_unasked(parts)
         }
     }
 

@@ -127,6 +127,7 @@ impl Offers {
             let (exposure, key) =
                 core.expose(Lent { region, writable: false, context }, Some(lane))?;
             key.with_bytes(|key| core.records.post(lane, kind::ANNOUNCE, head, key));
+            core.feed_ahead(lane, &key, &region.buffer);
             Ok(State::Offered(exposure, status))
         });
         offered.unwrap_or_else(|why| {
