@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use nearwire_ipc::{After, Buffer, Gpus, Handle, Hold, Import, Kind, Place};
 use nearwire_layout::End;
+use nearwire_shm::linux::heap::FarSegment;
 use nearwire_shm::{Health, Line, Port};
 
 pub use crate::error::Bytes;
@@ -41,10 +42,17 @@ impl Contact {
 
     /// See [`Line::fetch`].
     pub fn fetch(&self, token: u64) -> Poll<io::Result<OwnedFd>> {
-        match self.line.upgrade().filter(|line| line.health() == Health::Alive) {
-            Some(line) => line.fetch(token),
-            None => Poll::Ready(Err(io::Error::other("it has exited or closed"))),
-        }
+        self.living_line()?.fetch(token)
+    }
+
+    /// See [`Line::open_heap`].
+    pub fn open_heap(&self, segment: u8) -> Poll<io::Result<FarSegment>> {
+        self.living_line()?.open_heap(segment)
+    }
+
+    fn living_line(&self) -> io::Result<Arc<dyn Line>> {
+        let line = self.line.upgrade().filter(|line| line.health() == Health::Alive);
+        line.ok_or_else(|| io::Error::other("it has exited or closed"))
     }
 }
 

@@ -1,11 +1,12 @@
 //! How hosts agree on a board's first failure. Each writes its reason in its own entry, and then
-//! tries to set the one word that says whose reason holds. A deputy's claim is ordered against that word.
+//! tries to set the one word that says whose reason holds. A claim on the others' buffers is
+//! ordered against that word.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use nearwire_shm::Memory;
 
-use crate::protocol::words::board::{self, CLAIMANT, ENTRY, FAILED, REASON};
+use crate::protocol::words::board::{self, CLAIM, ENTRY, FAILED, REASON};
 
 const REASON_BYTES: usize = (ENTRY - REASON) as usize;
 
@@ -43,19 +44,23 @@ pub fn find(view: &impl Memory, size: usize) -> Option<(usize, Option<[u8; REASO
     Some((rank, (blame & 1 == 0).then(read)))
 }
 
-/// Holds the claim during `work`, which must first ask whether blame is laid.
+fn claim_at(rank: usize) -> usize {
+    (board::entry(rank as u64) + CLAIM) as usize
+}
+
+/// Holds a rank's claim during `work`, which must first ask whether blame is laid.
 pub fn claiming<M: Memory, T>(view: &M, rank: usize, work: impl FnOnce() -> T) -> T {
-    // Relaxed: the fence pairs with that in `claimant`, so one of the two sees the other's word.
-    view.store(CLAIMANT as usize, rank as u64 + 1, Relaxed);
+    // Relaxed: the fence pairs with that in `has_claim`, so one of the two sees the other's word.
+    view.store(claim_at(rank), 1, Relaxed);
     M::fence(SeqCst);
     let outcome = work();
-    // Release: pairs with the Acquire in `claimant`.
-    view.store(CLAIMANT as usize, 0, Release);
+    // Release: pairs with the Acquire in `has_claim`.
+    view.store(claim_at(rank), 0, Release);
     outcome
 }
 
-/// Who holds the claim, for a rank that has seen blame laid.
-pub fn claimant<M: Memory>(view: &M) -> Option<usize> {
+/// Whether a rank holds its claim, for one that has seen blame laid.
+pub fn has_claim<M: Memory>(view: &M, rank: usize) -> bool {
     M::fence(SeqCst);
-    (view.load(CLAIMANT as usize, Acquire) as usize).checked_sub(1)
+    view.load(claim_at(rank), Acquire) != 0
 }

@@ -148,9 +148,9 @@ impl Board {
         blame::claiming(&self.view, self.rank, || self.check().and_then(|()| work()))
     }
 
-    /// The rank that may be doing that, for one that has seen it fail.
-    pub fn claimant(&self) -> Option<usize> {
-        blame::claimant(&self.view).filter(|rank| *rank < self.size)
+    /// Whether a rank may be doing that, for one that has seen it fail.
+    pub fn has_claim(&self, rank: usize) -> bool {
+        blame::has_claim(&self.view, rank)
     }
 
     pub fn close(&self) {

@@ -63,11 +63,7 @@ impl Offer {
     ) -> Option<Self> {
         let is_plain = matches!(flow.pattern, Pattern::Allreduce | Pattern::Reduce)
             || flow.reduction.is_none();
-        let [source, target] = [&flow.source, &flow.target]
-            .map(|it| it.as_ptr().addr()..it.as_ptr().addr() + it.len());
-        let overlaps = source.start < target.end && target.start < source.end;
-        let is_tangled = overlaps && (source != target || flow.pattern == Pattern::Alltoall);
-        if !is_plain || is_tangled || flow.size > MOST_RANKS {
+        if !is_plain || flow.is_tangled() || flow.size > MOST_RANKS {
             return None;
         }
         let (mut bytes, mut holds) = (vec![0; HANDLES], <[Hold; 2]>::default());
@@ -178,12 +174,4 @@ pub fn run(
     }
     session.meet([0, clients.is_ok().into(), 0])?;
     Ok(session.seat.rounds.header(deputy)[1] != 0)
-}
-
-/// For a rank that has made an offer, once its group has failed.
-pub fn outwait(session: &Session<'_, '_>) {
-    let venue = session.venue;
-    let is_over =
-        || venue.board.claimant().is_none_or(|rank| venue.contacts[rank].is_gone()).then_some(());
-    let _ = Patience::new(None).until(is_over);
 }

@@ -116,7 +116,7 @@ impl Device {
                     channel.fail(crate::invalid("its group is broken"));
                 }
                 if outcome.is_err() && offer.is_some() {
-                    deputy::outwait(session);
+                    venue.outwait_claims();
                 }
                 if outcome? {
                     return Ok(());

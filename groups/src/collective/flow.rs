@@ -243,6 +243,20 @@ impl<'a> Flow<'a> {
         taken.fold(given.fold(0, u64::wrapping_add), u64::wrapping_sub)
     }
 
+    /// Whether writing its contiguous target could change bytes that another rank has yet to read from
+    /// its source. In a reduce or an allreduce, each slice has one reader.
+    pub fn is_tangled(&self) -> bool {
+        use Pattern::*;
+        let [source, target] = [&self.source, &self.target]
+            .map(|it| it.as_ptr().addr()..it.as_ptr().addr() + it.len());
+        let keeps_to_parts = match self.pattern {
+            Alltoall | Scan | ExclusiveScan => false,
+            ReduceScatter => self.is_in_place,
+            _ => source == target,
+        };
+        source.start < target.end && target.start < source.end && !keeps_to_parts
+    }
+
     /// The first half of a reduce or an allreduce in which each rank reduces one slice. The slices
     /// are the ranges of what it gives, in the target too.
     pub fn sliced(&self) -> Self {

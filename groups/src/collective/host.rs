@@ -5,6 +5,7 @@ use nearwire::Result;
 use nearwire_layout::{Cursor, End};
 
 use super::flow::{Flow, LINE, piece_of};
+use super::heap::Heaps;
 use super::recipes::Recipes;
 use super::reducing::Reducer;
 use super::rounds::INLINE;
@@ -28,6 +29,7 @@ pub struct Workspace {
     /// Stands in for a buffer that has a layout, in a reduction.
     relay: Vec<u8>,
     pub recipes: Recipes,
+    pub heaps: Heaps,
 }
 
 /// # Safety
@@ -133,8 +135,7 @@ pub unsafe fn run(
             session.meet(header)?;
             if done == 0 {
                 let Verdict { any, longest, .. } = session.verdict(|| Some(whole.clone()))?;
-                if any & flag::ON_DEVICE != 0 {
-                    // Those ranks now copy their buffers to the host, and all begin again.
+                if any & flag::WITHHELD != 0 {
                     continue;
                 }
                 // A slice's result goes out in the round after its terms have come.

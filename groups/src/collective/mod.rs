@@ -4,6 +4,7 @@ mod call;
 mod deputy;
 mod device;
 pub(crate) mod flow;
+mod heap;
 mod host;
 mod recipes;
 mod reducing;

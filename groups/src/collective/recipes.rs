@@ -129,7 +129,7 @@ impl Recipe {
             session.meet(self.header)?;
             let Verdict { any, longest, .. } =
                 session.verdict(|| Flow::new(call, rank, size).ok())?;
-            if any & flag::ON_DEVICE == 0 {
+            if any & flag::WITHHELD == 0 {
                 break longest;
             }
         };

@@ -22,6 +22,10 @@ pub mod flag {
     pub const ON_DEVICE: u64 = 2 * REFUSED;
     /// Its bytes let a deputy do its part.
     pub const OFFERS: u64 = 4 * REFUSED;
+    /// Its buffers are in the shared heap, and its bytes only say where.
+    pub const IN_HEAP: u64 = 8 * REFUSED;
+    /// Unless all ranks have the same one of these, they begin again with their bytes in the round.
+    pub const WITHHELD: u64 = ON_DEVICE | IN_HEAP;
 }
 
 /// The most bytes of what a rank says in [`Session::tell`], or of a refusal.

@@ -17,7 +17,7 @@ use super::rounds::Rounds;
 use super::session::Seat;
 use super::{Collective, Session};
 use crate::board::Board;
-use crate::{Member, lock};
+use crate::{Member, Patience, lock};
 
 #[derive(Debug)]
 pub struct Venue {
@@ -104,6 +104,15 @@ impl Venue {
         self.board.fail(error(why.kind(), format!("on rank {rank}: {}", why.reason()), Some(rank)))
     }
 
+    /// For a rank whose buffers others may touch, once its group has failed.
+    #[cold]
+    pub fn outwait_claims(&self) {
+        for rank in (0..self.board.size).filter(|rank| *rank != self.board.rank) {
+            let is_over = || !self.board.has_claim(rank) || self.contacts[rank].is_gone();
+            let _ = Patience::new(None).until(|| is_over().then_some(()));
+        }
+    }
+
     /// Runs something that uses the rounds, after the requests that have been started.
     pub fn session<T>(
         &self,
@@ -183,7 +192,12 @@ impl Venue {
                         workspace.recipes.learn(call, flow, self.is_crowded);
                     }
                     // SAFETY: they are host memory, which the call has to itself.
-                    unsafe { host::run(session, workspace, flow, ends) }
+                    unsafe {
+                        match workspace.heaps.run(session, flow, ends)? {
+                            true => Ok(()),
+                            false => host::run(session, workspace, flow, ends),
+                        }
+                    }
                 }
             },
         }
@@ -204,7 +218,8 @@ impl Dependant for Venue {
             self.is_busy().then(|| self.give_up(error(ErrorKind::PeerLost, text, None)));
         self.board.close();
         self.requests.close();
-        lock(&self.inside).2 = Device::default();
+        let (_, workspace, device) = &mut *lock(&self.inside);
+        (*workspace, *device) = Default::default();
         unfinished.map_or(Ok(()), Err)
     }
 }

@@ -45,8 +45,6 @@ pub mod board {
     pub const FAILED: u64 = 0;
     /// One while a host may be asleep on it.
     pub const SLEEPERS: u64 = 8;
-    /// Zero, or one more than the rank that is touching the others' buffers.
-    pub const CLAIMANT: u64 = 128;
     /// Zero while the rank's stream sleeps, and otherwise one.
     pub const BELL: u64 = 0;
     /// The ticket of the rank's last plain call to have ended.
@@ -56,6 +54,8 @@ pub mod board {
     /// What the rank's kernel has found: a [`Fault`](super::Fault) with a peer above its byte,
     /// and two labels.
     pub const FAULT: u64 = 136;
+    /// One while the rank is touching the others' buffers.
+    pub const CLAIM: u64 = 160;
     /// What the rank's host has found, up to the end of its entry.
     pub const REASON: u64 = 192;
     /// The length of a rank's entry.

@@ -180,14 +180,19 @@ fn a_request_that_times_out() {
 fn a_rank_that_is_killed_fails_every_survivor(gpu: Gpu) {
     let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
     let first = number("KILL_SEED", 0);
-    for seed in first..first + number("KILLS", if gpu == Gpu::Cuda { 4 } else { 16 }) {
+    for seed in first..first + number("KILLS", if gpu == Gpu::Cuda { 4 } else { 18 }) {
         let mut dice = Dice::new(seed);
         let (victim, delay) = (dice.below(3), dice.below(20_000) as u64);
-        let (mem, is_request) = ([Mem::Device, Mem::Host][seed as usize / 2 % 2], seed % 2 == 1);
-        let len = dice.pick(&[8, 140 * KIB, 140 * KIB, 600 * KIB]);
+        let (mem, is_request) =
+            ([Mem::Device, Mem::Host, Mem::Heap][seed as usize / 2 % 3], seed % 2 == 1);
+        let len = if mem == Mem::Heap {
+            600 * KIB
+        } else {
+            dice.pick(&[8, 140 * KIB, 140 * KIB, 600 * KIB])
+        };
         let logs = gpu.cast(Cast::new(3).mortal(victim), |rank| {
             let rig = &match gpu {
-                Gpu::Simulated if seed % 3 == 0 => Rig::simulated(rank, SimDriver::builder().mps()),
+                Gpu::Simulated if seed % 4 == 0 => Rig::simulated(rank, SimDriver::builder().mps()),
                 _ => gpu.rig(rank),
             };
             let (mut team, buffer) = (Team::new(rig.open(&[])), rig.alloc(mem, len));

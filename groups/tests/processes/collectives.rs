@@ -32,7 +32,7 @@ fn reductions() -> impl Iterator<Item = (Op, Type)> {
     all.filter(|(op, element)| op.applies_to(*element))
 }
 
-fn every_reduction(runner: &mut Runner, lens: &[usize]) {
+pub fn every_reduction(runner: &mut Runner, lens: &[usize]) {
     assert_eq!(reductions().count(), 130);
     for (seed, reduction) in (0..).zip(reductions()) {
         // The long tiers do not depend on the reduction, so each size of group takes a fifth.
@@ -45,7 +45,7 @@ fn every_reduction(runner: &mut Runner, lens: &[usize]) {
 }
 
 /// The lengths lie on both sides of every tier.
-fn random_calls(runner: &mut Runner, cases: u64, lens: &[usize]) {
+pub fn random_calls(runner: &mut Runner, cases: u64, lens: &[usize]) {
     let (all, mut dice): (Vec<_>, _) = (reductions().collect(), Dice::new(runner.rig.size as u64));
     for seed in 0..count(cases) {
         let pattern = Pattern::ALL[seed as usize % Pattern::ALL.len()];

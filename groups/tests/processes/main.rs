@@ -31,6 +31,7 @@ mod exchanges;
 mod failures;
 mod forming;
 mod graphs;
+mod heap;
 mod ladder;
 mod scale;
 mod waiting;

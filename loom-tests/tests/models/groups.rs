@@ -96,7 +96,7 @@ fn all_find_one_whole_reason() {
 
 /// The rank whose buffer it is has failed the group itself, or has seen a third do so.
 #[test]
-fn a_deputy_touches_no_buffer_after_its_call() {
+fn a_claimant_touches_no_buffer_after_its_call() {
     for size in [2, 3] {
         explore_ends(Some(3), [0, 1], move || {
             let (view, buffer) = (Region::sparse(board::entry(3) as usize, 3, 1), Buffer::new(1));
@@ -110,7 +110,7 @@ fn a_deputy_touches_no_buffer_after_its_call() {
                     });
                 }
                 (rank == 1).then(|| {
-                    while !blame::is_laid(&view) || blame::claimant(&view).is_some() {
+                    while !blame::is_laid(&view) || blame::has_claim(&view, 0) {
                         yield_now();
                     }
                     buffer.get(0)
