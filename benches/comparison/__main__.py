@@ -72,6 +72,7 @@ def _compare(chosen: argparse.Namespace, scratch: Path) -> int:
     race = Race(results, runners, floor, chosen.deadline, ends_at, save, notes, scale, mps, cores)
     try:
         race.run(chosen.repetitions)
+        race.fill(chosen.fill)
     except OutOfTime:
         notes.append(f"The budget of {chosen.budget:g} s ran out, so rows have fewer samples.")
     except KeyboardInterrupt:

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,12 +12,14 @@ from . import parse, process
 from .contestants import Contestant
 from .mps import Mps
 from .results import FLOOR, US, WITHOUT_MPS, Cell, Result
-from .rows import COLLECTIVES, MPI_ROUTES, SCALE_LAUNCHES, Case
+from .rows import COLLECTIVES, FAR, MPI_ROUTES, NEAR, SCALE_LAUNCHES, Case
 
 # In mpibench every rank sends at least once in each round, and no size has fewer rounds than this.
 _FEWEST_ROUNDS = 18
 # The cores stay in a state for seconds, so a launch that depends on it must take about one.
 _SIZES_AT_ONCE = 8
+# The samples that `fill` wants of each contestant in each state.
+_ENOUGH = 3
 
 
 class OutOfTime(Exception):
@@ -57,6 +59,29 @@ class Race:
             if self.mps and with_mps:
                 with self.mps.running():
                     self._run_heats(progress, repetition, with_mps)
+
+    def fill(self, seconds: float) -> None:
+        """Makes more launches wherever the cores' present state has few samples, the fewest first."""
+        ends_at, heats = time.monotonic() + seconds, self._heats()
+        entries = deque((heat, contestant) for heat in heats for contestant in self.contestants)
+
+        def count(entry: tuple[list[Result], Contestant], state: str | None) -> int:
+            heat, name = entry[0], entry[1].name
+            cells = [it.cells.get(name) for it in heat if it.row.cores == state]
+            return min((len(it.samples) for it in cells if it and not it.failure), default=_ENOUGH)
+
+        while self.cores and time.monotonic() < ends_at:
+            if all(count(entry, state) >= _ENOUGH for entry in entries for state in (NEAR, FAR)):
+                return
+            state = self.cores()
+            entry = min(entries, key=lambda entry: count(entry, state))
+            if count(entry, state) >= _ENOUGH:
+                time.sleep(0.3)
+                continue
+            self._run_heat(f"[{state}]", entry[1], entry[0])
+            # Last among equals, in case its launches never count.
+            entries.remove(entry)
+            entries.append(entry)
 
     def _heats(self) -> list[list[Result]]:
         """A heat is the rows that an MPI serves with one launch."""

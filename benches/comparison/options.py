@@ -34,6 +34,7 @@ def parse() -> argparse.Namespace:
     )
     add("--only", metavar="NAMES", help=f"contestants, out of {','.join(_NAMES['host'])},nccl")
     add("--repetitions", "-r", type=int, metavar="N", help="default 5, or 3 for a whole host run")
+    add("--fill", type=float, default=0, metavar="SECONDS", help="to wait for near and far cores")
     add("--nearwire", type=Path, metavar="PATH", help="the command to time; default: build it")
     add("--peers", type=Path, metavar="DIR", help="run offline, from what `pack` made")
     add(

@@ -142,6 +142,7 @@ _HOST = _rows(
             for mode in COLLECTIVES
         },
         Case("host", "allreduce"): {8: 1.4, 4 * KIB: 1.2, 64 * KIB: 1.2, MIB: 2},
+        **{Case("heap", mode): {MIB: None} for mode in COLLECTIVES[1:]},
         Case("host", "touch"): _TOUCHED,
         Case("heap", "touch"): {size: None for size in _TOUCHED if size >= 64 * KIB},
     }

@@ -63,6 +63,16 @@ class StateOfTheCores(unittest.TestCase):
         )
         self.assertEqual(race.dropped, 3)
 
+    def test_filling_waits_for_the_state_that_has_too_few_samples(self) -> None:
+        states = itertools.chain([FAR] * 10, itertools.repeat(NEAR))
+        results = [Result(row) for row in in_each_state([Row(Case("host", "lat"), 8, 3)])]
+        peer = Contestant("peer", lambda ranks: ["sh", "-c", "echo 'host lat (us): 8=1.0'"])
+        race = Race(results, [peer], None, 60, cores=states.__next__)
+        with contextlib.redirect_stderr(io.StringIO()):
+            race.run(4)
+            race.fill(600)
+        self.assertEqual([len(result.cells["peer"].samples) for result in results], [3, 4])
+
     def test_the_flag_tells_the_state(self) -> None:
         for crossing, state in ("0.068", NEAR), ("0.250", FAR), ("7.000", None), ("", None):
             with tempfile.TemporaryDirectory() as folder:
