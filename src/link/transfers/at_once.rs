@@ -7,9 +7,9 @@ use std::task::Poll;
 
 use nearwire_fallback::tuning::Way;
 use nearwire_fallback::{Choice, Class, Copiers, Facts, Routes, Rung, Verdict, choose};
-use nearwire_shm::claim::Role;
 
 use super::context::Cx;
+use super::direct::finish_alone;
 use crate::link::env::{Lent, Report};
 use crate::link::key::Key;
 
@@ -50,12 +50,7 @@ pub fn get(cx: &mut Cx<'_>, (key, offset): (&Key, u64), lent: &Lent) -> Option<(
     // SAFETY: both are host memory that this process maps, the range lies within both, and we hold
     // its claim.
     unsafe { crate::memory::copy([buffer.at(0), (address, cursor)], len) };
-    seat.finish(Role::Initiator, true);
-    // An owner that wants its buffer back may be asleep.
-    if seat.state().is_some_and(|state| state.is_closed()) {
-        cx.records.notify(peer.lane);
-    }
-    seat.leave();
+    finish_alone(&seat, peer.lane, cx.records);
     if is_timed {
         cx.pair.tuner.end(Some(len), || cx.env.port.now());
     }

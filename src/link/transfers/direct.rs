@@ -19,6 +19,7 @@ use super::refusals::RefusalExtent;
 use super::transfer::{Ending, Phase, Role, Stepped, Transfer};
 use crate::link::exposures::withdrawn;
 use crate::link::key::class_of;
+use crate::link::records::Records;
 use crate::link::wire::{self, Refused, kind};
 use crate::{Error, ErrorKind, Result};
 
@@ -298,4 +299,15 @@ fn copy_refused(cx: &mut Cx<'_>, transfer: &mut Transfer, (cause, extent): Failu
             Refused { allocation, rung: rung as u16, put: (!outbound).into(), scope: code };
         cx.records.post(lane, kind::REFUSED, bytes_of(&refused), &wire::encode_error(&cause));
     }
+}
+
+/// Ends a get whose initiator has claimed and copied all of it as one chunk.
+#[inline]
+pub fn finish_alone(seat: &Seat<Mapped>, lane: usize, records: &mut Records) {
+    seat.finish(claim::Role::Initiator, true);
+    // An owner that wants its buffer back may be asleep.
+    if seat.state().is_none_or(|state| state.is_closed()) {
+        records.notify(lane);
+    }
+    seat.leave();
 }

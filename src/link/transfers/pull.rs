@@ -9,10 +9,10 @@ use nearwire_fallback::direct::{Chunks, Direct, Duty};
 use nearwire_fallback::{Choice, Copiers, Routes, Rung, Verdict, choose};
 use nearwire_ipc::{Buffer, Operand};
 use nearwire_shm::Mapped;
-use nearwire_shm::claim::{self, Seat};
+use nearwire_shm::claim::Seat;
 
 use super::context::{Cx, Job, Purpose};
-use super::direct::DirectRun;
+use super::direct::{DirectRun, finish_alone};
 use super::far::{Far, imported};
 use super::transfer::{Initiator, OtherEnd, Phase, Role, Transfer};
 use crate::link::env::{Env, Lent, Report};
@@ -20,8 +20,6 @@ use crate::link::key::Key;
 use crate::link::peers::Peers;
 use crate::link::records::Records;
 use crate::memory::Region;
-
-const ROLE: claim::Role = claim::Role::Initiator;
 
 /// A get whose one chunk is being copied.
 #[derive(Debug)]
@@ -75,16 +73,11 @@ impl Pull {
     /// Ends it after its copy has succeeded. False if something has happened to it meanwhile.
     #[inline]
     pub fn finish(&self, peers: &Peers, records: &mut Records, env: &mut Env) -> bool {
-        let is_open = || self.seat.state().is_some_and(|state| !state.is_closed());
-        if !is_open() || peers[self.lane].is_lapsing() {
+        let is_open = self.seat.state().is_some_and(|state| !state.is_closed());
+        if !is_open || peers[self.lane].is_lapsing() {
             return false;
         }
-        self.seat.finish(ROLE, true);
-        // An owner that wants its buffer back may be asleep.
-        if !is_open() {
-            records.notify(self.lane);
-        }
-        self.seat.leave();
+        finish_alone(&self.seat, self.lane, records);
         env.reports.push_back(Report::Got(self.context, Ok(self.verdict)));
         true
     }
