@@ -21,7 +21,8 @@ macro_rules! define {
 
             #[unsafe(export_name = concat!($prefix $(, stringify!($name))*))]
             unsafe extern "C-unwind" fn usual($($role: usize),*) -> i32 {
-                from_above(&mut Call { entry: &ENTRY, words: words(&[$($role),*]) }, $below)
+                let call = &mut Call { entry: &ENTRY, words: words(&[$($role),*]) };
+                from_above(call, #[inline(always)] |call| $below(call))
             }
 
             #[unsafe(export_name = concat!("P", $prefix $(, stringify!($name))*))]
@@ -35,8 +36,9 @@ macro_rules! define {
 /// Rows of `server: [Name...](roles);`.
 macro_rules! calls {
     ($($serve:path: [$($name:ident)+] $roles:tt;)*) => {$({
+        #[inline(always)]
         fn below(call: &mut Call) -> i32 {
-            enter(call, $serve)
+            enter(call, #[inline(always)] |layer, call| $serve(layer, call))
         }
         $(calls!(@ below, [$name] $roles);)+
     })*};
@@ -48,8 +50,9 @@ macro_rules! calls {
 /// The same for calls that also come with large counts.
 macro_rules! counted {
     ($($serve:path: [$($name:ident)+] $roles:tt;)*) => {$({
+        #[inline(always)]
         fn below(call: &mut Call) -> i32 {
-            enter(call, $serve)
+            enter(call, #[inline(always)] |layer, call| $serve(layer, call))
         }
         $(
             calls!(@ below, [$name] $roles);
