@@ -13,6 +13,8 @@ fn offer(rig: &Rig, endpoint: &mut Endpoint, buf: &Buf) -> Option<Request<RawBuf
     assert_eq!(rig.pass(endpoint, buf.all(), 0).rung(), Rung::Staged);
     (rig.rank == 0).then(|| {
         buf.all().fill(1);
+        // Its periodic checks are overdue then.
+        std::thread::sleep(Duration::from_millis(30));
         endpoint.isend(ready(buf), to(1).tag(1))
     })
 }

@@ -2,7 +2,9 @@
 //!
 //! The sender guesses that a peer will stage a message that is no longer than the last that it
 //! staged. Such a feed fills one chunk and publishes nothing. The peer's request then takes it over,
-//! or else it is dropped: when its offer ends, or at the next look for senders that have gone quiet.
+//! or else it is dropped when its offer ends or it has grown old.
+
+use std::time::Duration;
 
 use nearwire_fallback::Class;
 use nearwire_fallback::piped::Feed;
@@ -17,6 +19,8 @@ use crate::link::wire::TO_OWNER;
 
 /// The id of such a feed, which no record can name.
 const UNASKED: u64 = TO_OWNER;
+/// How long it is kept at least.
+const KEPT: Duration = Duration::from_millis(10);
 
 impl Transfer {
     pub fn is_unasked(&self) -> bool {
@@ -39,6 +43,7 @@ impl Transfers {
             transfer.id = UNASKED;
             self.start(transfer, parts);
             parts.gpu.flush();
+            self.next_check = parts.env.port.coarse_now() + KEPT;
         }
     }
 
