@@ -62,6 +62,10 @@ pub trait Dependant: Send + Sync {
     fn is_busy(&self) -> bool;
     /// Gives up that work. It may be called again.
     fn close(&self) -> Result<()>;
+    /// Touches the buffers of the endpoint with this id no more. False while it still does.
+    fn let_go(&self, _endpoint: u128) -> bool {
+        true
+    }
 }
 
 /// Those of one endpoint.
@@ -71,6 +75,10 @@ pub(crate) struct Dependants(Vec<Weak<dyn Dependant>>);
 impl Dependants {
     pub fn is_busy(&self) -> bool {
         self.0.iter().filter_map(Weak::upgrade).any(|it| it.is_busy())
+    }
+
+    pub fn let_go(&self, endpoint: u128) -> bool {
+        self.0.iter().filter_map(Weak::upgrade).all(|it| it.let_go(endpoint))
     }
 
     /// Closes them all, and returns the first error.

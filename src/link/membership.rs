@@ -163,7 +163,10 @@ impl Core {
 
     /// Tells a severed peer that we touch nothing of its any more, once that is so.
     fn hang_up(&mut self, lane: usize) {
-        if !self.transfers.is_copying(lane) && self.peers.hang_up(lane) {
+        if !self.transfers.is_copying(lane)
+            && self.dependants.let_go(self.peers[lane].connection.endpoint)
+            && self.peers.hang_up(lane)
+        {
             self.gpu.forget_imports(self.peers[lane].connection.process, &self.env);
         }
     }

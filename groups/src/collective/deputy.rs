@@ -165,12 +165,11 @@ pub fn run(
     let open = |(rank, offer): (usize, &Vec<u8>)| Client::open(session, channel, flow, rank, offer);
     let clients = offers.iter().enumerate().map(open).collect::<Result<Vec<_>>>();
     if let Some(clients) = clients.as_ref().ok().filter(|_| deputy == flow.rank) {
-        let work = venue.board.claiming(|| {
+        venue.claiming(|| {
             let call = channel.enqueue_for(flow, clients)?;
             // It waits for no peer, and the claim must outlast it.
             channel.finish(&call, &mut Member::alone(Patience::new(None)))
-        });
-        work.map_err(|why| venue.board.fail(why))?;
+        })?;
     }
     session.meet([0, clients.is_ok().into(), 0])?;
     Ok(session.seat.rounds.header(deputy)[1] != 0)

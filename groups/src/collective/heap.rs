@@ -2,8 +2,9 @@
 //! where they lie, and writes only its own target.
 //!
 //! The rounds carry no data. In the first the ranks say where their buffers are, in the second that
-//! they have mapped the others', and in the last that they have read them. A rank reads under a
-//! *claim*, which one whose call fails waits for. So nobody touches a buffer after its call.
+//! they have mapped the others', and in the last that they have read them. An allreduce has one more,
+//! for its slices. A rank reads under a *claim*, which one whose call fails waits for. So nobody
+//! touches a buffer after its call.
 #![allow(unsafe_code, reason = "reads other ranks' buffers through mappings of their heaps")]
 
 use std::ops::Range;
@@ -26,7 +27,7 @@ use crate::invalid;
 const LEAST: usize = 512 << 10;
 /// The bytes that are read under one claim.
 const PIECE: usize = 256 << 10;
-/// A reduction reads whole vectors, and so up to this far past a term.
+/// A reduction reads whole vectors of this length.
 const VECTOR: usize = 16;
 
 /// A segment of a rank's heap, and an address of that rank's in it.
@@ -47,7 +48,7 @@ fn offer(venue: &Venue, flow: &Flow<'_>, [source, target]: [End; 2]) -> Option<V
     let segment = |(address, cursor): End, len: usize| match len {
         0 => Some(0),
         _ if !cursor.is_contiguous() => None,
-        _ => segment_of(address, (len + VECTOR) as u64).map(u64::from),
+        _ => segment_of(address, len as u64).map(u64::from),
     };
     let giving = suits.then(|| segment(source, flow.source.len()))??;
     let own = [segment(target, flow.target.len()).filter(|_| !flow.is_tangled())?, target.0];
@@ -104,6 +105,7 @@ impl Heaps {
             Some((self.locate(session, (giver, 0), slice.start, slice.len())?, slice))
         });
         let found = terms.zip(slices.collect::<Option<Vec<_>>>());
+        venue.check()?;
 
         let lent = Lent(venue);
         session.meet([0, found.is_some().into(), 0])?;
@@ -123,7 +125,7 @@ impl Heaps {
             let (range, mut piece) = (flow.takes.of(0), terms.clone());
             in_pieces(venue, range.len(), |at, len| {
                 piece.iter_mut().zip(&terms).for_each(|(piece, term)| *piece = term + at);
-                // SAFETY: the same, with room for a vector behind each of the others' terms.
+                // SAFETY: the same, with room up to a whole vector in each of the others' terms.
                 unsafe { reducer.run(target + range.start as u64 + at, &mut piece, rank, len) }
             })?;
         } else {
@@ -159,20 +161,28 @@ impl Heaps {
         let mapped = &mut self.0[rank];
         if !mapped.iter().any(|it| it.0 == segment) {
             let open = || match venue.contacts[rank].open_heap(segment) {
-                Poll::Ready(opened) => Some(opened.ok()),
+                Poll::Ready(Ok(opened)) => Some(Some(opened)),
+                Poll::Ready(Err(why)) => {
+                    tracing::debug!("a collective cannot map the heap of rank {rank}: {why}");
+                    Some(None)
+                }
                 Poll::Pending => venue.check().err().map(|_| None),
             };
             let opened = session.member.until(open).map_err(|why| venue.give_up(why));
             mapped.push((segment, opened.ok()??));
         }
-        mapped.iter().find(|it| it.0 == segment)?.1.locate(address, (len + VECTOR) as u64)
+        mapped
+            .iter()
+            .find(|it| it.0 == segment)?
+            .1
+            .locate(address, len.next_multiple_of(VECTOR) as u64)
     }
 }
 
 /// Does the work on `len` bytes of the others' buffers, given each piece's offset and length.
 fn in_pieces(venue: &Venue, len: usize, mut work: impl FnMut(u64, usize)) -> Result<()> {
     (0..len).step_by(PIECE).try_for_each(|at| {
-        venue.board.claiming(|| {
+        venue.claiming(|| {
             work(at as u64, PIECE.min(len - at));
             Ok(())
         })

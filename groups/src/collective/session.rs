@@ -61,6 +61,11 @@ pub struct Verdict {
     pub longest: usize,
 }
 
+pub fn lost(rank: usize) -> Error {
+    let text = format!("rank {rank} has exited, closed its endpoint or dropped the group");
+    error(ErrorKind::PeerLost, text, Some(rank))
+}
+
 impl Session<'_, '_> {
     /// Where this rank puts `len` bytes for its next round.
     #[inline(always)]
@@ -145,12 +150,8 @@ impl Session<'_, '_> {
         let Venue { board, contacts, .. } = self.venue;
         let has_left = |rank: &usize| board.is_closed(*rank) || !contacts[*rank].is_alive();
         // In this order, since it may have stamped just before it left.
-        let lost =
-            (from..board.size).filter(has_left).find(|it| !self.seat.rounds.has_arrived(*it));
-        lost.map_or(Ok(()), |rank| {
-            let text = format!("rank {rank} has exited, closed its endpoint or dropped the group");
-            Err(error(ErrorKind::PeerLost, text, Some(rank)))
-        })
+        let mut late = (from..board.size).filter(has_left);
+        late.find(|it| !self.seat.rounds.has_arrived(*it)).map_or(Ok(()), |rank| Err(lost(rank)))
     }
 
     fn name_the_late(&self, why: &Error) -> Error {

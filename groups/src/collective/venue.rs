@@ -2,6 +2,8 @@
 #![allow(unsafe_code, reason = "runs the host's algorithm on the caller's buffers")]
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire::extension::{Contact, Dependant, Origin, end_of, error, within};
 use nearwire::{Error, ErrorKind, Result};
@@ -14,7 +16,7 @@ use super::flow::Flow;
 use super::host::{self, BUFFER, Workspace};
 use super::requests::Requests;
 use super::rounds::Rounds;
-use super::session::Seat;
+use super::session::{Seat, lost};
 use super::{Collective, Session};
 use crate::board::Board;
 use crate::{Member, Patience, lock};
@@ -31,6 +33,9 @@ pub struct Venue {
     pub may_use_kernels: bool,
     pub(super) readiness: Mutex<Readiness>,
     pub(super) requests: Requests,
+    /// A rank that our endpoint has disconnected, or else the size. Relaxed, since the fences of a claim
+    /// order it as they do the blame.
+    severed: AtomicUsize,
     /// One call at a time has it.
     inside: Mutex<(Seat, Workspace, Device)>,
 }
@@ -70,6 +75,7 @@ impl Venue {
             readiness: Mutex::new(Readiness::new(origin.gpus.clone())),
             may_use_kernels,
             requests: Requests::default(),
+            severed: AtomicUsize::new(size),
             inside: Mutex::new((seat, Workspace::default(), Device::default())),
             board,
             contacts,
@@ -102,6 +108,16 @@ impl Venue {
     pub fn give_up(&self, why: Error) -> Error {
         let rank = self.board.rank;
         self.board.fail(error(why.kind(), format!("on rank {rank}: {}", why.reason()), Some(rank)))
+    }
+
+    /// Does work on other ranks' buffers, unless one of them may have its own back. An error breaks
+    /// the group.
+    pub fn claiming(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let outcome = self.board.claiming(|| match self.severed.load(Relaxed) {
+            rank if rank < self.board.size => Err(lost(rank)),
+            _ => work(),
+        });
+        outcome.map_err(|why| self.board.fail(why))
     }
 
     /// For a rank whose buffers others may touch, once its group has failed.
@@ -207,6 +223,13 @@ impl Venue {
 impl Dependant for Venue {
     fn is_busy(&self) -> bool {
         self.check().is_ok() && self.requests.are_pending()
+    }
+
+    fn let_go(&self, endpoint: u128) -> bool {
+        self.contacts.iter().position(|it| it.endpoint == endpoint).is_none_or(|rank| {
+            self.severed.store(rank, Relaxed);
+            !self.board.has_claim(self.board.rank)
+        })
     }
 
     fn close(&self) -> Result<()> {

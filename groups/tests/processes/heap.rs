@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use nearwire::ErrorKind::{Cancelled, InvalidInput};
+use nearwire::ErrorKind::{Cancelled, InvalidInput, PeerLost};
 use nearwire::sim::SimDriver;
 use nearwire_groups::{Collective, Groups, Pattern};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -101,6 +101,42 @@ fn a_rank_that_cannot_map_a_heap_or_may_not_costs_only_time() {
     });
 }
 
+/// Watches the first byte of a broadcast's target.
+#[allow(unsafe_code, reason = "reads a buffer that is being written")]
+fn await_first_piece(first: usize) {
+    // SAFETY: the caller keeps the buffer, and either value will do.
+    while unsafe { (first as *const u8).read_volatile() } == 0 {
+        thread::yield_now();
+    }
+}
+
+/// Its buffer fills a segment to the last byte.
+#[test]
+fn a_reader_that_disconnects_reads_no_further() {
+    with_ranks(2, |rig| {
+        let mut team = Team::new(rig.open(&[]));
+        let mut bytes = team.endpoint.alloc::<u8>(256 * MIB).unwrap();
+        bytes.fill(1 - rig.rank as u8);
+        let first = bytes.as_ptr() as usize;
+        let call = team.group.start(bytes, None, |it| Collective::broadcast(it, 0)).unwrap();
+        if rig.rank == 1 {
+            await_first_piece(first);
+            team.endpoint.disconnect(0).unwrap();
+        }
+        let outcome = call.wait(team.endpoint.within(PATIENCE));
+        let mut bytes = call.take_buffers().unwrap();
+        if rig.rank == 0 {
+            return bytes.fill(2);
+        }
+        assert!(mapped() == 1 && !bytes.contains(&2));
+        // On a busy machine it may have read all by then.
+        match outcome {
+            Ok(()) => assert!(!bytes.contains(&0)),
+            failed => _ = expect(failed, PeerLost, &["rank 0"]),
+        }
+    });
+}
+
 /// The reader is stopped in the middle of a piece, and the root uses its buffer again at once.
 #[test]
 fn a_call_that_fails_waits_for_its_readers() {
@@ -113,11 +149,7 @@ fn a_call_that_fails_waits_for_its_readers() {
         let outcome = thread::scope(|threads| {
             if rig.rank == 1 {
                 threads.spawn(|| {
-                    // SAFETY: the buffer outlives this thread, and either value will do.
-                    #[allow(unsafe_code, reason = "watches a buffer that is being written")]
-                    while unsafe { (first as *const u8).read_volatile() } == 0 {
-                        thread::yield_now();
-                    }
+                    await_first_piece(first);
                     rig.signal(1, Signal::STOP);
                 });
             } else {
