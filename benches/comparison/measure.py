@@ -61,7 +61,7 @@ class Race:
                     self._run_heats(progress, repetition, with_mps)
 
     def fill(self, seconds: float) -> None:
-        """Makes more launches wherever the cores' present state has few samples, the fewest first."""
+        """Launches more wherever the cores' present state has few samples, the fewest first."""
         ends_at, heats = time.monotonic() + seconds, self._heats()
         entries = deque((heat, contestant) for heat in heats for contestant in self.contestants)
 

@@ -99,7 +99,7 @@ fn a_cancel_waits_for_the_copy_and_the_next_message_is_its_own(gpu: Gpu) {
         for len in [KIB, 200 * KIB] {
             let buf = rig.alloc(Mem::Pool, len);
             if let Some(mut request) = offer(rig, &mut endpoint, &buf) {
-                endpoint.cancel(&mut request).unwrap();
+                endpoint.cancel(&request).unwrap();
                 assert_eq!(endpoint.wait(&mut request).unwrap_err().kind(), ErrorKind::Cancelled);
             }
             drop(buf);
