@@ -17,8 +17,10 @@ mod blocks;
 mod cursor;
 mod layout;
 mod overlap;
+mod sharing;
 mod wire;
 
 pub use blocks::{Block, Repeat, blocks};
 pub use cursor::{Cursor, End, LayoutRef};
 pub use layout::{Axis, Form, Layout, LayoutError, Piece, Shape};
+pub use sharing::{coincide, intersect};

@@ -8,7 +8,7 @@ use crate::{Axis, Layout};
 
 /// The question is as hard as a knapsack. The views that slicing gives take one step for each axis,
 /// and a grid that is still in doubt after this many counts as overlapping.
-const MOST_STEPS: u32 = 1 << 16;
+pub const MOST_STEPS: u32 = 1 << 16;
 
 pub fn in_list(mut runs: Vec<Range<i64>>) -> bool {
     runs.sort_unstable_by_key(|run| run.start);

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use nearwire_layout::{Cursor, Form, Layout, LayoutError, blocks};
+use nearwire_layout::{Cursor, Form, Layout, LayoutError, blocks, coincide, intersect};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -29,6 +29,31 @@ fn layouts() -> impl Strategy<Value = (Layout, Vec<isize>)> {
     ]
 }
 
+fn buffer(base: isize, layout: &Layout) -> ((u64, Cursor), u64) {
+    // SAFETY: every layout outlives its test.
+    (((base + layout.bounds().start) as u64, unsafe { Cursor::new(layout) }), layout.len() as u64)
+}
+
+/// A search that gave up would call them overlapping.
+#[test]
+fn large_views_that_lie_between_each_other_share_nothing() {
+    const N: usize = 1 << 18;
+    let n = N as isize;
+    let view = |first, shape: &[usize], strides: &[isize]| {
+        Layout::of::<f64>(first, shape, strides).unwrap()
+    };
+    let pairs = [
+        [view(0, &[N * N], &[2]), view(1, &[N * N / 2], &[4])],
+        [view(0, &[N, N], &[n * n, n]), view(N - 1, &[N, N], &[n, n * n])],
+        [view(0, &[N, N], &[n * n, n]), view(N + 1, &[N, N - 2], &[n * n, 1])],
+        [view(0, &[N], &[n + 1]), view(1, &[N - 1], &[n + 1])],
+        [view(0, &[N], &[n + 1]), view(1, &[N - 1], &[1])],
+    ];
+    for pair in &pairs {
+        assert!(!intersect(pair.each_ref().map(|it| buffer(4096, it))), "{pair:?}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(20_000))]
 
@@ -42,6 +67,19 @@ proptest! {
         let is_list = unsafe { Cursor::new(&layout) }.shape().is_some_and(|it| matches!(it.form, Form::Pieces(_)));
         let are_adjacent = offsets.windows(2).all(|it| it[1] == it[0] + 1);
         prop_assert_eq!(layout.is_contiguous(), are_adjacent && !is_list);
+    }
+
+    #[test]
+    fn two_layouts_know_the_bytes_that_they_share(both in [layouts(), layouts()], shift in -20..20_isize) {
+        let bases = [1 << 20, (1 << 20) + shift];
+        let buffers = [0, 1].map(|it| buffer(bases[it], &both[it].0));
+        let [a, b] = [0, 1].map(|it| both[it].1.iter().map(|at| at + bases[it]).collect::<Vec<_>>());
+        let of_a: HashSet<_> = a.iter().collect();
+        prop_assert_eq!(intersect(buffers), b.iter().any(|it| of_a.contains(it)));
+        let same = a.iter().zip(&b).take_while(|it| it.0 == it.1).count();
+        let ends = buffers.map(|it| it.0);
+        prop_assert!(coincide(ends, same as u64) && coincide([ends[0]; 2], a.len() as u64));
+        prop_assert!(same == a.len().min(b.len()) || !coincide(ends, same as u64 + 1));
     }
 
     #[test]

@@ -91,6 +91,8 @@ BAD_CALLS = [
     ("allreduce", [X], {"out": X.astype("i8")}, TypeError, "float64, but out= has int64"),
     ("allreduce", [X], {"stream": "s"}, TypeError, "is not a stream"),
     ("allreduce", [X[:3]], {"out": X[1:]}, ValueError, "overlap, but are not the same"),
+    ("allreduce", [X], {"out": X[::-1]}, ValueError, "overlap, but are not the same"),
+    ("scan", [X[:2]], {"out": X[::2]}, ValueError, "overlap, but are not the same"),
     ("allgather", [X[2:]], {"out": X}, ValueError, "overlap, but not in just this rank's part"),
     ("broadcast", [X, 2], {}, ValueError, "there is no rank 2"),
     ("broadcast", [X, -1], {}, ValueError, "out of range for a root"),
@@ -117,6 +119,21 @@ def test_a_bad_argument_fails_the_call_on_all_and_spares_the_group(way):
             check_sum(group)
 
     in_group(wrong, right)
+
+
+def test_views_of_one_array_may_interleave_or_be_in_place():
+    def work(group):
+        grid = np.zeros((2, 60_000, 3))
+        grid[:, :, 0] = ramp = np.arange(60_000)
+        group.allreduce(grid[0, :, 0], out=grid[0, ::-1, 1], timeout=PATIENCE)
+        assert (grid[0, ::-1, 1] == 2 * ramp).all()
+        group.allreduce(grid[1, :, 0], out=grid[1, :, 0], timeout=PATIENCE)
+        assert (grid[1, :, 0] == 2 * ramp).all()
+        grid[group.rank, :, 2] = ramp + group.rank
+        group.allgather(grid[group.rank, :, 2], out=grid[:, :, 2], timeout=PATIENCE)
+        assert (grid[:, :, 2] == [ramp, ramp + 1]).all()
+
+    in_group(work, work)
 
 
 def test_a_bad_timeout_is_told_to_the_others():

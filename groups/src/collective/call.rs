@@ -102,9 +102,9 @@ macro_rules! makers {
 impl<'a> Collective<'a> {
     /// Any of them, on buffers whose makers keep them. With no source it is in place.
     ///
-    /// A source and a target must not overlap, except as in MPI's calls in place: they may start at one
-    /// address, with one layout, unless it gathers or scatters, and then the smaller may be the rank's
-    /// own part of the larger. An all-to-all must then have the same parts in both.
+    /// A source and a target that overlap are refused, except as in MPI's calls in place: they may
+    /// start at one address, with one layout, unless it gathers or scatters, and then the smaller may be
+    /// the rank's own part of the larger. An all-to-all must then have the same parts in both.
     #[inline]
     pub fn raw(pattern: Pattern, source: Option<RawBuffer>, target: RawBuffer) -> Self {
         let (root, op, element, parts, source_parts, refusal, borrows) = Default::default();

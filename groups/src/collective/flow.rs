@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use nearwire::extension::{Bytes, end_of};
 use nearwire::{RawBuffer, Result};
+use nearwire_layout::{End, coincide, intersect};
 
 use super::signature::Signature;
 use super::{Collective, Pattern};
@@ -62,6 +63,14 @@ impl Side<'_> {
 #[inline]
 pub fn piece_of(range: Range<usize>, at: usize, piece: usize) -> (usize, usize) {
     (range.start + at.min(range.len()), range.len().saturating_sub(at).min(piece))
+}
+
+/// Whether two contiguous buffers have no byte in common.
+#[inline(always)]
+pub fn are_apart(first: &RawBuffer, second: &RawBuffer) -> bool {
+    let [a, b] =
+        [first, second].map(|it| it.as_ptr().addr()..it.as_ptr().addr().wrapping_add(it.len()));
+    a.start.max(b.start) >= a.end.min(b.end)
 }
 
 #[derive(Clone, Debug)]
@@ -205,8 +214,8 @@ impl<'a> Flow<'a> {
         }
         let only_gives = is_in_place && rank == root && matches!(pattern, Broadcast | Scatter);
         let writes = !from.is_empty() && !only_gives;
-        end_of(&source, false).and(end_of(&target, writes))?;
-        Ok(Self {
+        let ends = [end_of(&source, false)?, end_of(&target, writes)?];
+        let flow = Self {
             pattern,
             signature: Signature::of(call),
             reduction,
@@ -220,7 +229,36 @@ impl<'a> Flow<'a> {
             fills: !(is_in_place || takes_parts && parts.is_some()),
             source,
             target,
-        })
+        };
+        if !is_in_place
+            && intersect([(ends[0], source.len() as u64), (ends[1], target.len() as u64)])
+        {
+            flow.check_alias(ends)?;
+        }
+        Ok(flow)
+    }
+
+    /// Fails for a source and a target that have bytes in common, unless that is like a call in place.
+    #[cold]
+    fn check_alias(&self, [source, target]: [End; 2]) -> Result<()> {
+        use Pattern::*;
+        let are_same = |given: Range<usize>, taken: Range<usize>| {
+            let ends = [(source, given.start), (target, taken.start)];
+            let ends = ends.map(|((address, cursor), start)| cursor.after(address, start as u64));
+            coincide(ends, given.len().min(taken.len()) as u64)
+        };
+        let is_own_part = || are_same(self.gives.of(self.rank), self.takes.of(self.rank));
+        let start_together = || are_same(0..self.source.len(), 0..self.target.len());
+        let is_cut_alike = || (0..self.size).all(|it| self.gives.of(it) == self.takes.of(it));
+        let how = match self.pattern {
+            Gather | Allgather | Scatter if is_own_part() => return Ok(()),
+            ReduceScatter if is_own_part() || start_together() => return Ok(()),
+            Gather | Allgather | Scatter | ReduceScatter => "not in just this rank's part",
+            Alltoall if !is_cut_alike() => "have different parts",
+            _ if start_together() => return Ok(()),
+            _ => "are not the same elements",
+        };
+        Err(invalid(format!("its source and its target overlap, but {how}")))
     }
 
     /// Over all ranks these add up to zero if each is given as many bytes as it takes.
@@ -247,14 +285,13 @@ impl<'a> Flow<'a> {
     /// its source. In a reduce or an allreduce, each slice has one reader.
     pub fn is_tangled(&self) -> bool {
         use Pattern::*;
-        let [source, target] = [&self.source, &self.target]
-            .map(|it| it.as_ptr().addr()..it.as_ptr().addr() + it.len());
+        let [source, target] = [&self.source, &self.target];
         let keeps_to_parts = match self.pattern {
             Alltoall | Scan | ExclusiveScan => false,
             ReduceScatter => self.is_in_place,
-            _ => source == target,
+            _ => (source.as_ptr(), source.len()) == (target.as_ptr(), target.len()),
         };
-        source.start < target.end && target.start < source.end && !keeps_to_parts
+        !are_apart(source, target) && !keeps_to_parts
     }
 
     /// The first half of a reduce or an allreduce in which each rank reduces one slice. The slices

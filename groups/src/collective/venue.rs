@@ -12,7 +12,7 @@ use nearwire_shm::linux::lent::Segment;
 use nearwire_shm::{Mapped, Memory};
 
 use super::device::{Device, Whereabouts};
-use super::flow::Flow;
+use super::flow::{Flow, are_apart};
 use super::host::{self, BUFFER, Workspace};
 use super::requests::Requests;
 use super::rounds::Rounds;
@@ -164,7 +164,10 @@ impl Venue {
         let (seat, workspace, _) = inside;
         if let Some(recipe) = workspace.recipes.find(call, self.board.size)
             && self.origin.is_flat_host(&call.target)
-            && call.source.as_ref().is_none_or(|it| self.origin.is_flat_host(it))
+            && call
+                .source
+                .as_ref()
+                .is_none_or(|it| self.origin.is_flat_host(it) && are_apart(it, &call.target))
         {
             // SAFETY: they are that, and the call has them to itself.
             return unsafe { recipe.run(&mut Session { venue: self, seat, member }, call) };

@@ -119,14 +119,34 @@ fn a_refusal_reaches_every_rank() {
         let (mut team, mut bytes, other) = (Team::new(rank.join()), [0_u8; 48], [0_u8; 48]);
         let (mut floats, mut located) = ([0.0_f32], [Located::new(0.0_f32, 0)]);
         let (start, repeated) = (bytes.as_mut_ptr(), Layout::strided(8, &[4], &[0]).unwrap());
-        // SAFETY: every call is refused.
+        // SAFETY: the bytes outlive every call.
         let raw = |pattern, len| unsafe {
             Collective::raw(pattern, None, RawBuffer::new(start.cast(), len).host())
         };
         // SAFETY: as above.
         let repeated = unsafe { RawBuffer::with_layout(start.cast(), &repeated).host() };
         let summed = |pattern, len| raw(pattern, len).op(Op::Sum).element(Type::U32);
+        let (even, reversed) =
+            (Layout::strided(4, &[3], &[8]).unwrap(), Layout::of::<u32>(5, &[6], &[-1]).unwrap());
+        // SAFETY: as above.
+        let [even, reversed] =
+            [&even, &reversed].map(|it| unsafe { RawBuffer::with_layout(start.cast(), it).host() });
+        // SAFETY: as above.
+        let flat = |at, len| unsafe { RawBuffer::new(start.wrapping_add(at).cast(), len).host() };
+        let pair = |pattern, source, target| {
+            Collective::raw(pattern, Some(source), target).op(Op::Sum).element(Type::U32)
+        };
+        // The first is remembered, and has the lengths of one that is refused.
+        team.run(pair(Allreduce, flat(0, 24), flat(24, 24))).unwrap();
         let calls = [
+            (pair(Allreduce, flat(0, 24), flat(4, 24)), "overlap, but are not the same elements"),
+            (pair(Allreduce, flat(0, 24), reversed), "overlap, but are not the same elements"),
+            (pair(Scan, even, flat(0, 12)), "overlap, but are not the same elements"),
+            (pair(Allgather, flat(0, 4), even), "overlap, but not in just this rank's part"),
+            (
+                pair(Alltoall, flat(0, 12), flat(0, 12)).parts(vec![8..12, 4..8, 0..4]),
+                "have different parts",
+            ),
             (raw(Broadcast, 8).root(3), "there is no rank 3 in a group of 3"),
             (raw(Gather, 8).root(usize::MAX), "to be its root"),
             (raw(Allreduce, 8).op(Op::Sum), "it needs an operation and a type"),

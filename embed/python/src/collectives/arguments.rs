@@ -70,7 +70,8 @@ impl<'py> Arguments<'_, 'py> {
             _ => {}
         }
         let has_parts = !pattern.has_root() || rank == root;
-        if let Some(given) = source.filter(|it| overlap(it, &target)) {
+        // A call in place has quicker ways. The core refuses what overlaps otherwise.
+        if let Some(given) = source.filter(|it| it.is_contiguous() && target.is_contiguous()) {
             let is_own_part = |part: &RawBuffer, whole: &RawBuffer| {
                 let even = whole.len() / size * rank..whole.len() / size * (rank + 1);
                 let own = parts.as_ref().map_or(Some(&even), |parts| parts.get(rank));
@@ -89,13 +90,12 @@ impl<'py> Arguments<'_, 'py> {
                 Pattern::Gather
                 | Pattern::Allgather
                 | Pattern::Scatter
-                | Pattern::ReduceScatter => {
-                    return Err(bad(
-                        "the buffer and out= overlap, but not in just this rank's part",
-                    ));
+                | Pattern::ReduceScatter => (source, target),
+                _ if is_same && parts == source_parts => {
+                    source_parts = None;
+                    (None, target)
                 }
-                _ if is_same && parts == source_parts.take() => (None, target),
-                _ => return Err(bad("the buffer and out= overlap, but are not the same elements")),
+                _ => (source, target),
             };
         }
         // The core cuts bytes, which could leave half an element in a part.
@@ -127,12 +127,6 @@ impl<'py> Arguments<'_, 'py> {
 #[cold]
 fn bad(why: impl Into<String>) -> PyErr {
     PyValueError::new_err(why.into())
-}
-
-/// The core takes none that do. Views with gaps may lie between each other, so they pass.
-fn overlap(first: &RawBuffer, second: &RawBuffer) -> bool {
-    let [a, b] = [first, second].map(|it| it.as_ptr() as usize..it.as_ptr() as usize + it.len());
-    a.start.max(b.start) < a.end.min(b.end) && first.is_contiguous() && second.is_contiguous()
 }
 
 fn index(number: &Bound<'_, PyAny>, what: &str) -> PyResult<usize> {
