@@ -56,41 +56,47 @@ fn a_prompt_receive_takes_the_copy_over_and_a_late_one_has_it_made_again() {
     );
 }
 
-fn a_wrong_guess_costs_no_message(gpu: Gpu) {
-    gpu.ranks(2, |rig| {
-        let mut endpoint = rig.open(&[("NEARWIRE_GPU_BOUNCE_MIN", "8m")]);
-        for len in [KIB, 200 * KIB, 3 * MIB + 1] {
-            let buf = rig.alloc(Mem::Pool, len);
-            // The receiver has another kind of memory, or too little, or takes a later message first.
-            for (mem, room, rung) in [
-                (Mem::Device, len, Rung::GpuIpc),
-                (Mem::Host, len, Rung::Staged),
-                (Mem::Pool, len / 2, Rung::Staged),
-            ] {
-                let target = rig.alloc(mem, room);
-                let request = offer(rig, &mut endpoint, &buf);
-                assert_eq!(
-                    rig.pass(&mut endpoint, rig.alloc(Mem::Pool, len).all(), 2).rung(),
-                    Rung::Staged
-                );
-                match request {
-                    Some(mut request) => {
-                        assert_eq!(endpoint.wait(&mut request).unwrap().rung(), rung)
-                    }
-                    None if room == len => {
-                        assert_eq!(recv(&mut endpoint, 0, target.all(), 1).rung(), rung)
-                    }
-                    None => {
-                        target.all().blank();
-                        let error =
-                            endpoint.recv(&mut target.all().raw(), from(0).tag(1)).unwrap_err();
-                        assert_eq!(error.kind(), ErrorKind::Truncated);
-                        target.all().check_bytes(&crate::support::pattern(1, len)[..room]);
-                    }
+fn guess_wrongly(rig: &Rig) {
+    let mut endpoint = rig.open(&[("rungs", "-gpu-bounce")]);
+    for len in [KIB, 200 * KIB, 3 * MIB + 1] {
+        let buf = rig.alloc(Mem::Pool, len);
+        // The receiver has another kind of memory, or too little, or takes a later message first.
+        for (mem, room, rung) in [
+            (Mem::Device, len, Rung::GpuIpc),
+            (Mem::Host, len, Rung::Staged),
+            (Mem::Pool, len / 2, Rung::Staged),
+        ] {
+            let target = rig.alloc(mem, room);
+            let request = offer(rig, &mut endpoint, &buf);
+            assert_eq!(
+                rig.pass(&mut endpoint, rig.alloc(Mem::Pool, len).all(), 2).rung(),
+                Rung::Staged
+            );
+            match request {
+                Some(mut request) => {
+                    assert_eq!(endpoint.wait(&mut request).unwrap().rung(), rung)
+                }
+                None if room == len => {
+                    assert_eq!(recv(&mut endpoint, 0, target.all(), 1).rung(), rung)
+                }
+                None => {
+                    target.all().blank();
+                    let error = endpoint.recv(&mut target.all().raw(), from(0).tag(1)).unwrap_err();
+                    assert_eq!(error.kind(), ErrorKind::Truncated);
+                    target.all().check_bytes(&crate::support::pattern(1, len)[..room]);
                 }
             }
         }
-    });
+    }
+}
+
+fn a_wrong_guess_costs_no_message(gpu: Gpu) {
+    gpu.ranks(2, guess_wrongly);
+}
+
+#[test]
+fn a_wrong_guess_costs_no_message_under_mps() {
+    simulate(2, |_| SimDriver::builder().mps(), guess_wrongly);
 }
 
 fn a_cancel_waits_for_the_copy_and_the_next_message_is_its_own(gpu: Gpu) {
