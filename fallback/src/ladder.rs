@@ -268,7 +268,7 @@ fn kernel_copy(facts: &Facts) -> Result<Copiers, Why> {
     need(facts.run_len() >= KERNEL_RUN_MIN, Why::Scattered)?;
     let routes = [Some(Route::KernelPull), facts.limits.kernel_push.then_some(Route::KernelPush)];
     let copiers = facts.copiers(routes, facts.way.copiers())?;
-    need(facts.way != Way::Staged, Why::Slower).map(|()| copiers)
+    need(!facts.way.is_staged(), Why::Slower).map(|()| copiers)
 }
 
 fn gpu_ipc(facts: &Facts) -> Result<Copiers, Why> {

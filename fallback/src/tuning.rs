@@ -16,9 +16,12 @@ pub enum Way {
     Alone,
     /// Twice, through the staging buffers.
     Staged,
+    /// The same, and the second copy passes the caches by. A target that is not in them is then
+    /// not fetched first.
+    Streamed,
 }
 
-/// From this length, one copy by both ranks is the first champion.
+/// From this length, one copy by both ranks is the first champion, and streaming is tried.
 pub const BOTH_FROM: u64 = 256 << 10;
 /// The lengths from this power of two share one tuning.
 const LAST_CLASS: u32 = 24;
@@ -189,7 +192,8 @@ impl CopyTuner {
         let cost = nanos.max(1) as f32 / bytes.max(1) as f32;
         let candidates: &[Way] = match event {
             (true, _) => &[Way::Both, Way::Alone],
-            (false, _) => &[Way::Staged, Way::Alone, Way::Both],
+            (false, class) if 1 << class < BOTH_FROM => &[Way::Staged, Way::Alone, Way::Both],
+            (false, _) => &[Way::Staged, Way::Streamed, Way::Alone, Way::Both],
         };
         let tuning = self.tuning(event);
         if tuning.way() == way {
@@ -207,6 +211,11 @@ impl CopyTuner {
 }
 
 impl Way {
+    /// Whether it is on the rung `staged`.
+    pub fn is_staged(self) -> bool {
+        matches!(self, Self::Staged | Self::Streamed)
+    }
+
     /// The way before anything has been measured.
     pub fn first(heap: bool, len: u64) -> Self {
         match (len >= BOTH_FROM, heap) {
@@ -255,6 +264,23 @@ mod tests {
                 let allowed = if costs[2] == 5000 { 1_250_000 } else { 1_020_000 };
                 assert!(took <= allowed, "{costs:?} in windows of {depth} took {took}");
             }
+        }
+    }
+
+    #[test]
+    fn streaming_wins_where_it_is_fastest_and_only_for_long_messages_outside_the_heap() {
+        for (heap, len, is_tried) in
+            [(false, BOTH_FROM, true), (false, BOTH_FROM - 1, false), (true, BOTH_FROM, false)]
+        {
+            let (mut tuner, mut now) = (CopyTuner::default(), Duration::ZERO);
+            let is_streamed = |_: &u32| {
+                let is_streamed = tuner.begin(heap, len, || now) == Way::Streamed;
+                now += Duration::from_micros(if is_streamed { 10 } else { 20 });
+                tuner.end(Some(len), || now);
+                is_streamed
+            };
+            let streamed = (0..1000).filter(is_streamed).count();
+            assert!(if is_tried { streamed > 950 } else { streamed == 0 }, "{streamed} of {len}");
         }
     }
 

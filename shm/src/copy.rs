@@ -71,7 +71,7 @@ unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
     let mut at = 0;
     #[cfg(target_arch = "x86_64")]

@@ -27,7 +27,7 @@ pub mod sim;
 mod system;
 
 pub use address::Address;
-pub use copy::copy;
+pub use copy::{copy, stream};
 pub use error::Error;
 pub use join::{Job, Joining};
 pub use launch::Launch;

@@ -140,6 +140,15 @@ impl HostBytes {
         };
     }
 
+    /// The same, past the caches unless it has a layout.
+    pub fn stream_at(self, offset: usize, from: &Mapped) {
+        let Some(to) = self.slice(offset, from.len()).span() else {
+            return self.write_at(offset, from);
+        };
+        // SAFETY: as above, and `from` is a staging buffer, which no caller's buffer overlaps.
+        unsafe { nearwire_shm::stream(from.as_ptr(), to.address as *mut u8, to.len) };
+    }
+
     /// Copies in what fits of some bytes.
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: both are at least that long, and nobody else touches the buffer.

@@ -53,6 +53,28 @@ fn a_long_message_never_waits_for_a_sender_that_is_away() {
 }
 
 #[test]
+fn every_way_fills_a_target_that_is_not_aligned_and_nothing_around_it() {
+    adapting().run(|me| {
+        let mut endpoint = me.join();
+        // Enough for a whole round of trials.
+        for tag in 0..4 * UNTRIED {
+            let (start, len) = (1 + 5 * tag as usize, 300 * KIB + 7 * tag as usize);
+            if me.rank == 0 {
+                give(&mut endpoint, 1, tag, len);
+                continue;
+            }
+            let mut room = vec![0xEE_u8; start + len + 64];
+            endpoint.recv(&mut room[start..][..len], from(0).tag(tag)).unwrap();
+            assert_pattern(&room[start..][..len], tag);
+            assert!(room[..start].iter().chain(&room[start + len..]).all(|byte| *byte == 0xEE));
+        }
+        let counters = endpoint.counters().unwrap();
+        let carried = |rung| counters.sent_by(rung) + counters.received_by(rung);
+        assert!(carried(Rung::KernelCopy) >= UNTRIED, "{counters:?}");
+    });
+}
+
+#[test]
 fn windows_keep_their_order_and_bytes_while_the_way_changes() {
     adapting().run(|me| {
         let mut endpoint = me.join();

@@ -44,7 +44,7 @@ fn facts() -> impl Strategy<Value = Facts> {
         select(&[None, Some(true), Some(false)][..]),
         any::<[u8; 2]>(),
         limits,
-        select(&[Way::Both, Way::Alone, Way::Staged][..]),
+        select(&[Way::Both, Way::Alone, Way::Staged, Way::Streamed][..]),
     )
         .prop_map(|(len, source, target, same_process, takes_turns, [a, b], limits, way)| {
             Facts {
@@ -76,7 +76,7 @@ fn is_valid(route: Route, facts: &Facts) -> bool {
     let kernel = source.class.is_host()
         && target.class.is_host()
         && len >= limits.kernel_copy_min
-        && facts.way != Way::Staged
+        && matches!(facts.way, Way::Both | Way::Alone)
         && facts.run_len() >= 16 << 10;
     let heap = facts.run_len() >= 256;
     let pageable_and_gpu = |host: End, gpu: End| host.class == Class::Host && !gpu.class.is_host();
@@ -134,7 +134,7 @@ proptest! {
                 Why::SwitchedOff => !on.has(rung) || rung == Rung::GpuBounce && !on.has(Rung::GpuIpc),
                 Why::NotInHeap => !facts.source.in_heap && !facts.target.in_heap,
                 Why::Scattered => facts.run_len() != u64::MAX,
-                Why::Slower => facts.way == Way::Staged,
+                Why::Slower => matches!(facts.way, Way::Staged | Way::Streamed),
                 Why::TwoProcesses => !facts.same_process,
                 Why::GpuMemory => hosts.contains(&false),
                 Why::HostMemory => hosts.contains(&true),

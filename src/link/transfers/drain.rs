@@ -6,6 +6,7 @@ use std::task::{Poll, ready};
 
 use bytemuck::bytes_of;
 use nearwire_fallback::piped::{Arrived, Drain, State};
+use nearwire_fallback::tuning::Way;
 use nearwire_ipc::{Buffer, Extent, Handle, Import, Operand, Place, Side};
 use nearwire_shm::{Mapped, Memory, Record};
 
@@ -43,8 +44,12 @@ impl Transfer {
     /// Copies admitted bytes to a host buffer.
     #[inline]
     fn land_on_host(&mut self, offset: u64, bytes: &Mapped) {
-        if let Some(host) = HostBytes::of(&self.buffer) {
-            host.write_at(offset as usize, bytes);
+        match HostBytes::of(&self.buffer) {
+            Some(host) if self.way() == Some(Way::Streamed) => {
+                host.stream_at(offset as usize, bytes)
+            }
+            Some(host) => host.write_at(offset as usize, bytes),
+            None => {}
         }
         self.landed();
     }

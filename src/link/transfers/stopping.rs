@@ -121,7 +121,7 @@ impl Transfers {
             return false;
         }
         let waiting = self.select(|transfer| {
-            matches!(&transfer.role, Role::Initiator(initiator) if initiator.trial == Trial::Timed(Way::Staged))
+            transfer.way().is_some_and(Way::is_staged)
                 && matches!(transfer.phase, Phase::Drain(_))
                 && transfer.ending.is_none()
                 && transfer.buffer.len() >= BOTH_FROM

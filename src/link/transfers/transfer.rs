@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use nearwire_fallback::piped::{Drain, Feed};
+use nearwire_fallback::tuning::Way;
 use nearwire_fallback::{Routes, Rung, Verdict};
 use nearwire_ipc::{Buffer, Handle};
 
@@ -154,6 +155,15 @@ impl Transfer {
 
     pub fn serves(&self, exposure: usize) -> bool {
         matches!(self.role, Role::Owner(index) if index == exposure)
+    }
+
+    /// The way that its pair's tuner has chosen for it.
+    #[inline]
+    pub fn way(&self) -> Option<Way> {
+        match self.role {
+            Role::Initiator(Initiator { trial: Trial::Timed(way), .. }) => Some(way),
+            _ => None,
+        }
     }
 
     /// The id for records that we send.
