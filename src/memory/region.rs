@@ -231,3 +231,26 @@ pub fn copy_of(body: &Mapped) -> Option<Vec<u8>> {
     }
     Some(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::*;
+
+    #[test]
+    fn streaming_writes_every_byte_and_no_other() {
+        let mut source: Vec<u8> = (0..5000_u32).map(|at| (at % 251) as u8 + 1).collect();
+        for len in (0..200).chain([4096, 5000]) {
+            for offset in 0..70 {
+                let mut room = vec![0_u8; offset + len + 64];
+                let end = (room.as_mut_ptr() as u64, Cursor::CONTIGUOUS);
+                // SAFETY: `source` outlives the view, and is not touched while that is used.
+                let from = unsafe { Mapped::new(NonNull::from(&mut source[..]).cast(), len) };
+                HostBytes { end, len: room.len() }.stream_at(offset, &from);
+                assert_eq!(room[offset..][..len], source[..len]);
+                assert_eq!(room.iter().filter(|byte| **byte != 0).count(), len);
+            }
+        }
+    }
+}
