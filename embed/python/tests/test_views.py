@@ -258,6 +258,51 @@ def test_a_target_that_overlaps_itself_is_refused(ep, wrap, strides):
     same(ep.recv_array(0, 2, timeout=0)[1], values)
 
 
+PADDED = np.dtype("f8,i4", align=True)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda: np.zeros(4, "i4,i4,i4")[["f0", "f2"]],
+        lambda: np.zeros(4, "i4,i4,i4")[["f2", "f0"]][::-2],
+        lambda: np.zeros(4, "f8,i4,i4")[["f0", "f1"]],
+        lambda: np.zeros(4, "i4,i4,i4")[["f0", "f2"]].view(np.recarray),
+        lambda: np.zeros(48, "u1").view("i4,i4,i4")[["f0", "f2"]],
+        lambda: np.zeros(4, [("id", "i8"), ("in", "f8,i4,i4", 2)])["in"][["f0", "f1"]],
+    ],
+    ids=["ends", "reordered", "like padding", "subclass", "over bytes", "nested"],
+)
+def test_a_view_of_some_fields_is_no_target(ep, select):
+    target = select()
+    values = np.ones(target.shape, target.dtype)
+    ep.send(values, 0, 1)
+    ep.send_array(values, 0, 2)
+    with pytest.raises(ValueError, match="only the fields"):
+        ep.recv(target, 0, 1)
+    with pytest.raises(ValueError, match="only the fields"):
+        ep.recv_array(0, 2, out=target)
+    ep.recv(spare := np.empty_like(target), 0, 1, timeout=0)
+    assert (spare == values).all() and (ep.recv_array(0, 2, timeout=0) == values).all()
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda: np.zeros(4, PADDED)[::2],
+        lambda: np.zeros(64, "u1").view(PADDED),
+        lambda: np.zeros(4, [("id", "i8"), ("in", PADDED)])["in"],
+        lambda: np.zeros(4, PADDED).view(np.dtype([("x", "f8"), ("y", "i4")], align=True)),
+    ],
+    ids=["sliced", "over bytes", "nested", "renamed"],
+)
+def test_a_view_with_true_padding_is_a_target(ep, select):
+    target = select()
+    ep.send(values := np.ones(target.shape, target.dtype), 0)
+    ep.recv(target, 0, timeout=0)
+    assert (target == values).all()
+
+
 @simulated.needs_simulator
 def test_a_view_that_leaves_its_allocation_is_refused():
     def rank(ep, gpu):

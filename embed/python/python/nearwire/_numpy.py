@@ -70,6 +70,48 @@ def dtype_of(name: str) -> Any:
     return None if dtype.hasobject else dtype
 
 
+def check_fields(target: Any) -> None:
+    """Refuses a view such as `table[["x", "y"]]`, since a message has whole elements."""
+    dtype, whole = target.dtype, target
+    if dtype.names is None:
+        return
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+        if whole.dtype != dtype and _hides(dtype, whole.dtype, _start(target, whole)):
+            raise ValueError(
+                f"the array is a view of only the fields {list(dtype.names)}, and a message would "
+                "overwrite the others; receive into numpy.empty_like(view), and assign that"
+            )
+
+
+def _start(view: Any, whole: Any) -> int:
+    """Where in an element of the whole the view starts."""
+    if whole.dtype.names is None or not whole.itemsize:
+        return 0
+    return int((view.ctypes.data - whole.ctypes.data) % whole.itemsize)
+
+
+@functools.lru_cache(maxsize=256)
+def _hides(dtype: Any, whole: Any, start: int) -> bool:
+    """Whether the padding of a dtype lies on the fields of another."""
+    padding = ~_used(dtype)
+    if whole.names is None:
+        # Its fields are unknown, so only what alignment needs is taken for padding.
+        aligned = numpy.dtype([(name, dtype[name]) for name in dtype.names], align=True)
+        return bool(padding.any()) and dtype.itemsize > aligned.itemsize
+    return bool((padding & numpy.resize(numpy.roll(_used(whole), -start), padding.size)).any())
+
+
+def _used(dtype: Any) -> Any:
+    """For each byte of an element, whether it is in a field."""
+    used = numpy.full(dtype.itemsize, dtype.base.names is None)
+    if dtype.subdtype is not None:
+        return numpy.resize(_used(dtype.base), used.size)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _used(field)
+    return used
+
+
 def measure(shape: Any, dtype: Any) -> tuple[tuple[int, ...], Any, int]:
     """The shape, dtype and bytes of an array for `alloc`."""
     if not isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 use super::{Access, Exported, Extent, Grid, Owner, Place, View};
-use super::{dense_strides, holds_objects, per_axis, read_only};
+use super::{dense_strides, holds_objects, numpy, per_axis, read_only};
+use crate::arrays::Helper;
 
 /// The outer error says that the object exports nothing, with its reason if it gave one.
 #[inline]
@@ -47,6 +48,11 @@ fn export(object: &Bound<'_, PyAny>, access: Access, flags: c_int) -> PyResult<P
             Err(holds_objects())
         } else if access.writes() && readonly != 0 {
             Err(read_only())
+        } else if access.writes()
+            && (format.is_null() || *format == b'T' as c_char)
+            && let Err(why) = check_fields(object)
+        {
+            Err(why)
         } else if access.order().is_empty()
             && ffi::PyBuffer_IsContiguous(buffer, b'C' as c_char) != 0
         {
@@ -74,6 +80,18 @@ unsafe fn extent_of(buffer: &ffi::Py_buffer, access: Access) -> PyResult<Extent>
     let item = itemsize as usize;
     let strides = if strides.is_empty() { &dense_strides(item, shape, &[]) } else { strides };
     Grid { item, shape, strides }.extent(access)
+}
+
+/// Fails for a NumPy view of only some fields, which exports the others as padding.
+fn check_fields(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    static CHECK: Helper = Helper::new("nearwire._numpy", "check_fields");
+    let py = object.py();
+    if (numpy::is_exact(object) || numpy::is_subclass(object))
+        && !object.getattr(intern!(py, "base"))?.is_none()
+    {
+        CHECK.get(py)?.call1((object,))?;
+    }
+    Ok(())
 }
 
 /// The names of fields stand between colons.
