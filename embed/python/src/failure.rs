@@ -72,8 +72,13 @@ impl From<Failure> for PyErr {
             Failure::Core(error) => of_core(&error, None, &ranks),
             Failure::Unmet(error) => of_core(&error, Some("receive from"), &ranks),
             Failure::Undelivered(text, first) => match *first {
-                Failure::Core(first) if first.kind() == ErrorKind::PeerLost => {
-                    ours("PeerLost", &text, Some((first.peer(), None)))
+                Failure::Core(first) => {
+                    let is_lost = first.kind() == ErrorKind::PeerLost;
+                    ours(
+                        if is_lost { "PeerLost" } else { "Error" },
+                        &text,
+                        Some((first.peer(), None)),
+                    )
                 }
                 _ => ours("Error", &text, None),
             },

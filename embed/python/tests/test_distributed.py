@@ -79,6 +79,37 @@ def test_a_death_fails_the_backward_pass():
     run_job(2, work, killed=[1])
 
 
+def test_a_message_whose_wait_times_out_is_cancelled():
+    def work(rank):
+        first, second = torch.zeros(1), torch.zeros(1)
+        if rank == 1:
+            words = r"receive from rank 0 of the group \(tag 3\) was cancelled"
+            with pytest.raises(dist.DistBackendError, match=words):
+                dist.irecv(first, 0, tag=3).wait(timedelta(seconds=0.05))
+        dist.barrier()
+        dist.send(torch.ones(1), 1, tag=3) if rank == 0 else dist.recv(second, 0, tag=3)
+        assert (first.item(), second.item()) == (0, rank)
+
+    run_job(2, work)
+
+
+@pytest.mark.parametrize("keeps", [False, True], ids=["dropped", "kept"])
+def test_a_send_that_is_left_over_names_its_rank(keeps):
+    def work(rank):
+        group = dist.new_group()
+        _kept = rank == 1 and dist.isend(torch.ones(2**20), 0, group)
+        _kept = _kept if keeps else None
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(dist.DistBackendError, match="rank 0 of the group was not .*exited"):
+                dist.destroy_process_group(group)
+        else:
+            dist.destroy_process_group(group)
+        dist.barrier()
+
+    run_job(2, work)
+
+
 def test_ctrl_c_breaks_the_group():
     def work(rank):
         if rank == 0:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._errors import Error
 from . import _steps
 from ._meeting import meet
 from ._runner import Runner, Steps
@@ -157,18 +158,18 @@ class ProcessGroup(dist.ProcessGroup):
     # A channel has no tags, and opening one would need the whole group. So CUDA tensors too go as
     # messages, which wait for the current stream.
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._message(self._runner.group.isend, tensors, peer, tag)
+        return self._message("send to", self._runner.group.isend, tensors, peer, tag)
 
     def recv(self, tensors: Tensors, peer: int | None, tag: int = 0) -> Work:
-        return self._message(self._runner.group.irecv, tensors, peer, tag)
+        return self._message("receive from", self._runner.group.irecv, tensors, peer, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
-    def _message(self, start: Any, tensors: Tensors, peer: int | None, tag: int) -> Work:
+    def _message(self, verb: str, start: Any, tensors: Tensors, peer: int | None, tag: int) -> Work:
         [tensor] = _listed(tensors)
         request = checked(start, plain(tensor), peer, tag % 2**64)
-        return self._noted(MessageWork(tensor, request, self._runner.timeout))
+        return self._noted(MessageWork(tensor, request, self._runner.timeout, (verb, peer, tag)))
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = []
@@ -185,7 +186,18 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             checked(self._runner.close)
         finally:
-            checked(self._endpoint.close)
+            checked(self._close_endpoint)
+
+    def _close_endpoint(self) -> None:
+        try:
+            self._endpoint.close()
+        except Error as lost:
+            if lost.peer is not None:
+                # The endpoint numbers its peers in its own way, which PyTorch's users never see.
+                lost.peer = rank = self._runner.group.members.index(lost.peer)
+                reason = str(lost).rpartition("failed: ")[2]
+                lost.args = (f"a send to rank {rank} of the group was not delivered: {reason}",)
+            raise
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._runner.timeout = timeout.total_seconds()

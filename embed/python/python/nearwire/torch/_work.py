@@ -163,20 +163,31 @@ class SlicedWork(StreamWork):
 
 
 class MessageWork(Work):
-    """A send or a receive."""
+    """A send or a receive. Its `envelope` is a verb, the rank and the tag."""
 
-    def __init__(self, tensor: Tensor, request: Request, timeout: float) -> None:
+    def __init__(
+        self,
+        tensor: Tensor,
+        request: Request,
+        timeout: float,
+        envelope: tuple[str, int | None, int],
+    ) -> None:
         super().__init__([tensor])
-        self._request, self._timeout = request, timeout
+        self._request, self._timeout, self._envelope = request, timeout, envelope
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
             self._request.wait(seconds(timeout) or self._timeout)
-        except FAILURES as cause:
+        except TimeoutError:
             # A receive that was left posted would take the message that is meant for the next one.
-            if not isinstance(cause, TimeoutError) or self._request.cancel():
-                raise failure(cause) from cause
+            if self._request.cancel():
+                verb, rank, tag = self._envelope
+                peer = "any rank" if rank is None else f"rank {rank} of the group"
+                text = f"{verb} {peer} (tag {tag}) was cancelled, since the wait's timeout ran out"
+                raise failure(late := TimeoutError(text)) from late
             checked(self._request.wait)
+        except FAILURES as cause:
+            raise failure(cause) from cause
         return True
 
     def is_completed(self) -> bool:
