@@ -20,7 +20,7 @@ use crate::{blame, cause, lock};
 
 /// The bits of a label that have a length, in a plain message and in a collective's.
 pub const MESSAGE_LEN_BITS: u32 = 40;
-pub const COLLECTIVE_LEN_BITS: u32 = LABEL_BITS - Signature::BITS;
+pub const COLLECTIVE_LEN_BITS: u32 = LABEL_BITS - Signature::CODES;
 
 #[derive(Debug)]
 pub struct Board {
@@ -42,12 +42,12 @@ fn at(rank: usize, word: u64) -> usize {
 
 /// The error for the labels of a message and of its receive, which disagree.
 pub fn mismatch([sender, receiver]: [usize; 2], labels: [u64; 2]) -> Error {
-    let [ours, theirs] = labels.map(|label| Signature(label >> COLLECTIVE_LEN_BITS));
+    let [ours, theirs] = labels.map(|label| Signature(label >> COLLECTIVE_LEN_BITS).spell(None));
     let [sent, wanted] = labels.map(|label| Bytes(label % (1 << COLLECTIVE_LEN_BITS)));
     let text = if labels.iter().all(|label| label >> MESSAGE_LEN_BITS == 0) {
         let [sent, wanted] = labels.map(Bytes);
         format!("rank {sender} sent {sent} to rank {receiver}, whose receive is of {wanted}")
-    } else if ours == theirs {
+    } else if (labels[0] ^ labels[1]) >> COLLECTIVE_LEN_BITS == 0 {
         format!("in {ours}, rank {sender} gives {sent} to rank {receiver}, which expects {wanted}")
     } else {
         format!("rank {sender} has called {ours}, but rank {receiver} {theirs}")

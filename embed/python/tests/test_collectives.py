@@ -99,7 +99,12 @@ BAD_CALLS = [
     ("broadcast", [X, None], {}, TypeError, "None is no root"),
     ("allgather", [X], {"counts": [4]}, ValueError, "1 parts for 2 ranks"),
     ("allgather", [X], {"counts": [4, 2**63]}, ValueError, "is not within"),
-    ("allgather", [X[:3]], {}, ValueError, "no 2 equal parts"),
+    ("allgather", [X[:3]], {}, ValueError, "3 elements make no 2 equal parts"),
+    ("reduce_scatter", [X[:3]], {}, ValueError, "3 elements make no 2 equal parts"),
+    ("allreduce", [X], {"out": np.zeros(5)}, ValueError, "has 4 elements, but out= has 5"),
+    ("allreduce", [None], {}, TypeError, "None is no buffer"),
+    ("allreduce", [X.astype(X.dtype.newbyteorder())], {}, TypeError, "not in this machine's order"),
+    ("allgather", [np.zeros(4, "i4,i4,i4")[["f0", "f2"]]], {}, ValueError, "only the fields"),
     ("alltoall", [X], {"out_counts": [2, 2]}, ValueError, "out=, which is missing"),
 ]
 
@@ -147,10 +152,15 @@ def test_a_bad_timeout_is_told_to_the_others():
 
 def test_ranks_that_disagree_hear_both_sides():
     def work(group):
-        call, rank = blocking(group), group.rank
+        call, rank, located = blocking(group), group.rank, np.dtype("f8,i4", align=True)
         for arguments, words in (
             (["allreduce", np.zeros(4), ["sum", "max"][rank]], ["sum of f64", "max of f64"]),
             (["broadcast", np.zeros(4, ["f4", "i4"][rank]), 0], ["f32", "i32"]),
+            (["broadcast", np.zeros(4, ["<f8", ">f8"][rank]), 0], ["f64", ">f8"]),
+            (["broadcast", np.zeros(4, ["M8[ms]", "M8[s]"][rank]), 0], ["[ms]", "[s]"]),
+            (["allgather", np.zeros(4, ["i4,i4", "f4,f4"][rank])], ["i4", "f4"]),
+            (["allgather", [np.zeros(4), np.zeros(2, located)][rank]], ["f64", "names"]),
+            (["allreduce", np.zeros(4, ["?", "u1"][rank]), "max"], ["max of bool", "max of u8"]),
             (["broadcast", np.zeros(4), rank], ["root 0", "root 1"]),
             (["allreduce", np.zeros(4 + rank)], ["32 bytes", "40 bytes"]),
             ([["scan", "allgather"][rank], np.zeros(4)], ["scan", "allgather"]),
@@ -214,8 +224,9 @@ def cancel_the_task(group):
 def test_giving_up_breaks_the_group_for_all(give_up):
     def work(group):
         (give_up(group), tell(group, 1)) if group.rank == 0 else hear(group, 0)
-        with pytest.raises((TimeoutError, nearwire.Cancelled), match="the group is broken"):
+        with pytest.raises((TimeoutError, nearwire.Cancelled), match="the group is broken") as why:
             group.barrier(timeout=PATIENCE)
+        assert give_up is time_out or why.value.peer == 0
 
     in_group(work, work)
 

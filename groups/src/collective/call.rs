@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use nearwire::{Buffer, BufferMut, Error, RawBuffer};
 
@@ -76,6 +77,7 @@ pub struct Collective<'a> {
     pub(crate) root: usize,
     pub(crate) op: Option<Op>,
     pub(crate) element: Option<Type>,
+    pub(crate) element_name: Option<Arc<str>>,
     pub(crate) source: Option<RawBuffer>,
     pub(crate) target: RawBuffer,
     pub(crate) parts: Option<Cow<'a, [Range<usize>]>>,
@@ -107,8 +109,21 @@ impl<'a> Collective<'a> {
     /// the rank's own part of the larger. An all-to-all must then have the same parts in both.
     #[inline]
     pub fn raw(pattern: Pattern, source: Option<RawBuffer>, target: RawBuffer) -> Self {
-        let (root, op, element, parts, source_parts, refusal, borrows) = Default::default();
-        Self { pattern, root, op, element, source, target, parts, source_parts, refusal, borrows }
+        let (root, op, element, element_name, parts, source_parts, refusal, borrows) =
+            Default::default();
+        Self {
+            pattern,
+            root,
+            op,
+            element,
+            element_name,
+            source,
+            target,
+            parts,
+            source_parts,
+            refusal,
+            borrows,
+        }
     }
 
     /// No rank goes on until all have come.
@@ -190,5 +205,12 @@ impl<'a> Collective<'a> {
     #[inline]
     pub fn element(self, element: Type) -> Self {
         Self { element: Some(element), ..self }
+    }
+
+    /// Names a type that no [`Type`] tells from all others, such as a structure or a date. On a group
+    /// it counts as part of the type, by a hash of 19 bits.
+    #[inline]
+    pub fn element_name(self, name: impl Into<Arc<str>>) -> Self {
+        Self { element_name: Some(name.into()), ..self }
     }
 }

@@ -77,6 +77,7 @@ pub fn are_apart(first: &RawBuffer, second: &RawBuffer) -> bool {
 pub struct Flow<'a> {
     pub pattern: Pattern,
     pub signature: Signature,
+    pub element_name: Option<&'a str>,
     pub reduction: Option<(Op, Type)>,
     pub rank: usize,
     pub size: usize,
@@ -218,6 +219,7 @@ impl<'a> Flow<'a> {
         let flow = Self {
             pattern,
             signature: Signature::of(call),
+            element_name: call.element_name.as_deref(),
             reduction,
             rank,
             size,

@@ -41,7 +41,7 @@ impl Key {
 
     #[inline(always)]
     fn slot(self) -> usize {
-        let mixed = self.signature.0.wrapping_add((self.target as u64) << Signature::BITS);
+        let mixed = self.signature.0.wrapping_add((self.target as u64) << Signature::CODES);
         (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - KEPT.ilog2())) as usize
     }
 }

@@ -162,7 +162,8 @@ impl Session<'_, '_> {
             board.rank,
             why.reason()
         );
-        error(why.kind(), text, late.first().copied())
+        let is_own = why.kind() == ErrorKind::Cancelled;
+        error(why.kind(), text, if is_own { Some(board.rank) } else { late.first().copied() })
     }
 
     /// Reads the headers of a first round. Every rank comes to the same end, so an error here leaves
@@ -183,25 +184,32 @@ impl Session<'_, '_> {
 
     #[cold]
     fn explain<'f>(&mut self, flow: impl FnOnce() -> Option<Flow<'f>>, balance: u64) -> Result<()> {
-        self.check_signatures()?;
-        flow().filter(|_| balance != 0).map_or(Ok(()), |flow| Err(self.find_lengths(&flow)?))
+        let flow = flow();
+        self.check_signatures(flow.as_ref().and_then(|it| it.element_name).unwrap_or_default())?;
+        flow.filter(|_| balance != 0).map_or(Ok(()), |flow| Err(self.find_lengths(&flow)?))
     }
 
-    fn check_signatures(&self) -> Result<()> {
+    fn check_signatures(&mut self, own_name: &str) -> Result<()> {
         let (rounds, ranks) = (&self.seat.rounds, 0..self.venue.board.size);
         if let Some(rank) = ranks.clone().find(|rank| rounds.header(*rank)[0] & flag::REFUSED != 0)
         {
             return Err(cause::decode(&self.said_by(rank)));
         }
         let signature = |rank| Signature(rounds.header(rank)[0] % flag::REFUSED);
-        let first = ranks.clone().find(|rank| signature(*rank).element().is_some()).unwrap_or(0);
+        let first = ranks.clone().find(|rank| signature(*rank).is_typed()).unwrap_or(0);
         let other = ranks.clone().find(|rank| !signature(*rank).fits(signature(first)));
-        other.map_or(Ok(()), |other| {
-            let [one, other] = [first.min(other), first.max(other)];
-            let (ours, theirs) = (signature(one), signature(other));
-            let text = format!("rank {one} has called {ours}, but rank {other} {theirs}");
-            Err(error(ErrorKind::InvalidInput, text, Some(other)))
-        })
+        let Some(other) = other else { return Ok(()) };
+        let sides = [first.min(other), first.max(other)].map(|rank| (rank, signature(rank)));
+        // Headers have only the hashes of names, so those take one more round.
+        if sides.iter().any(|side| side.1.is_named()) {
+            self.say(0, own_name.as_bytes())?;
+        }
+        let [(one, ours), (other, theirs)] = sides.map(|(rank, signature)| {
+            let name = || String::from_utf8_lossy(&self.said_by(rank)).into_owned();
+            (rank, signature.spell(signature.is_named().then(name)))
+        });
+        let text = format!("rank {one} has called {ours}, but rank {other} {theirs}");
+        Err(error(ErrorKind::InvalidInput, text, Some(other)))
     }
 
     /// One more round, in which each rank lists what it gives and takes.

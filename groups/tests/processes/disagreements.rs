@@ -14,7 +14,12 @@ use crate::station::each_way;
 use crate::support::ranks;
 use crate::team::{Team, expect};
 
-on_both_drivers!(in_blocking_calls, on_a_channel, a_target_that_is_shorter_than_its_source);
+on_both_drivers!(
+    in_blocking_calls,
+    in_the_names_of_types,
+    on_a_channel,
+    a_target_that_is_shorter_than_its_source
+);
 
 /// The call of the odd rank or of the two others, and what the error must say.
 type Quarrel = (Collective<'static>, &'static [&'static str]);
@@ -63,6 +68,32 @@ fn in_blocking_calls(gpu: Gpu) {
                 buffers[1].all().check_blank();
                 team.check_sum(buffers[1].part(0, len));
             }
+        }
+    });
+}
+
+fn in_the_names_of_types(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        let mut team = Team::new(rig.open(&[]));
+        let long = "a long name ".repeat(20);
+        for (mem, len) in [(Mem::Host, 16), (Mem::Host, 136 * KIB), (Mem::Device, 16)] {
+            let buffer = rig.alloc(mem, len);
+            let mut broadcast = |names: [&str; 3]| {
+                buffer.all().write(&vec![rig.rank as u8; len]);
+                let call = Collective::raw(Broadcast, None, buffer.all().raw());
+                let outcome = team.run(match names[rig.rank] {
+                    "" => call,
+                    "u8" => call.element(Type::U8),
+                    name => call.element_name(name),
+                });
+                let held = if outcome.is_ok() { 0 } else { rig.rank as u8 };
+                assert_eq!(buffer.all().read(), vec![held; len]);
+                outcome
+            };
+            let words = ["rank 1 has called broadcast (days, root 0), but rank 2", &long];
+            expect(broadcast(["", "days", &long]), InvalidInput, &words);
+            expect(broadcast(["u8", "u8", "days"]), InvalidInput, &["(u8, root", "(days, root"]);
+            broadcast(["days", "", "days"]).unwrap();
         }
     });
 }

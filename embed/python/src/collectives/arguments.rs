@@ -56,6 +56,9 @@ impl<'py> Arguments<'_, 'py> {
         let mut source = out.map(|_| raw(buffer, Access::Read)).transpose()?;
         let mut target = raw(out.or(buffer), if writes { Access::Write } else { Access::Read })?;
         let Some(element) = Element::shared(buffer, out, terms)? else {
+            if pattern.reduces() {
+                return Err(PyTypeError::new_err("None is no buffer"));
+            }
             return Ok(Collective::raw(pattern, source, target).root(root));
         };
         let cut = |counts: Given<'_, 'py>| counts.map(|it| ranges(it, element.size)).transpose();
@@ -99,21 +102,23 @@ impl<'py> Arguments<'_, 'py> {
             };
         }
         // The core cuts bytes, which could leave half an element in a part.
-        let cuts_target = match pattern {
-            Pattern::Gather | Pattern::Scatter => has_parts && source.is_none(),
-            _ => matches!(pattern, Pattern::Allgather | Pattern::Alltoall),
+        let (given, taken) = (source.unwrap_or(target).len(), target.len());
+        let count = |len: usize| len / element.size.max(1);
+        let whole = match pattern {
+            Pattern::Gather | Pattern::Allgather | Pattern::Alltoall => taken,
+            Pattern::Scatter | Pattern::ReduceScatter => given,
+            Pattern::Reduce | Pattern::Allreduce | Pattern::Scan if writes && given != taken => {
+                let (given, taken) = (count(given), count(taken));
+                return Err(bad(format!("the buffer has {given} elements, but out= has {taken}")));
+            }
+            _ => 0,
         };
-        if cuts_target && parts.is_none() && !target.len().is_multiple_of(size * element.size) {
-            let count = target.len() / element.size.max(1);
+        if has_parts && parts.is_none() && !whole.is_multiple_of(size * element.size) {
+            let count = count(whole);
             return Err(bad(format!("{count} elements make no {size} equal parts; give counts=")));
         }
-        let mut call = Collective::raw(pattern, source, target).root(root);
-        if pattern.reduces() {
-            call = call.op(element.op(self.op.map_or(Ok(Op::Sum), op)?)?);
-        }
-        if let Some(number) = element.number {
-            call = call.element(number);
-        }
+        let op = pattern.reduces().then(|| self.op.map_or(Ok(Op::Sum), op)).transpose()?;
+        let mut call = element.describe(Collective::raw(pattern, source, target).root(root), op)?;
         if let Some(parts) = parts {
             call = call.parts(parts);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use nearwire_groups::{Op, Type};
+use nearwire_groups::{Collective, Op, Type};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,14 +16,16 @@ static ELEMENT_OF: Helper = Helper::new("nearwire._elements", "element_of");
 /// By their dtypes, which libraries mostly have one of each. Locked only with the GIL.
 static KNOWN: Mutex<Vec<(Py<PyAny>, Arc<Element>)>> = Mutex::new(Vec::new());
 const MOST_KNOWN: usize = 48;
+/// How the name of a number in the other byte order starts.
+const SWAPPED: &str = if cfg!(target_endian = "little") { "'>" } else { "'<" };
 
 #[derive(PartialEq, Eq)]
 pub struct Element {
     /// That of its dtype.
-    name: String,
+    name: Arc<str>,
     pub size: usize,
     /// `None` for one that can only be moved.
-    pub number: Option<Type>,
+    number: Option<Type>,
     is_located: bool,
 }
 
@@ -53,9 +55,9 @@ impl Element {
             return Ok(Arc::clone(element));
         }
         let found = ELEMENT_OF.get(array.py())?.call1((array, Describer::new(terms)))?;
-        let (name, size, number, is_located): (_, _, String, _) = found.extract()?;
+        let (name, size, number, is_located): (String, _, String, _) = found.extract()?;
         let number = Type::ALL.iter().copied().find(|it| it.name() == number);
-        let element = Arc::new(Self { name, size, number, is_located });
+        let element = Arc::new(Self { name: name.into(), size, number, is_located });
         let mut known = lock(&KNOWN);
         let oldest = (known.len() == MOST_KNOWN).then(|| known.remove(0));
         known.extend(dtype.map(|dtype| (dtype.unbind(), Arc::clone(&element))));
@@ -64,12 +66,31 @@ impl Element {
         Ok(element)
     }
 
+    /// Gives a call their type, and the operation if it reduces.
+    #[inline]
+    pub fn describe<'a>(&self, call: Collective<'a>, op: Option<Op>) -> PyResult<Collective<'a>> {
+        let call = if let Some(op) = op { call.op(self.op(op)?) } else { call };
+        let call = if let Some(number) = self.number { call.element(number) } else { call };
+        // A reduction's operation says that they are located.
+        let is_told =
+            self.number.is_some() && !self.is_bool() && (op.is_some() || !self.is_located);
+        Ok(if is_told { call } else { call.element_name(Arc::clone(&self.name)) })
+    }
+
+    #[inline]
+    fn is_bool(&self) -> bool {
+        &*self.name == "bool"
+    }
+
     /// The operation that does this to such elements.
     #[inline]
-    pub fn op(&self, op: Op) -> PyResult<Op> {
-        let (locates, is_bool) =
-            (matches!(op, Op::MinLocation | Op::MaxLocation), self.name == "bool");
+    fn op(&self, op: Op) -> PyResult<Op> {
+        let (locates, is_bool) = (matches!(op, Op::MinLocation | Op::MaxLocation), self.is_bool());
         match op {
+            _ if self.name.starts_with(SWAPPED) => Err(PyTypeError::new_err(format!(
+                "{op} is not defined for {}, whose bytes are not in this machine's order",
+                self.name
+            ))),
             _ if locates && !self.is_located => Err(PyTypeError::new_err(format!(
                 "{op} needs a dtype such as numpy.dtype('f8,i4', align=True), not {}",
                 self.name
