@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import ctypes
 import threading
 import time
 import weakref
@@ -169,6 +170,18 @@ def test_ranks_that_disagree_hear_both_sides():
                 call(*arguments)
             assert all(word in str(raised.value) for word in words), raised.value
             check_sum(group)
+
+    in_group(work, work)
+
+
+def test_one_dtype_may_be_spelt_in_two_ways():
+    def work(group):
+        pairs = np.zeros(4, np.dtype("f4,i4", align=group.rank == 0))
+        pairs["f1"] = 7 - group.rank
+        group.broadcast(pairs.view([np.ndarray, np.recarray][group.rank]), 0, timeout=PATIENCE)
+        text = [b"abcd", ctypes.create_string_buffer(4)][group.rank]
+        group.broadcast(text, 0, timeout=PATIENCE)
+        assert (pairs["f1"] == 7).all() and bytes(text) == b"abcd"
 
     in_group(work, work)
 

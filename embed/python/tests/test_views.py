@@ -268,10 +268,21 @@ PADDED = np.dtype("f8,i4", align=True)
         lambda: np.zeros(4, "i4,i4,i4")[["f2", "f0"]][::-2],
         lambda: np.zeros(4, "f8,i4,i4")[["f0", "f1"]],
         lambda: np.zeros(4, "i4,i4,i4")[["f0", "f2"]].view(np.recarray),
-        lambda: np.zeros(48, "u1").view("i4,i4,i4")[["f0", "f2"]],
+        lambda: as_strided(np.zeros(4, "i4,i4,i4")[["f0", "f2"]], (2,), (24,)),
+        lambda: np.asarray(np.zeros(4, "i4,i4,i4")[["f0", "f2"]].data),
+        lambda: nearwire.open().alloc(4, "i4,i4,i4")[["f0", "f2"]],
         lambda: np.zeros(4, [("id", "i8"), ("in", "f8,i4,i4", 2)])["in"][["f0", "f1"]],
     ],
-    ids=["ends", "reordered", "like padding", "subclass", "over bytes", "nested"],
+    ids=[
+        "ends",
+        "reordered",
+        "like padding",
+        "subclass",
+        "restrided",
+        "exported",
+        "heap",
+        "nested",
+    ],
 )
 def test_a_view_of_some_fields_is_no_target(ep, select):
     target = select()
@@ -286,12 +297,20 @@ def test_a_view_of_some_fields_is_no_target(ep, select):
     assert (spare == values).all() and (ep.recv_array(0, 2, timeout=0) == values).all()
 
 
+def test_a_memoryview_of_some_fields_is_no_target(ep):
+    with pytest.raises(ValueError, match="only the fields"):
+        ep.irecv(np.zeros(4, "i4,i4,i4")[["f0", "f2"]].data, 0)
+
+
+NESTED = np.dtype([("id", "i8"), ("in", [("key", "i8"), ("pair", PADDED)])])
+
+
 @pytest.mark.parametrize(
     "select",
     [
         lambda: np.zeros(4, PADDED)[::2],
-        lambda: np.zeros(64, "u1").view(PADDED),
-        lambda: np.zeros(4, [("id", "i8"), ("in", PADDED)])["in"],
+        lambda: np.zeros(128, "u1").view({"names": ["a"], "formats": ["i8"], "itemsize": 64}),
+        lambda: np.zeros(4, NESTED)["in"].view(np.recarray)[1:]["pair"],
         lambda: np.zeros(4, PADDED).view(np.dtype([("x", "f8"), ("y", "i4")], align=True)),
     ],
     ids=["sliced", "over bytes", "nested", "renamed"],

@@ -15,7 +15,7 @@ const WORDS: usize = 24;
 /// The most bytes that go in a header.
 pub const INLINE: usize = HEADER - WORDS;
 /// The first word has the round's number from this bit on.
-const STAMP: u32 = 48;
+pub const STAMP: u32 = 48;
 
 /// What a rank says in a round. The top 16 bits of the first word must be zero.
 pub type Header = [u64; 3];

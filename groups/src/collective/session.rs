@@ -8,7 +8,7 @@ use nearwire_shm::{Mapped, Memory};
 
 use super::Venue;
 use super::flow::Flow;
-use super::rounds::{Header, INLINE, Rounds};
+use super::rounds::{Header, INLINE, Rounds, STAMP};
 use super::signature::Signature;
 use crate::patience::SLICE;
 use crate::{Member, cause};
@@ -24,6 +24,7 @@ pub mod flag {
     pub const OFFERS: u64 = 4 * REFUSED;
     /// Its buffers are in the shared heap, and its bytes only say where.
     pub const IN_HEAP: u64 = 8 * REFUSED;
+    const _: () = assert!(IN_HEAP < 1 << super::STAMP);
     /// Unless all ranks have the same one of these, they begin again with their bytes in the round.
     pub const WITHHELD: u64 = ON_DEVICE | IN_HEAP;
 }

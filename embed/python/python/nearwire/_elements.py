@@ -23,16 +23,22 @@ class Element(NamedTuple):
     is_located: bool = False
 
 
+_BYTE = Element("uint8", 1, "u8")
+
+
 def element_of(array: Any, dlpack: DescribeDlpack) -> Element:
     if isinstance(array, bytes | bytearray):
-        return Element("uint8", 1, "u8")
+        return _BYTE
     name, dtype = describe(array, dlpack).dtype, getattr(array, "dtype", None)
+    if dtype is None and name == "'|S1'":
+        # It is a buffer of C's chars.
+        return _BYTE
     if not hasattr(dtype, "itemsize"):
         # A type of DLPack's has its bits in its name, even where NumPy lacks it.
         dtype = _numpy().dtype_of(name)
     size = dtype.itemsize if dtype is not None else -(-int(re.findall(r"\d+", name)[0]) // 8)
     if number := _located_number(dtype):
-        return Element(str(dtype), size, number, is_located=True)
+        return Element(name, size, number, is_located=True)
     return Element(name, size, _NUMBERS.get(name, ""))
 
 

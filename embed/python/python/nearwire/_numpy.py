@@ -72,34 +72,24 @@ def dtype_of(name: str) -> Any:
 
 def check_fields(target: Any) -> None:
     """Refuses a view such as `table[["x", "y"]]`, since a message has whole elements."""
-    dtype, whole = target.dtype, target
-    if dtype.names is None:
-        return
-    while isinstance(whole.base, numpy.ndarray):
-        whole = whole.base
-        if whole.dtype != dtype and _hides(dtype, whole.dtype, _start(target, whole)):
-            raise ValueError(
-                f"the array is a view of only the fields {list(dtype.names)}, and a message would "
-                "overwrite the others; receive into numpy.empty_like(view), and assign that"
-            )
-
-
-def _start(view: Any, whole: Any) -> int:
-    """Where in an element of the whole the view starts."""
-    if whole.dtype.names is None or not whole.itemsize:
-        return 0
-    return int((view.ctypes.data - whole.ctypes.data) % whole.itemsize)
+    dtype, whole = target.dtype, target.base
+    while dtype.names and whole is not None:
+        is_table = isinstance(whole, numpy.ndarray) and whole.dtype.names and whole.flags.forc
+        if is_table and whole.itemsize and whole.dtype != dtype:
+            start = (target.ctypes.data - whole.ctypes.data) % whole.itemsize
+            if _hides(dtype, whole.dtype, start):
+                raise ValueError(
+                    f"the array is a view of only the fields {list(dtype.names)}, and a message "
+                    "would overwrite the others; receive into numpy.empty_like(view), and assign it"
+                )
+        whole = whole.obj if isinstance(whole, memoryview) else getattr(whole, "base", None)
 
 
 @functools.lru_cache(maxsize=256)
 def _hides(dtype: Any, whole: Any, start: int) -> bool:
-    """Whether the padding of a dtype lies on the fields of another."""
-    padding = ~_used(dtype)
-    if whole.names is None:
-        # Its fields are unknown, so only what alignment needs is taken for padding.
-        aligned = numpy.dtype([(name, dtype[name]) for name in dtype.names], align=True)
-        return bool(padding.any()) and dtype.itemsize > aligned.itemsize
-    return bool((padding & numpy.resize(numpy.roll(_used(whole), -start), padding.size)).any())
+    """Whether the padding of a dtype lies on fields of another, if it starts so far into that."""
+    under = numpy.resize(numpy.roll(_used(whole), -start), dtype.itemsize)
+    return bool((under & ~_used(dtype)).any())
 
 
 def _used(dtype: Any) -> Any:

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 use pyo3::{ffi, intern};
 
 use super::{Access, Exported, Extent, Grid, Owner, Place, View};
@@ -86,6 +87,9 @@ unsafe fn extent_of(buffer: &ffi::Py_buffer, access: Access) -> PyResult<Extent>
 fn check_fields(object: &Bound<'_, PyAny>) -> PyResult<()> {
     static CHECK: Helper = Helper::new("nearwire._numpy", "check_fields");
     let py = object.py();
+    if object.is_exact_instance_of::<PyMemoryView>() {
+        return check_fields(&object.getattr(intern!(py, "obj"))?);
+    }
     if (numpy::is_exact(object) || numpy::is_subclass(object))
         && !object.getattr(intern!(py, "base"))?.is_none()
     {
