@@ -1,4 +1,4 @@
-//! What `nearwire-groups` needs of an endpoint besides its messages. It is not part of the API.
+//! What the project's other crates need besides an endpoint's messages. It is not part of the API.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,6 +17,7 @@ use crate::link::Core;
 use crate::memory::Stated;
 pub use crate::memory::pack::copy;
 use crate::settings::Settings;
+pub use crate::settings::size as parse_size;
 use crate::{Endpoint, Error, ErrorKind, RawBuffer, Result, Rung};
 
 /// A way to a peer that needs no endpoint, and does not keep the connection open.

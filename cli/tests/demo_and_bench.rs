@@ -82,6 +82,7 @@ fn bad_arguments_are_named() {
         ("bench ram lat 8", "the kinds are host"),
         ("bench host fast 8", "lat, work, bw, halo"),
         ("bench host lat 0", "above zero"),
+        ("bench host lat 1.5g", "33554432 bytes at most"),
         ("bench host lat 64m", "33554432 bytes at most"),
         ("bench host column 9m", "8388608 bytes at most"),
         ("bench host column 12", "a multiple of 8 bytes, not 12"),

@@ -9,7 +9,8 @@ use std::time::Duration;
 use nearwire_fallback::Rungs;
 
 use crate::{Error, Result};
-use values::{Parsed, count, rungs, size, size_or_auto, switch, time};
+pub use values::size;
+use values::{Parsed, count, rungs, size_or_auto, switch, time};
 
 const PREFIX: &str = "NEARWIRE_";
 

@@ -39,7 +39,8 @@ fn size_factor(unit: &str) -> Option<u64> {
     }
 }
 
-pub(super) fn size(text: &str) -> Parsed<u64> {
+/// The bytes in a text such as `4096`, `1.5m` or `16GiB`, or what is wrong with it.
+pub fn size(text: &str) -> Parsed<u64> {
     let bytes = scaled(text, size_factor).map(rounded);
     bytes.ok_or_else(|| "is not a size; write 4096, 4k or 4KiB".to_owned())
 }

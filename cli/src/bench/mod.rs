@@ -57,15 +57,8 @@ pub struct Bench {
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {
-    let lower = text.trim().to_lowercase();
-    let bare = lower.strip_suffix("ib").or_else(|| lower.strip_suffix('b')).unwrap_or(&lower);
-    let scaled = [('k', 1 << 10), ('m', 1 << 20)]
-        .into_iter()
-        .find_map(|(unit, by)| Some((bare.strip_suffix(unit)?, by)));
-    let (number, factor) = scaled.unwrap_or((bare, 1));
-    let size = number.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(factor));
-    size.filter(|size| *size != 0)
-        .ok_or_else(|| "write a size above zero, such as 4096, 4k or 1MiB".to_owned())
+    let size = nearwire::extension::parse_size(text).ok().filter(|size| *size != 0);
+    Ok(size.ok_or("write a size above zero, such as 4096, 4k or 1MiB")? as usize)
 }
 
 impl Bench {
