@@ -60,6 +60,7 @@ def every_case():
                 case = partial(layer.check, name, route, 2 if part == "messages" else 3, kind, part)
                 cases[f"layer:{name}:{route}:{kind}:{part}"] = case
         cases[f"layer:{name}:{route}:tool"] = partial(layer.other_tool, name, route)
+        cases[f"layer:{name}:{route}:killed"] = partial(layer.killed, name, route)
         # Intel's wheel has no Fortran modules.
         for interface in ["mpif"] if name == "intel" else ["mpif", "f08"]:
             case = partial(layer.fortran, name.replace("mpich", "mpich-conda"), route, interface)

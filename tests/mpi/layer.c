@@ -2,6 +2,7 @@
  * with what the MPI itself does on the host, in a call that the layer passes on. */
 #include "memory.h"
 #include <pthread.h>
+#include <signal.h>
 #include <unistd.h>
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
@@ -161,6 +162,28 @@ static void collectives(void) {
     store(pair, &best, sizeof best), MPI_Allreduce(MPI_IN_PLACE, pair, 1, MPI_DOUBLE_INT, MPI_MAXLOC, W);
     load(&best, pair, sizeof best);
     NEED(best.value == (size > 1) && best.index == (size > 1));
+    sprintf(context, "%20s", "padded pairs"), compare(9, MPI_LONG_INT, MPI_MINLOC, 3);
+    struct { double value; int index, kept; } given = {me, me, me}, taken = {-1, -1, -1};
+    store(pair, &taken, sizeof taken), MPI_Allreduce(&given, pair, 1, MPI_DOUBLE_INT, MPI_MINLOC, W);
+    load(&taken, pair, sizeof taken);
+    NEED(taken.value == 0 && taken.index == 0 && taken.kept == -1);
+}
+
+/* More than Intel MPI has room for, if each makes a short allreduce of the MPI's own. */
+static void communicators(void) {
+    static MPI_Comm copies[600];
+    for (int i = 0; i < LEN(copies); i++) {
+        int sum = i;
+        MPI_Comm_dup(W, copies + i), MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, copies[i]);
+        NEED(sum == i * size);
+    }
+    for (int i = 0; i < LEN(copies); i++) MPI_Comm_free(copies + i);
+}
+
+static void killed(void) {
+    MPI_Barrier(W);
+    if (me == 1) usleep(200000), raise(SIGKILL);
+    MPI_Barrier(W);
 }
 
 static void intercommunicator(void) {
@@ -446,6 +469,7 @@ int main(int argc, char **argv) {
 #define CASE(it) if (!strcmp(*name, #it)) it(); else
         CASE(collectives) CASE(intercommunicator) CASE(messages) CASE(errors) CASE(refusals) CASE(same_machine)
         CASE(progress) CASE(beside_kernel) CASE(threads) CASE(uneven) CASE(two_hosts) CASE(beside_fortran)
+        CASE(communicators) CASE(killed)
         NEED(!"a case");
     }
     MPI_Finalize();

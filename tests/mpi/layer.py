@@ -1,5 +1,6 @@
 """What the MPI layer promises, checked on real MPIs."""
 
+import re
 from pathlib import Path
 
 import installer
@@ -12,6 +13,7 @@ _HERE = Path(__file__).parent
 HOST = {
     "collectives": ("collectives intercommunicator uneven progress", {"in-groups": 300}),
     "messages": ("messages errors same_machine", {"in-groups": 5}),
+    "communicators": ("communicators", {"in-groups": 600}),
     "threads": ("threads", {"in-groups": 120}),
 }
 GPU = {
@@ -54,6 +56,15 @@ def other_tool(name: str, route: str, jobs: Jobs) -> str:
         text = ended.layered(2, {"in-groups": 2})
         ended.expect(ended.stdout.count("saw 2 barriers and 1 waits") == 2, "the tool missed calls")
     return text
+
+
+def killed(name: str, route: str, jobs: Jobs) -> str:
+    """The launcher must name the signal, before a survivor can abort in its barrier."""
+    ended = jobs.over_nearwire(mpis.get(name), route, 2, _program(name), "host", "killed")
+    said = ended.stdout + ended.stderr
+    ended.expect(re.search(r"(?i)signal:? 9", said), "the launcher did not name the signal")
+    ended.expect("MPI_Barrier" not in said, "the survivor aborted first")
+    return f"status {ended.status}"
 
 
 def left_out(jobs: Jobs) -> str:

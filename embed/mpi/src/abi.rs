@@ -49,7 +49,7 @@ macro_rules! values {
             /// Whether each of Open MPI's variables has been found.
             fn is_whole(&self) -> bool {
                 let handles = [self.world, self.comm_null, self.datatype_null, self.request_null];
-                let more = [self.info_null, self.errors_return, self.byte, self.int];
+                let more = [self.info_null, self.errors_return, self.byte];
                 handles.iter().chain(&more).chain(&self.ops).all(|it| *it != 0)
             }
 
@@ -78,7 +78,6 @@ values! {
     info_null: usize = find("ompi_mpi_info_null"), 0x1c00_0000;
     errors_return: usize = find("ompi_mpi_errors_return"), 0x5400_0001;
     byte: usize = find("ompi_mpi_byte"), 0x4c00_010d;
-    int: usize = find("ompi_mpi_int"), 0x4c00_0405;
     in_place: usize = 1, usize::MAX;
     status_ignore: usize = 0, 1;
     status_bytes: usize = 24, 20;
@@ -198,10 +197,6 @@ impl Abi {
     #[inline]
     pub fn op(&self, handle: usize) -> Option<Op> {
         self.ops.iter().position(|it| *it == handle).map(|index| OPS[index].1)
-    }
-
-    pub fn min(&self) -> usize {
-        self.ops[1]
     }
 
     /// What a predefined datatype of this size is to a reduction.

@@ -4,6 +4,9 @@
 //! communicator, and a reduction's operation and type. A rank that has a reason of its own to avoid
 //! the group says so in the group, which sends all of them to the MPI.
 
+use std::sync::Once;
+use std::time::Duration;
+
 use nearwire::ErrorKind;
 use nearwire_groups::{Collective, Group, Member, Op, Patience, Pattern, Type};
 
@@ -14,8 +17,13 @@ use crate::comms::Comm;
 use crate::datatypes::Datatype;
 use crate::failure::{Failure, Outcome};
 use crate::layer::{Event, Layer};
+use crate::pairs::Padded;
 use crate::relays::{Kept, Relay};
 use crate::unserved;
+
+/// How long the first call that loses a rank leaves the launcher to end the job. The error usually
+/// aborts this rank, and a launcher that hears of that first blames it, and not the true death.
+const LAUNCHER_TIME: Duration = Duration::from_secs(1);
 
 /// The buffers that matter on this rank.
 struct Sides {
@@ -95,7 +103,13 @@ fn run(layer: &Layer, group: &Group, collective: Collective<'_>) -> Option<Outco
             Some(Ok(SUCCESS))
         }
         Err(why) if matches!(why.kind(), ErrorKind::InvalidInput | ErrorKind::BadBuffer) => None,
-        Err(why) => Some(Err(Failure::of(layer, &why))),
+        Err(why) => {
+            static FIRST_LOSS: Once = Once::new();
+            if why.kind() == ErrorKind::PeerLost {
+                FIRST_LOSS.call_once(|| std::thread::sleep(LAUNCHER_TIME));
+            }
+            Some(Err(Failure::of(layer, &why)))
+        }
     }
 }
 
@@ -142,7 +156,7 @@ fn in_group(layer: &Layer, call: &Call, pattern: Pattern) -> Option<Outcome> {
         Some(buffer) => buffer.message(),
     };
     let refuse = || run(layer, group, Collective::invalid("the MPI takes this call"));
-    let (Some((source, cuts)), Some((target, mut parts))) =
+    let (Some((mut source, cuts)), Some((mut target, mut parts))) =
         (message(&sides.source), message(&sides.target))
     else {
         return refuse();
@@ -152,6 +166,14 @@ fn in_group(layer: &Layer, call: &Call, pattern: Pattern) -> Option<Outcome> {
         call.word(Role::Source) == call.word(Role::Target) && call.word(Role::Source) != 0;
     if is_aliased && source.len != 0 && target.len != 0 {
         return refuse();
+    }
+    let mut copies = None;
+    if matches!(reduction, Some((Op::MinLocation | Op::MaxLocation, value)) if value.size() > 4) {
+        let given = Padded::replace(layer, &sides.source, &mut source);
+        copies = given.zip(Padded::replace(layer, &sides.target, &mut target));
+        if copies.is_none() {
+            return refuse();
+        }
     }
     let (source, target) = (source.raw(layer), target.raw(layer));
     let mut collective = match pattern {
@@ -173,10 +195,14 @@ fn in_group(layer: &Layer, call: &Call, pattern: Pattern) -> Option<Outcome> {
     if let Some((op, element)) = reduction {
         collective = collective.op(op).element(element);
     }
-    run(layer, group, collective.root(call.int(Role::Root) as usize))
+    let outcome = run(layer, group, collective.root(call.int(Role::Root) as usize));
+    if let (Some(Ok(_)), Some((_, taken))) = (&outcome, copies) {
+        taken.write_back();
+    }
+    outcome
 }
 
-/// A reduction's message. A group combines pairs with their padding.
+/// A reduction's message, which for pairs spans their padding.
 #[inline(always)]
 fn terms(buffer: &Buffer) -> (Bytes, Ranges) {
     let len = |part: &Part| part.count.saturating_mul(part.datatype.extent as usize);

@@ -144,10 +144,10 @@ impl Comm {
         (code == SUCCESS).then_some(all)
     }
 
+    /// It is no allreduce, since Intel MPI aborts once some 450 communicators have made a short one.
     pub fn if_all_have<T>(&self, layer: &Layer, value: Option<T>) -> Option<T> {
-        let (abi, own, mut all) = (layer.abi, i32::from(value.is_some()), 0);
-        mpi!(Allreduce(&raw const own, &raw mut all, 1, abi.int, abi.min(), self.handle));
-        value.filter(|_| all == 1)
+        let all = self.gather(layer, u8::from(value.is_some()))?;
+        value.filter(|_| !all.contains(&0))
     }
 
     /// How many neighbours this rank gives to, and takes from.

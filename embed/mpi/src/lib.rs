@@ -20,6 +20,7 @@ mod failure;
 mod handles;
 mod layer;
 mod messages;
+mod pairs;
 mod passing;
 mod probes;
 mod queries;
