@@ -23,7 +23,8 @@ use crate::unserved;
 
 /// How long the first call that loses a rank leaves the launcher to end the job. The error usually
 /// aborts this rank, and a launcher that hears of that first blames it, and not the true death.
-const LAUNCHER_TIME: Duration = Duration::from_secs(1);
+/// Open MPI's waits a second before its SIGTERM, and another before its SIGKILL.
+const LAUNCHER_TIME: Duration = Duration::from_secs(3);
 
 /// The buffers that matter on this rank.
 struct Sides {
