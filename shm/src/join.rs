@@ -61,7 +61,7 @@ impl Job {
 
 /// The 128-bit FNV-1a hash. It never changes between releases, so that two versions meet and can
 /// refuse each other clearly.
-pub(crate) fn fingerprint(bytes: &[u8]) -> u128 {
+pub fn fingerprint(bytes: &[u8]) -> u128 {
     const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
     const PRIME: u128 = 1 << 88 | 0x13b;
     bytes.iter().fold(BASIS, |hash, byte| (hash ^ u128::from(*byte)).wrapping_mul(PRIME))

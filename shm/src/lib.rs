@@ -29,6 +29,8 @@ mod system;
 pub use address::Address;
 pub use copy::{copy, stream};
 pub use error::Error;
+#[doc(hidden)]
+pub use join::fingerprint;
 pub use join::{Job, Joining};
 pub use launch::Launch;
 pub use layout::{Layout, MAX_LANES};

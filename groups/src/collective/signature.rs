@@ -34,11 +34,11 @@ impl Signature {
         )
     }
 
-    /// FNV-1a, which every build computes alike.
+    /// It is never zero.
     #[cold]
     fn hash(name: &str) -> u64 {
-        let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        name.bytes().fold(0xcbf2_9ce4_8422_2325, mix) % ((1 << (Self::BITS - Self::CODES)) - 1) + 1
+        let values = (1 << (Self::BITS - Self::CODES)) - 1;
+        (nearwire_shm::fingerprint(name.as_bytes()) % values) as u64 + 1
     }
 
     fn field(self, shift: u32, above: u32) -> usize {
