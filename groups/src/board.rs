@@ -42,12 +42,13 @@ fn at(rank: usize, word: u64) -> usize {
 
 /// The error for the labels of a message and of its receive, which disagree.
 pub fn mismatch([sender, receiver]: [usize; 2], labels: [u64; 2]) -> Error {
-    let [ours, theirs] = labels.map(|label| Signature(label >> COLLECTIVE_LEN_BITS).spell(None));
+    let signatures = labels.map(|label| Signature(label >> COLLECTIVE_LEN_BITS));
+    let [ours, theirs] = signatures.map(Signature::spell_shortened);
     let [sent, wanted] = labels.map(|label| Bytes(label % (1 << COLLECTIVE_LEN_BITS)));
     let text = if labels.iter().all(|label| label >> MESSAGE_LEN_BITS == 0) {
         let [sent, wanted] = labels.map(Bytes);
         format!("rank {sender} sent {sent} to rank {receiver}, whose receive is of {wanted}")
-    } else if (labels[0] ^ labels[1]) >> COLLECTIVE_LEN_BITS == 0 {
+    } else if signatures[0].fits(signatures[1]) {
         format!("in {ours}, rank {sender} gives {sent} to rank {receiver}, which expects {wanted}")
     } else {
         format!("rank {sender} has called {ours}, but rank {receiver} {theirs}")

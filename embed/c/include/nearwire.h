@@ -484,7 +484,7 @@ typedef struct nw_collective {
     int pattern;
     // For a reduction, an NW_OP_*.
     int op;
-    // An NW_TYPE_*. A reduction needs it. Otherwise, on a group, the ranks that give one must agree.
+    // An NW_TYPE_*. A reduction needs it. Otherwise the ranks that give one must agree.
     int type;
     // For a broadcast, a gather, a scatter or a reduce, a rank of the group.
     int64_t root;

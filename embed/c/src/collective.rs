@@ -118,7 +118,7 @@ pub struct nw_collective {
     pub pattern: c_int,
     /// For a reduction, an NW_OP_*.
     pub op: c_int,
-    /// An NW_TYPE_*. A reduction needs it. Otherwise, on a group, the ranks that give one must agree.
+    /// An NW_TYPE_*. A reduction needs it. Otherwise the ranks that give one must agree.
     pub r#type: c_int,
     /// For a broadcast, a gather, a scatter or a reduce, a rank of the group.
     pub root: i64,

@@ -246,6 +246,22 @@ def test_lengths_must_agree():
     simulated.run(acting(act), waiting(ValueError, words))
 
 
+@pytest.mark.parametrize(
+    ("dtypes", "words"),
+    [(["<f4", "<i4"], ["f32", "i32"]), (["|b1", "|u1"], ["a named type", "u8"])],
+)
+def test_dtypes_must_agree(dtypes, words):
+    def rank(ep, gpu):
+        link, dtype = open_channel(ep), np.dtype(dtypes[ep.rank])
+        buffer = CudaArray(zeros(gpu).address, (8 // dtype.itemsize,), dtype.str)
+        with pytest.raises(ValueError) as raised:
+            link.broadcast(buffer, 0)
+            link.synchronize(PATIENCE)
+        assert all(word in str(raised.value) for word in words), raised.value
+
+    simulated.run(rank, rank)
+
+
 def by_timeout(link, gpu):
     link.recv(zeros(gpu), 1)
     with pytest.raises(TimeoutError):

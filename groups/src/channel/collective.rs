@@ -153,9 +153,10 @@ pub fn calls(
     let is_relayed = is_alltoall && overlaps;
     let piece = if reduces || is_alltoall { cells.bytes } else { usize::MAX };
     let at = |(address, cursor): End, offset: usize| cursor.after(address, offset as u64);
+    let signature = flow.signature.shortened().0;
     let transfer = |peer: usize, is_send: bool, end: End, len: usize, of: Range<usize>| {
         let of = if is_sliced { whole.source.len() } else { of.len() };
-        let label = flow.signature.loosened().0 << COLLECTIVE_LEN_BITS | of as u64;
+        let label = signature << COLLECTIVE_LEN_BITS | of as u64;
         Transfer { route: 2 * peer + usize::from(is_send), end, len: len as u64, label }
     };
     let others = || (0..flow.size).filter(|peer| *peer != rank);

@@ -200,15 +200,15 @@ impl<'a> Collective<'a> {
         Self { op: Some(op), ..self }
     }
 
-    /// The type of its elements. A reduction needs it. Otherwise, on a group, the ranks that give one
-    /// must agree.
+    /// The type of its elements. A reduction needs it. Otherwise the ranks that give one must agree.
     #[inline]
     pub fn element(self, element: Type) -> Self {
         Self { element: Some(element), ..self }
     }
 
-    /// Names a type that no [`Type`] tells from all others, such as a structure or a date. On a group
-    /// it counts as part of the type, by a hash of 19 bits.
+    /// Names a type that no [`Type`] tells from all others, such as a structure or a date. It counts as
+    /// part of the type, by a hash: of 19 bits on a group, and of 8 on a channel, whose reductions
+    /// compare only whether there is a name.
     #[inline]
     pub fn element_name(self, name: impl Into<Arc<str>>) -> Self {
         Self { element_name: Some(name.into()), ..self }

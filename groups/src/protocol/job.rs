@@ -1,7 +1,7 @@
 //! A call's work on one end of one ring.
 
 use super::plan::{Header, Message, Route, flag, has};
-use super::words::{Fault, SLOTS, board, label_of, line, mark, may_move, own};
+use super::words::{Fault, SLOTS, board, label_of, labels_fit, line, mark, may_move, own};
 use super::{Block, Fence};
 
 /// The notes. The first are the other end's marks.
@@ -104,7 +104,10 @@ impl Job {
             waits |= index < messages
                 && !(may_move(count + u64::from(index), is_send, theirs)
                     && (is_send
-                        || label_of(theirs) == Message::label(block, self.message(block, index))));
+                        || labels_fit(
+                            Message::label(block, self.message(block, index)),
+                            label_of(theirs),
+                        )));
         }
         if block.any(waits | overlaps) {
             return match begins && block.any(overlaps) {
@@ -189,7 +192,7 @@ impl Job {
                 let theirs = block.noted(slot as usize);
                 let (is_ready, label) =
                     (may_move(count, is_send, theirs), Message::label(block, message));
-                if !is_ready || !is_send && label_of(theirs) != label {
+                if !is_ready || !is_send && !labels_fit(label, label_of(theirs)) {
                     // Every message has a piece in the first stripe, so there the two are a pair.
                     outcome = if is_ready && self.stripe == 0 {
                         let labels = [label, label_of(theirs)];

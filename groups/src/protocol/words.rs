@@ -86,6 +86,15 @@ pub enum Fault {
 /// The bits of a message's *label*, in which its two ends must agree: its length, or for a collective
 /// more than that. Two are left for the lap, since a mark is of this lap or the one before.
 pub const LABEL_BITS: u32 = 62;
+/// Those that have a collective's type, or zero if its rank gives none.
+pub const LABEL_TYPE: u64 = 0x1ff << 49;
+
+/// Whether a message and its receive agree. Their types count only if both have one.
+#[inline(always)]
+pub const fn labels_fit(ours: u64, theirs: u64) -> bool {
+    let are_typed = (ours & LABEL_TYPE != 0) & (theirs & LABEL_TYPE != 0);
+    (ours ^ theirs) & if are_typed { !0 } else { !LABEL_TYPE } == 0
+}
 
 /// What an end stores once it has moved its piece number `count`.
 pub const fn mark(count: u64, label: u64) -> u64 {

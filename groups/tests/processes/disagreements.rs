@@ -18,6 +18,7 @@ on_both_drivers!(
     in_blocking_calls,
     in_the_names_of_types,
     on_a_channel,
+    in_types_on_a_channel,
     a_target_that_is_shorter_than_its_source
 );
 
@@ -72,6 +73,15 @@ fn in_blocking_calls(gpu: Gpu) {
     });
 }
 
+/// Gives a call no type, a number's, or one with a name.
+fn typed<'a>(call: Collective<'a>, name: &str) -> Collective<'a> {
+    match Type::ALL.iter().find(|it| it.name() == name) {
+        Some(number) => call.element(*number),
+        None if name.is_empty() => call,
+        None => call.element_name(name),
+    }
+}
+
 fn in_the_names_of_types(gpu: Gpu) {
     each_way(gpu, 3, |rig| {
         let mut team = Team::new(rig.open(&[]));
@@ -81,11 +91,7 @@ fn in_the_names_of_types(gpu: Gpu) {
             let mut broadcast = |names: [&str; 3]| {
                 buffer.all().write(&vec![rig.rank as u8; len]);
                 let call = Collective::raw(Broadcast, None, buffer.all().raw());
-                let outcome = team.run(match names[rig.rank] {
-                    "" => call,
-                    "u8" => call.element(Type::U8),
-                    name => call.element_name(name),
-                });
+                let outcome = team.run(typed(call, names[rig.rank]));
                 let held = if outcome.is_ok() { 0 } else { rig.rank as u8 };
                 assert_eq!(buffer.all().read(), vec![held; len]);
                 outcome
@@ -123,6 +129,35 @@ fn on_a_channel(gpu: Gpu) {
             }
         }
         team.check_sum(buffers[1].all());
+    });
+}
+
+fn in_types_on_a_channel(gpu: Gpu) {
+    each_way(gpu, 3, |rig| {
+        let mut team = Team::new(rig.open(&[]));
+        // One has a single piece, and the other several stripes.
+        for len in [16, 136 * KIB] {
+            let (buffer, stream) = (rig.alloc(Mem::Device, len), rig.app.create_stream().unwrap());
+            let raw = |pattern| Collective::raw(pattern, None, buffer.all().raw());
+            let broadcast = |names: [&str; 3]| typed(raw(Broadcast), names[rig.rank]);
+            let max = raw(Allreduce).op(Op::Max).element(Type::U8);
+            let quarrels: [Quarrel; 4] = [
+                (broadcast(["", "u32", "f32"]), &["(u32, root 0)", "(f32, root 0)"]),
+                (broadcast(["u8", "u8", "days"]), &["(u8, root 0)", "(a named type with the hash"]),
+                (broadcast(["", "days", "hours"]), &["rank 1", "rank 2", "a named type with"]),
+                (typed(max, ["", "", "bool"][rig.rank]), &["max of u8", "a named type held in u8"]),
+            ];
+            for quarrel in quarrels {
+                fail_channel(rig, &mut team, ChannelRung::DeviceSlots, quarrel);
+            }
+            let channel = team.group.channel(team.endpoint.within(PATIENCE)).unwrap();
+            for names in [["", "f32", "f32"], ["days", "", "days"], ["u8", "", ""]] {
+                buffer.all().write(&vec![rig.rank as u8 + 1; len]);
+                channel.enqueue(broadcast(names), stream).unwrap();
+                channel.synchronize(stream, Some(PATIENCE)).unwrap();
+                assert_eq!(buffer.all().read(), vec![1; len]);
+            }
+        }
     });
 }
 
