@@ -206,9 +206,9 @@ impl<'a> Collective<'a> {
         Self { element: Some(element), ..self }
     }
 
-    /// Names a type that no [`Type`] tells from all others, such as a structure or a date. It counts as
-    /// part of the type, by a hash: of 19 bits on a group, and of 8 on a channel, whose reductions
-    /// compare only whether there is a name.
+    /// Names a type that no [`Type`] tells from all others, such as a structure or a date. On a group
+    /// it counts as part of the type, by a hash of 19 bits. On a channel a hash of 8 bits replaces
+    /// the type, except in a reduction, which compares the type and whether there is a name.
     #[inline]
     pub fn element_name(self, name: impl Into<Arc<str>>) -> Self {
         Self { element_name: Some(name.into()), ..self }

@@ -17,7 +17,7 @@ const _: () = {
 
 impl Signature {
     pub const BITS: u32 = 44;
-    /// The bits below the hash, which is zero if there is no name. A channel's labels have only those.
+    /// The bits below the hash, which is zero if there is no name. A channel's labels have only so many.
     pub const CODES: u32 = 25;
     const PATTERN: u32 = 21;
     const NAMED: u32 = 20;
