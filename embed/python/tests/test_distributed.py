@@ -110,6 +110,23 @@ def test_a_send_that_is_left_over_names_its_rank(keeps):
     run_job(2, work)
 
 
+@pytest.mark.parametrize("keeps", [False, True], ids=["dropped", "kept"])
+@pytest.mark.parametrize("peer", [0, 1], ids=["to another", "to itself"])
+def test_a_send_that_nobody_takes_names_its_rank(peer, keeps, monkeypatch):
+    monkeypatch.setenv("NEARWIRE_LINGER", "50ms")
+
+    def work(rank):
+        group = dist.new_group()
+        if rank == 1:
+            _kept = group.send([torch.ones(2**20)], peer, 0)
+            _kept = _kept if keeps else None
+            with pytest.raises(dist.DistBackendError, match=f"rank {peer} of the group was not"):
+                dist.destroy_process_group(group)
+        dist.barrier()
+
+    run_job(2, work)
+
+
 def test_ctrl_c_breaks_the_group():
     def work(rank):
         if rank == 0:

@@ -148,6 +148,11 @@ impl Kind {
             _ => {}
         }
         result.map_err(|why| match (self, self.verb()) {
+            // Closing has cut it off, and will report it.
+            (Self::Send, Some(verb)) if why.kind() == ErrorKind::Withdrawn => {
+                let why = filter.source().into_iter().fold(why, Error::with_peer);
+                why.of_operation(verb, filter.to_match())
+            }
             (_, Some(verb)) => why.of_operation(verb, filter.to_match()),
             (Self::Barrier, _) if why.kind() == ErrorKind::TimedOut => {
                 why.within("the barrier is not over")
