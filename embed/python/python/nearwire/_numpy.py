@@ -74,15 +74,21 @@ def check_fields(target: Any) -> None:
     """Refuses a view such as `table[["x", "y"]]`, since a message has whole elements."""
     dtype, whole = target.dtype, target.base
     while dtype.names and whole is not None:
-        is_table = isinstance(whole, numpy.ndarray) and whole.dtype.names and whole.flags.forc
-        if is_table and whole.itemsize and whole.dtype != dtype:
-            start = (target.ctypes.data - whole.ctypes.data) % whole.itemsize
-            if _hides(dtype, whole.dtype, start):
-                raise ValueError(
-                    f"the array is a view of only the fields {list(dtype.names)}, and a message "
-                    "would overwrite the others; receive into numpy.empty_like(view), and assign it"
-                )
+        if isinstance(whole, numpy.ndarray) and _may_hide_fields(target, whole):
+            raise ValueError(
+                f"the array is a view of only the fields {list(dtype.names)}, and a message would "
+                "overwrite the bytes between; receive into numpy.empty_like(view), and assign it"
+            )
         whole = whole.obj if isinstance(whole, memoryview) else getattr(whole, "base", None)
+
+
+def _may_hide_fields(view: Any, whole: Any) -> bool:
+    if whole.dtype.names is None:
+        # NumPy has forgotten any table that lay between the two.
+        return _has_gap(view.dtype)
+    if not (whole.flags.forc and whole.itemsize) or whole.dtype == view.dtype:
+        return False
+    return _hides(view.dtype, whole.dtype, (view.ctypes.data - whole.ctypes.data) % whole.itemsize)
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,6 +96,19 @@ def _hides(dtype: Any, whole: Any, start: int) -> bool:
     """Whether the padding of a dtype lies on fields of another, if it starts so far into that."""
     under = numpy.resize(numpy.roll(_used(whole), -start), dtype.itemsize)
     return bool((under & ~_used(dtype)).any())
+
+
+@functools.lru_cache(maxsize=256)
+def _has_gap(dtype: Any) -> bool:
+    """Whether it has other padding than C would give its fields."""
+    if (dtype := dtype.base).names is None:
+        return False
+    fields = sorted((dtype.fields[name][:2] for name in dtype.names), key=operator.itemgetter(1))
+    types = [field for field, _ in fields]
+    tight = [numpy.dtype([("", it) for it in types], align=align) for align in (False, True)]
+    places = ([offset for _, offset in fields], dtype.itemsize)
+    is_tight = any(([at for _, at in it.fields.values()], it.itemsize) == places for it in tight)
+    return not is_tight or any(map(_has_gap, types))
 
 
 def _used(dtype: Any) -> Any:
