@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use nearwire_fallback::{Class, End};
 use nearwire_ipc::{Buffer, Handle, Kind};
-use nearwire_layout::{Cursor, Layout};
+use nearwire_layout::{Cursor, Layout, coincide, intersect};
 use nearwire_shm::linux::heap;
 
 use crate::{Error, Result};
@@ -181,6 +181,19 @@ impl Key {
     pub(super) fn cursor(&self) -> Cursor {
         // SAFETY: as callers ensure.
         self.layout.as_ref().map_or(Cursor::CONTIGUOUS, |it| unsafe { Cursor::new(it) })
+    }
+
+    /// Whether a get into a buffer of its owner's process could overwrite bytes that it has yet to
+    /// read. False for a layout that does not travel, of which nothing is known.
+    pub(crate) fn is_overwritten_by(&self, target: &Buffer) -> bool {
+        let ends = [(self.fixed.address, self.cursor()), target.at(0)];
+        let is_memmove = ends.iter().all(|end| end.1.is_contiguous())
+            && self.end().class.is_host()
+            && class_of(target.kind()).is_host();
+        !is_memmove
+            && !self.has(Self::UNADDRESSABLE)
+            && intersect([(ends[0], self.len()), (ends[1], target.len())])
+            && !coincide(ends, target.len())
     }
 
     /// Completes a key that came without its handle. `None` if that does not hold the buffer.

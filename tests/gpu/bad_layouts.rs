@@ -3,7 +3,7 @@
 
 use nearwire::link::Access;
 use nearwire::sim::Call;
-use nearwire::{Error, ErrorKind, Layout, RawBuffer, Strided, from, to};
+use nearwire::{Error, ErrorKind, Layout, RawBuffer, Rung, Strided, from, to};
 
 use crate::buf::Mem;
 use crate::rig::{Gpu, KIB, MIB, recv, send};
@@ -37,6 +37,35 @@ fn a_target_that_overlaps_itself_leaves_its_message_waiting(gpu: Gpu) {
     });
 }
 
+fn a_message_to_oneself_is_not_spoilt_by_its_target(gpu: Gpu) {
+    gpu.ranks(1, |rig| {
+        let (mut endpoint, count) = (rig.open(&[]), MIB / 8);
+        let [flat, reversed] = [8, -8].map(|stride| View::grid(8, &[count], &[stride]));
+        for mem in [Mem::Host, Mem::Device, Mem::Pool] {
+            let (buf, spare) = (rig.alloc(mem, MIB + 8), rig.alloc(mem, MIB));
+            let (source, shifted) = (buf.part(0, MIB), buf.part(8, MIB));
+            let mut refused = vec![reversed.raw(&buf)];
+            refused.extend((!mem.is_host()).then(|| shifted.raw()));
+            source.fill(1);
+            let mut sent = endpoint.isend(flat.raw(&buf), to(0).tag(1));
+            for mut target in refused {
+                let (kind, words) =
+                    (ErrorKind::InvalidInput, "overlaps the one that is being sent");
+                assert_refused(endpoint.recv(&mut target, from(0)), kind, words);
+            }
+            recv(&mut endpoint, 0, spare.all(), 1);
+            endpoint.wait(&mut sent).unwrap();
+
+            let mut sent = endpoint.isend(flat.raw(&buf), to(0).tag(1));
+            let target = if mem.is_host() { shifted } else { source };
+            let status = endpoint.recv(&mut target.raw(), from(0)).unwrap();
+            assert_eq!(status.rung(), Rung::Local);
+            assert!(target.read() == flat.message(1), "in {target}");
+            endpoint.wait(&mut sent).unwrap();
+        }
+    });
+}
+
 fn a_layout_that_leaves_its_allocation_is_refused(gpu: Gpu) {
     gpu.ranks(1, |rig| {
         let (mut endpoint, buf) = (rig.open(&[]), rig.alloc(Mem::Device, 4 * KIB));
@@ -62,6 +91,7 @@ fn a_layout_that_leaves_its_allocation_is_refused(gpu: Gpu) {
 
 on_both_drivers!(
     a_target_that_overlaps_itself_leaves_its_message_waiting,
+    a_message_to_oneself_is_not_spoilt_by_its_target,
     a_layout_that_leaves_its_allocation_is_refused,
 );
 

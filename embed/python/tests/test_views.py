@@ -258,6 +258,18 @@ def test_a_target_that_overlaps_itself_is_refused(ep, wrap, strides):
     same(ep.recv_array(0, 2, timeout=0)[1], values)
 
 
+def test_a_message_to_oneself_waits_for_a_target_that_would_not_spoil_it(ep):
+    values = np.arange(2**17)
+    sends = [ep.isend(values, 0, 1), ep.isend_array(values, 0, 2)]
+    with pytest.raises(ValueError, match="overlaps the one that is being sent"):
+        ep.recv(values[::-1], 0, 1)
+    with pytest.raises(ValueError, match="overlaps the one that is being sent"):
+        ep.recv_array(0, 2, out=values[::-1])
+    assert ep.recv_bytes(0, 1, timeout=DEADLINE) == np.arange(2**17).tobytes()
+    same(ep.recv_array(0, 2, timeout=DEADLINE), np.arange(2**17))
+    assert [send.wait(DEADLINE).rung for send in sends] == ["local"] * 2
+
+
 PADDED = np.dtype("f8,i4", align=True)
 
 
@@ -272,6 +284,8 @@ PADDED = np.dtype("f8,i4", align=True)
         lambda: np.asarray(np.zeros(4, "i4,i4,i4")[["f0", "f2"]].data),
         lambda: nearwire.open().alloc(4, "i4,i4,i4")[["f0", "f2"]],
         lambda: np.zeros(4, [("id", "i8"), ("in", "f8,i4,i4", 2)])["in"][["f0", "f1"]],
+        lambda: np.zeros(12).view("f8,f8,f8")[["f0", "f1"]],
+        lambda: np.zeros(48, "u1").view("i4,i4,i4")[["f0", "f2"]],
     ],
     ids=[
         "ends",
@@ -282,6 +296,8 @@ PADDED = np.dtype("f8,i4", align=True)
         "exported",
         "heap",
         "nested",
+        "over numbers",
+        "over bytes",
     ],
 )
 def test_a_view_of_some_fields_is_no_target(ep, select):
@@ -309,11 +325,12 @@ NESTED = np.dtype([("id", "i8"), ("in", [("key", "i8"), ("pair", PADDED)])])
     "select",
     [
         lambda: np.zeros(4, PADDED)[::2],
-        lambda: np.zeros(128, "u1").view({"names": ["a"], "formats": ["i8"], "itemsize": 64}),
+        lambda: np.zeros(128, "u1").view(NESTED),
+        lambda: np.zeros(4, {"names": ["a"], "formats": ["i8"], "itemsize": 64})[1:],
         lambda: np.zeros(4, NESTED)["in"].view(np.recarray)[1:]["pair"],
         lambda: np.zeros(4, PADDED).view(np.dtype([("x", "f8"), ("y", "i4")], align=True)),
     ],
-    ids=["sliced", "over bytes", "nested", "renamed"],
+    ids=["sliced", "over bytes", "wide", "nested", "renamed"],
 )
 def test_a_view_with_true_padding_is_a_target(ep, select):
     target = select()

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use nearwire_fallback::Verdict;
+use nearwire_ipc::Buffer;
 
 use super::{Receiving, offered, parts};
 use crate::error::Bytes;
-use crate::link::{Lent, lane_of, offers, withdrawn};
+use crate::link::{Core, Key, Lent, lane_of, offers, withdrawn};
 use crate::memory::Region;
 use crate::tagged::matching::{Arrived, Body};
 use crate::tagged::ops::{Held, InTransfer, State};
@@ -14,6 +15,16 @@ use crate::{Error, ErrorKind, Result, Status};
 
 /// How long a receive in overtime waits for its first bytes, and then for more.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
+
+/// Fails if a message from this very process would be spoilt on its way into `target`.
+#[inline]
+pub(super) fn check_apart(core: &Core, lane: usize, key: &Key, target: &Buffer) -> Result<()> {
+    let text = "the buffer overlaps the one that is being sent; the message is left waiting";
+    match core.peers[lane].same_process && key.is_overwritten_by(target) {
+        true => Err(Error::invalid(text)),
+        false => Ok(()),
+    }
+}
 
 impl Receiving<'_> {
     /// Starts moving an accepted message. It comes back if it is to go on to the next receive.
@@ -88,7 +99,13 @@ impl Receiving<'_> {
             // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
             (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), lent),
             (Body::Offer(key, _), _) => match self.core.peers.reach(message.holder(self.core)) {
-                Ok(_) => self.core.transfer(lane, (key, 0), lent),
+                Ok(_) => {
+                    if let Err(why) = check_apart(self.core, lane, key, &buffer) {
+                        self.complete(index, Err(why.with_status(status)));
+                        return Some(message);
+                    }
+                    self.core.transfer(lane, (key, 0), lent)
+                }
                 Err(lost) => return self.lose(index, status, lost),
             },
             (Body::Undeliverable(_) | Body::Promised(..), _) => return None,

@@ -4,6 +4,7 @@
 use nearwire_fallback::Verdict;
 use nearwire_shm::{Mapped, Record};
 
+use super::deliver::check_apart;
 use super::{Receiving, offered};
 use crate::error::Bytes;
 use crate::link::wire::{Checked, Corrupt};
@@ -118,6 +119,7 @@ fn begin(
         manifest = Some((bytes, host()?));
     }
     let lane = it.core.peers.reach(message.holder(it.core))?;
+    check_apart(it.core, lane, key, &region.buffer)?;
     let transfer =
         it.core.transfer(lane, (key, 0), Lent { region, writable: true, context: index as u64 });
     it.matching.reads.insert((arrival, index));
