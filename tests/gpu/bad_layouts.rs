@@ -42,21 +42,21 @@ fn a_message_to_oneself_is_not_spoilt_by_its_target(gpu: Gpu) {
         let (mut endpoint, count) = (rig.open(&[]), MIB / 8);
         let [flat, reversed] = [8, -8].map(|stride| View::grid(8, &[count], &[stride]));
         for mem in [Mem::Host, Mem::Device, Mem::Pool] {
-            let (buf, spare) = (rig.alloc(mem, MIB + 8), rig.alloc(mem, MIB));
+            let buf = rig.alloc(mem, MIB + 8);
             let (source, shifted) = (buf.part(0, MIB), buf.part(8, MIB));
             let mut refused = vec![reversed.raw(&buf)];
             refused.extend((!mem.is_host()).then(|| shifted.raw()));
             source.fill(1);
-            let mut sent = endpoint.isend(flat.raw(&buf), to(0).tag(1));
             for mut target in refused {
+                let mut sent = endpoint.isend(flat.raw(&buf), to(0));
                 let (kind, words) =
                     (ErrorKind::InvalidInput, "overlaps the one that is being sent");
                 assert_refused(endpoint.recv(&mut target, from(0)), kind, words);
+                assert_refused(endpoint.wait(&mut sent), kind, words);
+                assert!(source.read() == flat.message(1), "in {source}");
             }
-            recv(&mut endpoint, 0, spare.all(), 1);
-            endpoint.wait(&mut sent).unwrap();
 
-            let mut sent = endpoint.isend(flat.raw(&buf), to(0).tag(1));
+            let mut sent = endpoint.isend(flat.raw(&buf), to(0));
             let target = if mem.is_host() { shifted } else { source };
             let status = endpoint.recv(&mut target.raw(), from(0)).unwrap();
             assert_eq!(status.rung(), Rung::Local);

@@ -258,16 +258,18 @@ def test_a_target_that_overlaps_itself_is_refused(ep, wrap, strides):
     same(ep.recv_array(0, 2, timeout=0)[1], values)
 
 
-def test_a_message_to_oneself_waits_for_a_target_that_would_not_spoil_it(ep):
-    values = np.arange(2**17)
-    sends = [ep.isend(values, 0, 1), ep.isend_array(values, 0, 2)]
-    with pytest.raises(ValueError, match="overlaps the one that is being sent"):
-        ep.recv(values[::-1], 0, 1)
-    with pytest.raises(ValueError, match="overlaps the one that is being sent"):
-        ep.recv_array(0, 2, out=values[::-1])
-    assert ep.recv_bytes(0, 1, timeout=DEADLINE) == np.arange(2**17).tobytes()
-    same(ep.recv_array(0, 2, timeout=DEADLINE), np.arange(2**17))
-    assert [send.wait(DEADLINE).rung for send in sends] == ["local"] * 2
+def test_a_message_to_oneself_is_not_spoilt_by_its_target(ep):
+    values, refused = np.arange(2**17), "overlaps the one that is being sent"
+    receive = ep.irecv(values[::-1], 0)
+    with pytest.raises(ValueError, match=refused):
+        ep.send(values, 0, timeout=DEADLINE)
+    with pytest.raises(ValueError, match=refused):
+        receive.wait(DEADLINE)
+    send = ep.isend_array(values, 0)
+    with pytest.raises(ValueError, match=refused):
+        ep.recv_array(0, out=values[::-1])
+    same(ep.recv_array(0, timeout=DEADLINE), np.arange(2**17))
+    assert send.wait(DEADLINE).rung == "local"
 
 
 PADDED = np.dtype("f8,i4", align=True)
@@ -326,11 +328,12 @@ NESTED = np.dtype([("id", "i8"), ("in", [("key", "i8"), ("pair", PADDED)])])
     [
         lambda: np.zeros(4, PADDED)[::2],
         lambda: np.zeros(128, "u1").view(NESTED),
+        lambda: np.zeros(32, "u1").view({"a": ("i8", 0), "b": ("i8", 0)}),
         lambda: np.zeros(4, {"names": ["a"], "formats": ["i8"], "itemsize": 64})[1:],
         lambda: np.zeros(4, NESTED)["in"].view(np.recarray)[1:]["pair"],
         lambda: np.zeros(4, PADDED).view(np.dtype([("x", "f8"), ("y", "i4")], align=True)),
     ],
-    ids=["sliced", "over bytes", "wide", "nested", "renamed"],
+    ids=["sliced", "over bytes", "union", "wide", "nested", "renamed"],
 )
 def test_a_view_with_true_padding_is_a_target(ep, select):
     target = select()

@@ -19,9 +19,8 @@ const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis
 /// Fails if a message from this very process would be spoilt on its way into `target`.
 #[inline]
 pub(super) fn check_apart(core: &Core, lane: usize, key: &Key, target: &Buffer) -> Result<()> {
-    let text = "the buffer overlaps the one that is being sent; the message is left waiting";
     match core.peers[lane].same_process && key.is_overwritten_by(target) {
-        true => Err(Error::invalid(text)),
+        true => Err(Error::invalid("the receive's buffer overlaps the one that is being sent")),
         false => Ok(()),
     }
 }
@@ -99,13 +98,11 @@ impl Receiving<'_> {
             // The bytes are on the heap, and stay there in `InTransfer` until the upload ends.
             (Body::Eager(bytes), _) => self.core.upload(bytes.as_ptr(), lent),
             (Body::Offer(key, _), _) => match self.core.peers.reach(message.holder(self.core)) {
-                Ok(_) => {
-                    if let Err(why) = check_apart(self.core, lane, key, &buffer) {
-                        self.complete(index, Err(why.with_status(status)));
-                        return Some(message);
-                    }
-                    self.core.transfer(lane, (key, 0), lent)
-                }
+                Ok(_) => match check_apart(self.core, lane, key, &buffer) {
+                    Ok(()) => self.core.transfer(lane, (key, 0), lent),
+                    // The send fails too, since it may block the thread that would hear of this.
+                    Err(why) => return self.fail(index, message, why),
+                },
                 Err(lost) => return self.lose(index, status, lost),
             },
             (Body::Undeliverable(_) | Body::Promised(..), _) => return None,

@@ -101,14 +101,17 @@ def _hides(dtype: Any, whole: Any, start: int) -> bool:
 @functools.lru_cache(maxsize=256)
 def _has_gap(dtype: Any) -> bool:
     """Whether it has other padding than C would give its fields."""
-    if (dtype := dtype.base).names is None:
-        return False
-    fields = sorted((dtype.fields[name][:2] for name in dtype.names), key=operator.itemgetter(1))
-    types = [field for field, _ in fields]
-    tight = [numpy.dtype([("", it) for it in types], align=align) for align in (False, True)]
-    places = ([offset for _, offset in fields], dtype.itemsize)
-    is_tight = any(([at for _, at in it.fields.values()], it.itemsize) == places for it in tight)
-    return not is_tight or any(map(_has_gap, types))
+    used = _used(dtype)
+    return not (used.all() or numpy.array_equal(used, _used(_as_in_c(dtype))))
+
+
+def _as_in_c(dtype: Any) -> Any:
+    if dtype.subdtype is not None:
+        return numpy.dtype((_as_in_c(dtype.base), dtype.shape))
+    if dtype.names is None:
+        return dtype
+    fields = sorted((dtype.fields[name] for name in dtype.names), key=operator.itemgetter(1))
+    return numpy.dtype([("", _as_in_c(field[0])) for field in fields], align=True)
 
 
 def _used(dtype: Any) -> Any:
