@@ -288,6 +288,7 @@ PADDED = np.dtype("f8,i4", align=True)
         lambda: np.zeros(4, [("id", "i8"), ("in", "f8,i4,i4", 2)])["in"][["f0", "f1"]],
         lambda: np.zeros(12).view("f8,f8,f8")[["f0", "f1"]],
         lambda: np.zeros(48, "u1").view("i4,i4,i4")[["f0", "f2"]],
+        lambda: np.zeros(128, "u1").view({"names": ["a"], "formats": ["i8"], "itemsize": 64}),
     ],
     ids=[
         "ends",
@@ -300,6 +301,7 @@ PADDED = np.dtype("f8,i4", align=True)
         "nested",
         "over numbers",
         "over bytes",
+        "wide over bytes",
     ],
 )
 def test_a_view_of_some_fields_is_no_target(ep, select):
